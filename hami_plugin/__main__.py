@@ -1,0 +1,3 @@
+from hami_plugin.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Flags, config files, and where each effective value came from."""

@@ -1,0 +1,131 @@
+"""Typed options that come from the command line or the environment."""
+
+import argparse
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from hami_plugin.errors import ConfigError
+from hami_plugin.text import excerpt
+
+T = TypeVar("T")
+Reader = Callable[[Any], T]  # raises ValueError saying what it expected
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("text")
+    return value.strip()
+
+
+def boolean(value: object) -> bool:
+    word = str(value).strip().lower() if isinstance(value, str | bool) else ""
+    if word not in ("true", "t", "1", "yes", "on", "false", "f", "0", "no", "off"):
+        raise ValueError("true or false")
+    return word in ("true", "t", "1", "yes", "on")
+
+
+def number(low: float, high: float) -> Reader[float]:
+    def read(value: object) -> float:
+        try:
+            result = float(value) if isinstance(value, str) and "_" not in value else math.nan
+        except ValueError:
+            result = math.nan
+        if not low <= result <= high:
+            raise ValueError(f"a number from {low:g} to {high:g}")
+        return result
+
+    return read
+
+
+def whole(low: int = 0, high: int = 2**31 - 1) -> Reader[int]:
+    def read(value: object) -> int:
+        try:
+            if (result := number(low, high)(value)).is_integer():
+                return int(result)
+        except ValueError:
+            pass
+        raise ValueError(f"a whole number from {low} to {high}")
+
+    return read
+
+
+def one_of(*choices: str) -> Reader[str]:
+    def read(value: object) -> str:
+        if not isinstance(value, str) or value.strip().lower() not in choices:
+            raise ValueError("one of " + ", ".join(choices))
+        return value.strip().lower()
+
+    return read
+
+
+def listed(item: Reader[T]) -> Reader[tuple[T, ...]]:
+    """A list in a file, or comma-separated in a flag."""
+
+    def read(value: object) -> tuple[T, ...]:
+        items = [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+        if not isinstance(items, list):
+            raise ValueError("a list")
+        try:
+            return tuple(map(item, items))
+        except ValueError as error:
+            raise ValueError(f"a list in which each item is {error}") from None
+
+    return read
+
+
+@dataclass(frozen=True, eq=False)
+class Option(Generic[T]):
+    name: str
+    read: Reader[T]
+    default: T
+    help: str
+    variables: tuple[str, ...] = ()  # upstream's names, read after ours
+    spellings: tuple[str, ...] = ()
+    repeatable: bool = False
+
+    @property
+    def variable(self) -> str:
+        return "HAMI_PLUGIN_" + self.name.upper().replace("-", "_")
+
+    def add_to(self, parser: argparse._ActionsContainer) -> None:
+        shown = ",".join(map(str, self.default)) if isinstance(self.default, tuple) else self.default
+        default = f" (default: {shown})" if shown not in (None, "") else ""
+        extra: dict[str, Any] = {"nargs": "?", "const": "true"} if self.read is boolean else {}
+        parser.add_argument(
+            f"--{self.name}",
+            *self.spellings,
+            dest=self.name,
+            action="append",
+            metavar="BOOL" if extra else "VALUE",
+            help=f"{self.help}{default} [{', '.join('$' + name for name in (self.variable, *self.variables))}]",
+            **extra,
+        )
+
+
+class Flags:
+    def __init__(
+        self, options: Iterable[Option[Any]] = (), given: Mapping[str, Any] = {}, environ: Mapping[str, str] = {}
+    ) -> None:
+        self.options = tuple(options)
+        self._found: dict[Option[Any], tuple[Any, str]] = {}
+        for option in self.options:
+            if values := given.get(option.name):
+                raw, origin = ",".join(values) if option.repeatable else values[-1], f"--{option.name}"
+            elif name := next((name for name in (option.variable, *option.variables) if environ.get(name)), None):
+                raw, origin = environ[name], f"${name}"
+            else:
+                continue
+            try:
+                self._found[option] = option.read(raw), origin
+            except ValueError as error:
+                raise ConfigError(f"{origin} is {excerpt(raw)}, but must be {error}") from None
+
+    def __getitem__(self, option: Option[T]) -> T:
+        value: T = self._found[option][0] if option in self._found else option.default
+        return value
+
+    def origin(self, option: Option[Any]) -> str | None:
+        """None when the option was not set."""
+        return self._found[option][1] if option in self._found else None

@@ -1,0 +1,222 @@
+"""The immutable values that pass between vendors, scheduler dialects and the kubelet."""
+
+import enum
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from hami_plugin.pods import Container, Pod
+
+
+class Link(NamedTuple):
+    name: str  # as the vendor's CLI prints it
+    score: int  # higher is faster; FABRIC_SCORE and up bypasses PCIe
+
+
+FABRIC_SCORE = 100
+
+
+class Usage(NamedTuple):
+    memory_mib: int | None = None
+    busy_percent: int | None = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A hardware partition that a device can be cut into on demand."""
+
+    name: str
+    memory_mib: int
+    core_percent: int
+    slices: int
+    starts: tuple[int, ...]
+    size: int
+
+
+@dataclass(frozen=True)
+class Device:
+    vendor: str
+    id: str
+    index: int
+    model: str  # as the vendor's CLI names it
+    shares: int  # how many containers may use it at once; 0 when it is not offered
+    memory_mib: int | None = None  # measured
+    cores: int | None = None
+    fault: str | None = None
+    bus_id: str | None = None
+    numa_node: int | None = None
+    minor: int | None = None  # N in the name of its device file
+    links: Mapping[str, Link] = field(default_factory=dict)
+    aliases: tuple[str, ...] = ()  # other ids that an assignment may call it by
+    offered_memory_mib: int = 0  # what schedulers may hand out, after scaling
+    offered_cores: int = 0
+    mode: str = ""
+    group: int | None = None  # devices that can run one job together
+    profiles: tuple[Profile, ...] = ()
+    usage: Usage = field(default=Usage(), compare=False)
+
+    @property
+    def healthy(self) -> bool:
+        return self.fault is None
+
+
+class Grain(enum.Enum):
+    """What one kubelet id of a resource stands for."""
+
+    SHARE = enum.auto()  # one of a device's `shares`
+    DEVICE = enum.auto()
+    CORE = enum.auto()
+    TALLY = enum.auto()  # an amount that is only counted, such as a MiB
+
+
+class Shape(enum.Enum):
+    """Which sets of devices one container can use together."""
+
+    ANY = "any devices"
+    GROUP = "devices of one link group"
+    PAIRS = "both chips of each card"
+    RUN = "devices with consecutive indexes"
+    ALIGNED_RUN = "1, 4, 8 or 16 consecutive devices, starting at a multiple of that number"
+
+
+class Unit(NamedTuple):
+    id: str
+    device: Device
+    number: int
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One kubelet resource. The kubelet's list and the node annotations both come from it."""
+
+    vendor: str
+    resource: str
+    word: str  # the vendor word in annotation keys and assignments
+    devices: tuple[Device, ...]
+    scheduled: bool  # a scheduler picks the devices, and the kubelet's ids are only tokens
+    grain: Grain = Grain.SHARE
+    unit_format: str = "{id}-{number}"
+    tallies: tuple[int, ...] = ()  # per device, for Grain.TALLY
+    shape: Shape = Shape.ANY
+    numa_hints: bool = False
+    memory_unit_mib: int = 1
+    memory_resource: str | None = None
+    rival_sockets: tuple[str, ...] = ()  # glob patterns of other plugins' sockets for this resource
+
+    def counts(self) -> tuple[int, ...]:
+        if self.grain is Grain.TALLY:
+            return self.tallies
+        return tuple(1 if self.grain is Grain.DEVICE else device.shares for device in self.devices)
+
+    def units(self) -> Iterator[Unit]:
+        for device, count in zip(self.devices, self.counts(), strict=True):
+            for number in range(count):
+                serial = device.index * count + number
+                yield Unit(self.unit_format.format(id=device.id, number=number, serial=serial), device, number)
+
+    def find(self, device_id: str) -> Device | None:
+        return next((d for d in self.devices if d.id == device_id or device_id in d.aliases), None)
+
+
+@dataclass(frozen=True)
+class Problem:
+    code: str  # stable, and used as an Event's reason
+    message: str
+    vendor: str | None = None
+    device: str | None = None
+    blocking: bool = False  # the node does not do its job, so the daemon is not ready
+
+
+@dataclass(frozen=True)
+class Inventory:
+    vendor: str
+    devices: tuple[Device, ...] = ()
+    offers: tuple[Offer, ...] = ()
+    problems: tuple[Problem, ...] = ()
+    absence: str | None = None  # why this machine is taken to have none of the vendor's devices
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How a scheduler wants a vendor's devices offered, and the habits of the plugin we stand in for."""
+
+    scheduled: bool = False
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # built-in config values that differ
+    flags_beat_file: bool = True
+    tallied: bool = False  # memory and cores are kubelet resources of their own
+    partitions_on_demand: bool = False
+    shared_cache: str | None = None  # where containers see the limiter's cache, if not beside the library
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of one device that one container gets."""
+
+    device: str
+    memory_mib: int = 0
+    cores: int = 0  # a percentage, or a bit mask where cores are handed out one by one
+    slots: frozenset[int] = frozenset()  # cores that nobody else may hold
+    details: Mapping[str, Any] = field(default_factory=dict)  # vendor-specific, and untrusted
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A checked request for one container."""
+
+    offer: Offer
+    shares: tuple[Share, ...]
+    devices: tuple[Device, ...]  # one per share
+    folder: str  # a file name that is this container's alone
+    pod: Pod | None = None  # unknown at times when no scheduler is involved
+    container: Container | None = None
+
+
+class Mount(NamedTuple):
+    container_path: str
+    host_path: str
+    read_only: bool = True
+
+
+@dataclass
+class Grant:
+    """What a container needs in order to use its shares."""
+
+    env: dict[str, str] = field(default_factory=dict)
+    mounts: list[Mount] = field(default_factory=list)
+    device_files: dict[str, str] = field(default_factory=dict)  # host path by container path
+    annotations: dict[str, str] = field(default_factory=dict)
+    cdi_devices: list[str] = field(default_factory=list)
+    made: list[Mapping[str, Any]] = field(default_factory=list)  # per share: the partition made for it
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Shares that a live container has been given."""
+
+    vendor: str
+    resource: str
+    pod_uid: str
+    container_name: str
+    shares: tuple[Share, ...]  # empty when its assignment cannot be read
+    pod: Pod | None = None
+    container: Container | None = None
+    response: bytes = b""  # what the kubelet stored, which a pod's owner cannot edit
+
+
+class Held(NamedTuple):
+    """Device and kubelet ids in use on this node."""
+
+    ids: frozenset[str] = frozenset()
+    complete: bool = False  # the API server has been heard from
+
+
+@dataclass(frozen=True)
+class Census:
+    """Who lives on this node, for deciding what may be cleaned up."""
+
+    live: frozenset[str]  # uids of unfinished pods
+    lingering: frozenset[str]  # deleted from the API, but the kubelet is not done with them
+    holds: tuple[Hold, ...]
+
+    def ended(self, pod_uid: str) -> bool:
+        return pod_uid not in self.live and pod_uid not in self.lingering

@@ -1,0 +1,138 @@
+"""The few facts about pods and nodes that the daemon keeps, read from the API's JSON."""
+
+import enum
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from hami_plugin.text import integer
+
+Json = dict[str, Any]
+
+_QUANTITY = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,9})?(?:[eE][0-9]{1,2})?)([kMGTP]|[KMGTP]i)?")
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+def quantity(value: object) -> int:
+    """A whole Kubernetes quantity. The API rewrites 3000 as `3k`. Anything else counts as 0."""
+    match = _QUANTITY.fullmatch(str(value))
+    if not match:
+        return 0
+    number, suffix = match.groups()
+    if not suffix:
+        return int(Decimal(number))
+    base = 1024 if suffix.endswith("i") else 1000
+    return int(Decimal(number) * base ** ("KMGTP".index(suffix[0].upper()) + 1))
+
+
+def _extended(resources: Json | None) -> dict[str, int]:
+    return {name: quantity(amount) for name, amount in (resources or {}).items() if "/" in name}
+
+
+class Role(enum.Enum):
+    INIT = "init container"
+    SIDECAR = "sidecar"
+    REGULAR = "container"
+
+
+@dataclass(frozen=True, slots=True)
+class Container:
+    name: str
+    role: Role
+    limits: Mapping[str, int]
+    env: Mapping[str, str] = field(default_factory=dict)
+    done: bool = False  # a plain init container that has completed
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    namespace: str
+    name: str
+    uid: str
+    version: int
+    node: str
+    phase: str
+    started: bool  # the kubelet has admitted or rejected it
+    terminating: bool
+    annotations: Mapping[str, str]
+    containers: tuple[Container, ...]  # those with extended resources, in the kubelet's call order
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    def requesting(self, resource: str) -> list[Container]:
+        return [container for container in self.containers if container.limits.get(resource, 0) > 0]
+
+    @classmethod
+    def parse(cls, raw: Json) -> "Pod":
+        metadata, spec, status = raw["metadata"], raw.get("spec") or {}, raw.get("status") or {}
+        annotations = {k: v for k, v in (metadata.get("annotations") or {}).items() if k != _LAST_APPLIED}
+        completed = {
+            entry.get("name")
+            for entry in status.get("initContainerStatuses") or ()
+            if str(((entry.get("state") or {}).get("terminated") or {}).get("exitCode")) == "0"
+        }
+        containers = []
+        for section in ("initContainers", "containers"):
+            for entry in spec.get(section) or ():
+                limits = _extended((entry.get("resources") or {}).get("limits"))
+                if not limits:
+                    continue
+                role = Role.REGULAR
+                if section == "initContainers":
+                    role = Role.SIDECAR if entry.get("restartPolicy") == "Always" else Role.INIT
+                env = {item["name"]: item.get("value") or "" for item in entry.get("env") or ()}
+                done = role is Role.INIT and entry["name"] in completed
+                containers.append(Container(entry["name"], role, limits, env, done))
+        return cls(
+            namespace=metadata.get("namespace") or "default",
+            name=metadata["name"],
+            # The kubelet knows a static pod by the uid in its mirror's annotation.
+            uid=annotations.get("kubernetes.io/config.mirror") or metadata.get("uid") or "",
+            version=integer(metadata.get("resourceVersion")) or 0,
+            node=spec.get("nodeName") or "",
+            phase=status.get("phase") or "Pending",
+            started=bool(status.get("startTime")),
+            terminating=bool(metadata.get("deletionTimestamp")),
+            annotations=annotations,
+            containers=tuple(containers),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    name: str
+    version: int
+    labels: Mapping[str, str]
+    annotations: Mapping[str, str]
+    capacity: Mapping[str, int]
+    allocatable: Mapping[str, int]
+    conditions: Mapping[str, str]  # message by type
+    taints: tuple[Json, ...]
+    has_allocatable: bool  # false for an excerpt of a Node, or one whose kubelet has never reported
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+    @classmethod
+    def parse(cls, raw: Json) -> "Node":
+        metadata, status = raw["metadata"], raw.get("status") or {}
+        return cls(
+            name=metadata["name"],
+            version=integer(metadata.get("resourceVersion")) or 0,
+            labels=dict(metadata.get("labels") or {}),
+            annotations=dict(metadata.get("annotations") or {}),
+            capacity=_extended(status.get("capacity")),
+            allocatable=_extended(status.get("allocatable")),
+            conditions={entry["type"]: entry.get("message") or "" for entry in status.get("conditions") or ()},
+            taints=tuple((raw.get("spec") or {}).get("taints") or ()),
+            has_allocatable=bool(status.get("allocatable")),
+        )

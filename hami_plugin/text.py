@@ -1,0 +1,41 @@
+"""Handling of untrusted text."""
+
+import json
+import re
+from typing import Any
+
+from hami_plugin.errors import ParseError
+
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
+
+
+def printable(text: object, limit: int = 2000) -> str:
+    """One bounded line with control characters escaped, safe for a terminal or a log."""
+    line = str(text)
+    if len(line) > limit:
+        line = line[:limit] + "..."
+    if line.isprintable():
+        return line
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+
+def excerpt(text: object) -> str:
+    """The start of some input, quoted for an error message."""
+    return "'" + printable(" ".join(str(text)[:1000].split()), 200) + "'"
+
+
+def integer(text: str | None) -> int | None:
+    """A plain decimal number, or None. `int` alone would accept `1_0` and other scripts' digits."""
+    text = (text or "").strip()
+    return int(text) if _INTEGER.fullmatch(text) else None
+
+
+def load_json(text: str | bytes, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ParseError(f"{what} is not valid JSON ({printable(error, 120)})") from None
+
+
+def compact_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
