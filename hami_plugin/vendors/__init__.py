@@ -1,0 +1,1 @@
+"""The vendor seam. A vendor knows its CLI, its health, how a device is divided and what a container needs."""

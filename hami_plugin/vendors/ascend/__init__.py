@@ -1,0 +1,1 @@
+"""Huawei Ascend NPUs, through `npu-smi`."""

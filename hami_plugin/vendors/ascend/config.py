@@ -1,0 +1,133 @@
+"""The `vnpus` block and the per-node entries, with defaults equal to HAMi's chart."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hami_plugin.config.flags import boolean, number, text, whole
+from hami_plugin.config.view import BUILT_IN, ConfigView, Section
+from hami_plugin.errors import ConfigError
+from hami_plugin.vendors.filters import DeviceFilter, read_filter
+from hami_plugin.vendors.names import resource_name, word
+
+MAX_SHARES = 1000
+
+
+class Template(NamedTuple):
+    memory_mib: int
+    name: str
+
+
+@dataclass(frozen=True)
+class ChipSpec:
+    name: str
+    word: str
+    resource: str
+    memory_resource: str
+    memory_mib: int
+    ai_cores: int
+    templates: tuple[Template, ...]  # smallest first
+
+    @property
+    def shares(self) -> int:
+        return max(1, self.memory_mib // self.templates[0].memory_mib) if self.templates else 1
+
+
+def _built_in(name: str, word: str, memory: int, cores: int, **templates: int) -> ChipSpec:
+    sizes = tuple(Template(size, template) for template, size in templates.items())
+    return ChipSpec(name, word, f"huawei.com/{word}", f"huawei.com/{word}-memory", memory, cores, sizes)
+
+
+DEFAULT_CHIPS = (
+    _built_in("910A", "Ascend910A", 32768, 30, vir02=2184, vir04=4369, vir08=8738, vir16=17476),
+    _built_in("910B2", "Ascend910B2", 65536, 24, vir03_1c_8g=8192, vir06_1c_16g=16384, vir12_3c_32g=32768),
+    _built_in("910B3", "Ascend910B3", 65536, 20, vir05_1c_16g=16384, vir10_3c_32g=32768),
+    _built_in("910B4-1", "Ascend910B4-1", 65536, 20, vir05_1c_16g=16384, vir10_3c_32g=32768),
+    _built_in("910B4", "Ascend910B4", 32768, 20, vir05_1c_8g=8192, vir10_3c_16g=16384),
+    _built_in("310P3", "Ascend310P", 21527, 8, vir01=3072, vir02=6144, vir04=12288),
+    _built_in("Ascend910", "Ascend910C", 65536, 20, vir05_1c_16g=16384, vir10_3c_32g=32768),
+)
+_CHIP_KEYS = ("chipName", "commonWord", "resourceName", "memoryAllocatable", "aiCore", "templates")
+_SCHEDULER_CHIP_KEYS = (
+    *("resourceMemoryName", "resourceCoreName", "memoryCapacity", "memoryFactor", "aiCPU"),
+    *("runtimeClassName", "overwriteEnv", "superPod"),
+)
+_ENTRY_KEYS = ("hami-vnpu-core", "vDeviceCount", "filterDevices", "deviceCoreScaling", "physicalIds")
+
+
+@dataclass(frozen=True)
+class Settings:
+    chips: tuple[ChipSpec, ...]
+    soft: bool
+    core_scaling: float
+    share_count: int  # 0 leaves it to the templates
+    hidden: DeviceFilter  # indexes are card ids
+    physical_ids: Mapping[str, int]  # by "card/chip"
+
+    def spec(self, chip_name: str) -> ChipSpec | None:
+        return next((chip for chip in self.chips if chip.name == chip_name), None)
+
+
+def read_chips(config: ConfigView) -> tuple[tuple[ChipSpec, ...], Section]:
+    """The chip table in either layout, and the section that holds the global switches."""
+    root = config.shared("vnpus")
+    if "vnpus" not in root:
+        config.note("chips", [chip.name for chip in DEFAULT_CHIPS], BUILT_IN)
+        return DEFAULT_CHIPS, root
+    block, key = (root, "vnpus") if root.is_list("vnpus") else (root.section("vnpus"), "configs")
+    if block is not root:
+        block.check_keys(("configs", "hamiVnpuCore", "deviceCoreScaling"))
+    chips = tuple(map(_read_chip, block.sections(key)))
+    config.note("chips", [chip.name for chip in chips], block.where(key))
+    for chip in chips:
+        if any((other.resource == chip.resource) != (other.word == chip.word) for other in chips):
+            raise ConfigError(f"{block.where(key)}: give {chip.name} a commonWord and a resourceName of its own")
+    return chips, block
+
+
+def _read_chip(section: Section) -> ChipSpec:
+    section.check_keys(_CHIP_KEYS, _SCHEDULER_CHIP_KEYS)
+    templates = []
+    for template in section.sections("templates"):
+        template.check_keys(("name", "memory"), ("aiCore", "aiCPU"))
+        templates.append(Template(template.require("memory", whole(1)), template.require("name", word)))
+    resource = section.require("resourceName", resource_name)
+    chip = ChipSpec(
+        name=section.require("chipName", text),
+        word=section.require("commonWord", word),
+        resource=resource,
+        memory_resource=section.get("resourceMemoryName", text, f"{resource}-memory"),
+        memory_mib=section.require("memoryAllocatable", whole(1)),
+        ai_cores=section.get("aiCore", whole(), 0),
+        templates=tuple(sorted(templates)),
+    )
+    if chip.shares > MAX_SHARES:
+        raise ConfigError(f"{section.where('templates')} would give {chip.shares} shares a chip; memory is in MiB")
+    return chip
+
+
+def read_settings(config: ConfigView) -> Settings:
+    chips, switches = read_chips(config)
+    entries = config.entries("nodes", _ENTRY_KEYS)[:1]
+    if entries and "hami-vnpu-core" not in entries[0]:
+        # Upstream's rule, which people rely on: a matching entry without the key means hard mode.
+        config.note("hami-vnpu-core", False, entries[0].where() + " (leaves it out)")
+        soft = False
+    else:
+        soft = config.pick("hami-vnpu-core", boolean, False, *entries, (switches, "hamiVnpuCore"))
+    scaled = [entry for entry in entries if entry.get("deviceCoreScaling", number(0, 1000), 0.0)]
+    physical_ids = {}
+    for block in (entry.section("physicalIds") for entry in entries):
+        for key in block.raw:
+            if key.count("/") != 1 or not key.replace("/", "").isdecimal():
+                raise ConfigError(f"{block.where(key)} must be named CARD/CHIP, such as 4/0")
+            physical_ids[key] = block.require(key, whole(0, 4095))
+            config.note(f"physicalIds.{key}", physical_ids[key], block.where(key))
+    return Settings(
+        chips=chips,
+        soft=soft,
+        core_scaling=max(1, config.pick("deviceCoreScaling", number(0, 1000), 1.0, *scaled, switches)),
+        share_count=config.pick("vDeviceCount", whole(0, MAX_SHARES), 0, *entries),
+        hidden=read_filter(config, entries),
+        physical_ids=physical_ids,
+    )

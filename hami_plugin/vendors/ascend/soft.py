@@ -1,0 +1,94 @@
+"""Soft slicing: a preloaded limiter shares a chip that the driver has opened to several containers."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+
+from hami_plugin.config import options
+from hami_plugin.errors import CommandError, NotFound, ParseError, Refusal
+from hami_plugin.model import Claim, Grant, Mount, Problem
+from hami_plugin.vendors.ascend import npu_smi
+from hami_plugin.vendors.ascend.chips import Chip
+from hami_plugin.vendors.base import Vendor
+from hami_plugin.vendors.limiter import Caches, Limiter, make_shared_folder
+
+_SHARED_REGION = "/usr/local/hami-shared-region"
+_DRIVER_FILES = (
+    "/etc/ascend_install.info",
+    "/usr/local/Ascend/driver/lib64/driver",
+    "/usr/local/Ascend/driver/version.info",
+)
+_RETRY_SECONDS = 60
+
+
+class SoftSlicing:
+    def __init__(self, vendor: Vendor) -> None:
+        self._vendor, self._host, flags = vendor, vendor.host, vendor.flags
+        home = vendor.hook_path(flags[options.UPSTREAM_HOOK_PATH] or "/usr/local/hami-vnpu-core")
+        self.limiter = Limiter(self._host, "libvnpu.so", home, "/hami-vnpu-core", flags[options.LIMITER_SOURCE])
+        self.caches = Caches(self._host, f"{home}/containers", flags[options.CLEANUP_GRACE])
+        self._checked: dict[str, float] = {}
+        self._prepared = False
+        self.refusals: dict[str, str] = {}  # why a chip cannot be shared, by its key
+
+    async def prepare(self, chips: Sequence[Chip]) -> None:
+        """`chips` are the healthy ones, so a chip that was reset in between is looked at again."""
+        self.limiter.install()
+        self._prepared = True
+        now = time.monotonic()
+        self._checked = {chip.key: self._checked[chip.key] for chip in chips if chip.key in self._checked}
+        due = [
+            chip
+            for chip in chips
+            if chip.key not in self._checked
+            or (chip.key in self.refusals and now - self._checked[chip.key] > _RETRY_SECONDS)
+        ]
+        await asyncio.gather(*map(self._open, due))
+        make_shared_folder(self._host, _SHARED_REGION)
+
+    async def _open(self, chip: Chip) -> None:
+        self._checked[chip.key] = time.monotonic()
+        try:
+            if not await self._is_shared(chip):
+                listing = await self._host.run(npu_smi.TOOL, "info", "-t", "info-vnpu", *chip.address)
+                if listing.status == 0 and npu_smi.parse_vnpus(listing.stdout):
+                    raise CommandError("it still has vNPUs; let their pods finish")
+                command = ("set", "-t", "device-share", *chip.address, "-d", "1")
+                answer = await self._host.run(npu_smi.TOOL, *command, stdin="Y\n")
+                if not await self._is_shared(chip):
+                    raise CommandError(f"{answer.describe()}; soft slicing needs an Arm host and driver 25.5 or later")
+                self._vendor.report("DeviceSharingEnabled", f"switched on device sharing for chip {chip.key}")
+            self.refusals.pop(chip.key, None)
+        except (CommandError, ParseError) as error:
+            self.refusals[chip.key] = f"device sharing could not be switched on: {error}"
+
+    async def _is_shared(self, chip: Chip) -> bool:
+        text = await self._host.output(npu_smi.TOOL, "info", "-t", "device-share", *chip.address)
+        return npu_smi.parse_fields(text).get("Device-share Status") == "True"
+
+    def problems(self) -> list[Problem]:
+        if not self._prepared or self.limiter.current():
+            return []
+        return [self._vendor.problem("LimiterMissing", self.limiter.why_missing(), blocking=True)]
+
+    def add_to(self, grant: Grant, claim: Claim) -> None:
+        installed, first = self.limiter.require(), claim.shares[0]
+        if any(share.memory_mib != first.memory_mib for share in claim.shares):
+            raise Refusal("its chips are assigned different amounts of memory, and the limiter takes one quota")
+        make_shared_folder(self._host, _SHARED_REGION)
+        grant.env["NPU_MEM_QUOTA"] = str(first.memory_mib)
+        if first.cores:
+            grant.env["NPU_PRIORITY"] = str(first.cores)
+        grant.env["NPU_GLOBAL_SHM_PATH"] = f"/hami-shared-region/{claim.devices[0].minor}_global_registry"
+        grant.env["NPU_LOCAL_SHM_PATH"] = "/hami-vnpu-shmem/vnpu_local_shmem"
+        # A runtime would turn a missing source into an empty folder on the host.
+        grant.mounts += [Mount(path, path) for path in _DRIVER_FILES if self._host.path(path).exists()]
+        with contextlib.suppress(NotFound):
+            grant.mounts.append(Mount("/usr/local/bin/npu-smi", self._host.locate(npu_smi.TOOL)[1]))
+        grant.mounts += [
+            Mount("/hami-vnpu-core", installed.folder),
+            Mount("/etc/ld.so.preload", installed.preload),
+            Mount("/hami-shared-region", _SHARED_REGION, read_only=False),
+            Mount("/hami-vnpu-shmem", self.caches.fresh_folder(claim), read_only=False),
+        ]

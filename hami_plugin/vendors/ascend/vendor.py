@@ -1,0 +1,221 @@
+"""Ascend chips as shareable devices."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from hami_plugin import topology
+from hami_plugin.config.view import ConfigView
+from hami_plugin.errors import Refusal
+from hami_plugin.model import Claim, Device, Grant, Held, Inventory, Link, Offer, Problem, Shape, Share, Unit, Usage
+from hami_plugin.text import excerpt
+from hami_plugin.vendors.ascend import slices
+from hami_plugin.vendors.ascend.chips import Chip, Chips
+from hami_plugin.vendors.ascend.config import ChipSpec, read_settings
+from hami_plugin.vendors.ascend.ids import settle_forms
+from hami_plugin.vendors.ascend.soft import SoftSlicing
+from hami_plugin.vendors.ascend.vnpus import VnpuSweeper
+from hami_plugin.vendors.base import Context, PciMatch, Tenants, Vendor
+
+LINK_SCORES = {**topology.PCIE_SCORES, "HCCS_SW": 200, "HCCS": 200, "UB": 200, "SIO": 400}
+SOFT_MODE = "hami-core"
+_TWO_CHIP_NAME = "Ascend910"  # the 910C, whose two chips make one module
+
+
+class Ascend(Vendor):
+    name = "ascend"
+    pci = PciMatch("0x19e5", "device", ("0xd1", "0xd5", "0xd8"))
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._soft, self._sweeper = SoftSlicing(self), VnpuSweeper(self)
+        self._described: dict[str, tuple[Chip, Device]] = {}
+
+    def recall(self, facts: Mapping[str, Any]) -> None:
+        self._chips = Chips(self, facts.get("chips", []))
+
+    def facts(self) -> dict[str, Any]:
+        return {"chips": self._chips.facts()}
+
+    def configure(self, config: ConfigView) -> None:
+        self._settings = read_settings(config)
+
+    async def probe(self) -> Mapping[str, str | None]:
+        return await self._chips.probe()
+
+    def forget(self, device_id: str) -> None:
+        for chip in self._chips.in_order():
+            if device_id in (chip.die_id, self._early_id(chip)):
+                self._chips.forget(chip.key)
+
+    def _physical(self, chip: Chip) -> int | None:
+        return self._settings.physical_ids.get(chip.key, chip.physical)
+
+    def _early_id(self, chip: Chip) -> str:
+        spec, physical = self._settings.spec(chip.name), self._physical(chip)
+        number = f"{chip.card}.{chip.chip}" if physical is None else physical
+        return f"{spec.word if spec else 'Ascend'}-{number}"
+
+    def describe(self, held: Held) -> Inventory:
+        chips = self._chips.in_order()
+        early_ids = {chip.key: self._early_id(chip) for chip in chips}
+        settle_forms(chips, early_ids, held)
+        ids = {chip.key: chip.die_id if chip.die_id and not chip.early else early_ids[chip.key] for chip in chips}
+        problems: list[Problem] = []
+        devices = [self._device(chip, index, ids, problems) for chip, index in zip(chips, _indexes(chips), strict=True)]
+        measured = any(device.links for device in devices)
+        groups = {d.id: number for number, group in enumerate(topology.link_groups(devices)) for d in group}
+        for position, device in enumerate(devices):
+            # Without a link matrix, upstream's guess stands: two rings of four.
+            guess = 0 if device.model == _TWO_CHIP_NAME else int(device.index > 3)
+            devices[position] = replace(device, group=groups[device.id] if measured else guess)
+        self._described = {d.id: (chip, d) for chip, d in zip(chips, devices, strict=True) if d.shares}
+
+        by_resource: dict[str, tuple[ChipSpec, list[Device]]] = {}
+        for device in devices:
+            if device.shares and (spec := self._settings.spec(device.model)):
+                by_resource.setdefault(spec.resource, (spec, []))[1].append(device)
+        offers = tuple(self._offer(spec, members, measured) for spec, members in by_resource.values())
+        for spec, _ in by_resource.values():
+            problems += self._template_problems(spec)
+        if any(chip.assumed and chip.key not in self._settings.physical_ids for chip in chips):
+            message = "`npu-smi info -t phyid-remap` failed; the /dev/davinciN numbers equal the logic ids and are used"
+            problems.append(self.problem("PhysicalIdsAssumed", message))
+        problems += self._soft.problems() if self._settings.soft else self._sweeper.problems
+        return Inventory(self.name, tuple(devices), offers, tuple(problems))
+
+    def _device(self, chip: Chip, index: int, ids: Mapping[str, str], problems: list[Problem]) -> Device:
+        settings, spec, physical = self._settings, self._settings.spec(chip.name), self._physical(chip)
+        names = (chip.die_id or ids[chip.key], self._early_id(chip))
+        device = Device(
+            vendor=self.name,
+            id=ids[chip.key],
+            index=index,
+            model=chip.name,
+            shares=0,
+            memory_mib=chip.memory_mib,
+            cores=spec.ai_cores if spec else None,
+            fault=self.health.fault(chip.key) or (self._soft.refusals.get(chip.key) if settings.soft else None),
+            bus_id=chip.bus_id,
+            numa_node=chip.numa_node,
+            minor=physical,
+            links={ids[k]: Link(link, LINK_SCORES.get(link, 0)) for k, link in chip.links.items() if k in ids},
+            aliases=tuple(name for name in names if name != ids[chip.key]),
+            usage=self._chips.usage.get(chip.key, Usage()),
+        )
+        if any(settings.hidden.hides(name, chip.card) for name in names):
+            code, reason = "DeviceFiltered", "filterDevices hides it"
+        elif spec is None:
+            known = ", ".join(spec.name for spec in settings.chips) or "no chips"
+            code, reason = "ChipNotConfigured", f"the config has no chipName {excerpt(chip.name)}, only {known}; add it"
+        elif physical is None or sum(self._physical(other) == physical for other in self._chips.by_key.values()) > 1:
+            code = "PhysicalIdUnknown"
+            reason = (
+                "its physical id is unknown or not its own: phyid-remap gave none, and the /dev/davinciN numbers "
+                f"do not equal the logic ids; set physicalIds: {{{chip.key}: N}} in the per-node file"
+            )
+        else:
+            return replace(
+                device,
+                shares=self._share_count(spec),
+                offered_memory_mib=spec.memory_mib,
+                offered_cores=round(100 * settings.core_scaling) if settings.soft else spec.ai_cores,
+                mode=SOFT_MODE if settings.soft else "",
+            )
+        problems.append(self.problem(code, f"chip {chip.key} is not offered: {reason}", device.id))
+        return device
+
+    def _share_count(self, spec: ChipSpec) -> int:
+        if self.context.terms.scheduled:
+            return self._settings.share_count or spec.shares
+        # Nobody counts memory here, so there can be no more shares than templates fit.
+        wanted = self._settings.share_count or 1
+        return wanted if self._settings.soft else min(wanted, spec.shares)
+
+    def _offer(self, spec: ChipSpec, devices: list[Device], measured: bool) -> Offer:
+        ringed = measured and len({device.group for device in devices}) < len(devices)
+        return Offer(
+            self.name,
+            spec.resource,
+            spec.word,
+            tuple(devices),
+            scheduled=self.context.terms.scheduled,
+            shape=Shape.PAIRS if spec.name == _TWO_CHIP_NAME else Shape.GROUP if ringed else Shape.ANY,
+            numa_hints=not self.context.terms.scheduled,
+            memory_resource=spec.memory_resource,
+            rival_sockets=(f"{spec.word}.sock",),
+        )
+
+    def _template_problems(self, spec: ChipSpec) -> list[Problem]:
+        supported = self._chips.templates.get(spec.name)
+        missing = [template.name for template in spec.templates if supported and template.name not in supported]
+        if not missing or not supported or self._settings.soft:
+            return []
+        message = (
+            f"the config gives {spec.name} the templates {', '.join(missing)}, but its driver has only "
+            f"{', '.join(supported)}; pods that need them are refused until the config is corrected"
+        )
+        return [self.problem("TemplateUnknown", message)]
+
+    def _spec(self, offer: Offer, share: Share) -> ChipSpec:
+        device = offer.find(share.device)
+        if device and (spec := self._settings.spec(device.model)):
+            return spec
+        raise Refusal(f"the chip {excerpt(share.device)} is no longer in the config")
+
+    def vet(self, offer: Offer, shares: Sequence[Share], count: int) -> tuple[Share, ...]:
+        vetted = []
+        for share in super().vet(offer, shares, count):
+            spec = self._spec(offer, share)
+            if share.details.get("soft"):
+                vetted.append(slices.vet_soft(share, self._settings.soft))
+            else:
+                vetted.append(slices.vet_hard(share, spec, self._chips.templates.get(spec.name), self._settings.soft))
+        if count > 1 and any(share.details["template"] for share in vetted):
+            raise Refusal("the runtime makes a vNPU on one chip only; ask for one slice, or for whole chips")
+        return tuple(vetted)
+
+    def shares_of(self, offer: Offer, units: Sequence[Unit]) -> tuple[Share, ...]:
+        shares = []
+        for unit, share in zip(units, super().shares_of(offer, units), strict=True):
+            if unit.device.shares > 1 and self._settings.soft:
+                shares.append(replace(share, details={"soft": True}))
+            elif unit.device.shares > 1:
+                shares.append(Share(share.device, self._spec(offer, share).templates[0].memory_mib))
+            else:
+                shares.append(share)
+        return self.vet(offer, shares, len(units))
+
+    async def grant(self, claim: Claim, tenants: Tenants) -> Grant:
+        grant = Grant(env={"ASCEND_VISIBLE_DEVICES": ",".join(str(device.minor) for device in claim.devices)})
+        details = claim.shares[0].details
+        if details["soft"]:
+            self._soft.add_to(grant, claim)
+        elif details["template"]:
+            grant.env["ASCEND_VNPU_SPECS"] = details["template"]
+            for chip in self._chips.by_key.values():
+                if self._physical(chip) == claim.devices[0].minor:
+                    self._sweeper.note_grant(chip, details["template"])
+        return grant
+
+    async def prepare(self) -> None:
+        if self._settings.soft:
+            await self._soft.prepare([chip for chip, _ in self._described.values() if not self.health.fault(chip.key)])
+
+    def prerequisites(self) -> list[Problem]:
+        if self._settings.soft and not self._soft.limiter.source():
+            return [self.problem("LimiterMissing", self._soft.limiter.why_missing(), blocking=True)]
+        return []
+
+    async def tidy(self, tenants: Tenants) -> None:
+        await self._soft.caches.tidy(tenants)
+        well = {key: pair for key, pair in self._described.items() if not self.health.fault(pair[0].key)}
+        await self._sweeper.sweep(well, tenants)
+
+
+def _indexes(chips: Sequence[Chip]) -> list[int]:
+    """Positions before filtering. Schedulers pair 910C chips by `index // 2`, so a missing one leaves a gap."""
+    if chips and all(chip.name == _TWO_CHIP_NAME and chip.chip in (0, 1) for chip in chips):
+        cards = list(dict.fromkeys(chip.card for chip in chips))
+        return [cards.index(chip.card) * 2 + chip.chip for chip in chips]
+    return list(range(len(chips)))

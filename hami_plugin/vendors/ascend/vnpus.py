@@ -1,0 +1,147 @@
+"""Destroys the vNPUs that the container runtime made for our pods and failed to remove.
+
+A vNPU names no pod, and one made by hand looks like a leaked one. So a vNPU counts as ours only if it
+appeared while a pod held that template on that chip.
+"""
+
+import time
+from collections.abc import Mapping
+
+from hami_plugin.config import options
+from hami_plugin.errors import CommandError, ParseError
+from hami_plugin.model import Census, Device, Problem
+from hami_plugin.vendors.ascend import npu_smi
+from hami_plugin.vendors.ascend.chips import Chip
+from hami_plugin.vendors.base import Tenants, Vendor
+
+_LONGEST_PAUSE = 60
+
+
+def holders(census: Census, vendor: str, device: Device, template: str) -> tuple[int, bool]:
+    """How many containers hold this template on the chip, and whether any other might."""
+    count, unsure = 0, False
+    for hold in census.holds:
+        if hold.vendor == vendor:
+            here = [share for share in hold.shares if share.device in (device.id, *device.aliases)]
+            count += sum(share.details.get("template") == template for share in here)
+            unsure = unsure or not hold.shares or any("template" not in share.details for share in here)
+    return count, unsure
+
+
+def may_be_owned(vnpu: npu_smi.Vnpu, listing: list[npu_smi.Vnpu], holder_count: int) -> bool:
+    """An idle vNPU may belong to a pod that has not opened it, unless every such pod has one attached."""
+    attached = sum(other.template == vnpu.template and bool(other.container.strip("0")) for other in listing)
+    return holder_count > 0 and (bool(vnpu.container.strip("0")) or attached < holder_count)
+
+
+class VnpuSweeper:
+    def __init__(self, vendor: Vendor) -> None:
+        self._vendor, self._host = vendor, vendor.host
+        self._policy, self._grace = vendor.flags[options.PARTITION_CLEANUP], vendor.flags[options.CLEANUP_GRACE]
+        # Per chip: "ours" and "known" name vNPUs; "granted" names templates handed out since the last listing.
+        self._file = vendor.context.state.file("ascend-vnpus")
+        self._idle_since: dict[tuple[str, str], float] = {}
+        self._swept = -float("inf")
+        self.problems: list[Problem] = []
+
+    def note_grant(self, chip: Chip, template: str) -> None:
+        records = self._file.load()
+        record = records.setdefault(chip.key, {})
+        record["granted"] = sorted({*record.get("granted", ()), template})
+        self._file.save(records)
+
+    async def sweep(self, chips: Mapping[str, tuple[Chip, Device]], tenants: Tenants) -> None:
+        if time.monotonic() - self._swept < min(_LONGEST_PAUSE, self._grace / 2):
+            return
+        self._swept = time.monotonic()
+        problems = []
+        for chip, device in chips.values():
+            try:
+                listing = await self._list(chip)
+            except (CommandError, ParseError) as error:
+                reasons = [f"its vNPUs cannot be listed, so leaked ones stay: {error}"]
+            else:
+                reasons = await self._sweep_chip(chip, device, listing, tenants)
+            problems += [self._vendor.problem("PartitionLeft", f"chip {chip.key}: {r}", device.id) for r in reasons]
+        self.problems = problems
+
+    async def _list(self, chip: Chip) -> list[npu_smi.Vnpu]:
+        return npu_smi.parse_vnpus(await self._host.output(npu_smi.TOOL, "info", "-t", "info-vnpu", *chip.address))
+
+    async def _sweep_chip(self, chip: Chip, device: Device, listing: list[npu_smi.Vnpu], tenants: Tenants) -> list[str]:
+        idle = {(chip.key, _name(vnpu)): vnpu for vnpu in listing if not vnpu.in_use}
+        self._idle_since = {key: at for key, at in self._idle_since.items() if key[0] != chip.key or key in idle}
+        census, now = tenants.cached(), time.monotonic()
+        if census is None:
+            return ["idle vNPUs stay while the API server is out of reach"] if idle else []
+        ours = self._attribute(chip, device, listing, census)
+        reasons = []
+        for key, vnpu in idle.items():
+            if self._needed(vnpu, listing, device, census):
+                self._idle_since.pop(key, None)
+            elif now - self._idle_since.setdefault(key, now) < self._grace:
+                continue
+            elif self._policy == "off":
+                reasons.append(f"vNPU {vnpu.id} is idle and stays, because --partition-cleanup is off")
+            elif _name(vnpu) not in ours and self._policy != "all":
+                reasons.append(
+                    f"vNPU {vnpu.id} is idle but was not seen with a pod, so it may be hand-made and stays; "
+                    "destroy it yourself or set --partition-cleanup all"
+                )
+            elif failure := await self._destroy(chip, device, vnpu, tenants):
+                reasons.append(failure)
+        return reasons
+
+    def _needed(self, vnpu: npu_smi.Vnpu, listing: list[npu_smi.Vnpu], device: Device, census: Census) -> bool:
+        count, unsure = holders(census, self._vendor.name, device, vnpu.template)
+        return unsure or may_be_owned(vnpu, listing, count)
+
+    def _attribute(self, chip: Chip, device: Device, listing: list[npu_smi.Vnpu], census: Census) -> set[str]:
+        records = self._file.load()
+        record = records.get(chip.key, {})
+        held = {
+            str(share.details["template"])
+            for hold in census.holds
+            for share in hold.shares
+            if share.device == device.id and share.details.get("template")
+        }
+        ours = {
+            _name(vnpu)
+            for vnpu in listing
+            if _name(vnpu) in record.get("ours", ())
+            or (vnpu.template in held and vnpu.container.strip("0"))
+            or (
+                _name(vnpu) not in record.get("known", [_name(vnpu)])
+                and vnpu.template in (*held, *record.get("granted", ()))
+            )
+        }
+        records[chip.key] = {"known": sorted(map(_name, listing)), "ours": sorted(ours), "granted": sorted(held)}
+        self._file.save(records)
+        return ours
+
+    async def _destroy(self, chip: Chip, device: Device, vnpu: npu_smi.Vnpu, tenants: Tenants) -> str | None:
+        try:
+            listing = await self._list(chip)
+            if vnpu not in listing or self._needed(vnpu, listing, device, await tenants.fresh()):
+                return None
+            command = ("set", "-t", "destroy-vnpu", *chip.address, "-v", str(vnpu.id))
+            answer = await self._host.run(npu_smi.TOOL, *command)
+            # Some refusals exit with status 0, so only the next listing counts.
+            if vnpu in await self._list(chip):
+                return f"the driver did not destroy the leaked vNPU {vnpu.id}: {answer.describe()}"
+        except (CommandError, ParseError) as error:
+            return f"the leaked vNPU {vnpu.id} could not be destroyed: {error}"
+        records = self._file.load()
+        for names in (records[chip.key]["known"], records[chip.key]["ours"]):
+            if _name(vnpu) in names:
+                names.remove(_name(vnpu))  # the driver reuses ids
+        self._file.save(records)
+        self._idle_since.pop((chip.key, _name(vnpu)), None)
+        self._vendor.report(
+            "VnpuDestroyed", f"destroyed the leaked vNPU {vnpu.id} ({vnpu.template}) on chip {chip.key}"
+        )
+        return None
+
+
+def _name(vnpu: npu_smi.Vnpu) -> str:
+    return f"{vnpu.id} {vnpu.template}"

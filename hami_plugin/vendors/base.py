@@ -1,0 +1,195 @@
+"""What a vendor implements, and the behaviour that all vendors share."""
+
+import abc
+import dataclasses
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from hami_plugin.config import options
+from hami_plugin.config.flags import Flags, Option
+from hami_plugin.config.view import ConfigView
+from hami_plugin.errors import CommandError, NotFound, ParseError, Refusal
+from hami_plugin.host import Host
+from hami_plugin.model import Census, Claim, Grant, Held, Inventory, Offer, Problem, Share, Terms, Unit
+from hami_plugin.state import StateDirectory
+from hami_plugin.vendors.health import Health
+
+
+class Notice(NamedTuple):
+    """A change made to a device's own state. Each is logged, counted and raised as an Event."""
+
+    vendor: str
+    action: str
+    message: str
+
+
+class Tenants(Protocol):
+    def cached(self) -> Census | None:
+        """Costs no request; None while the API server is out of reach."""
+
+    async def fresh(self) -> Census:
+        """Required before destroying anything. Raises ApiError."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    host: Host
+    state: StateDirectory
+    flags: Flags
+    terms: Terms
+    node_name: str
+    report: Callable[[Notice], None] = lambda notice: None
+
+
+class PciMatch(NamedTuple):
+    vendor: str
+    attribute: str
+    prefixes: tuple[str, ...]
+
+
+class Vendor(abc.ABC):
+    name: ClassVar[str]
+    pci: ClassVar[PciMatch]  # tells absent hardware from an unreachable driver
+    options: ClassVar[tuple[Option[Any], ...]] = ()
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.host, self.flags = context, context.host, context.flags
+        self._memory = context.state.file(self.name)
+        stored = self._memory.load()
+        self.health = Health(stored.get("faults", {}))
+        self._failure: CommandError | ParseError | None = None
+        self._on_bus: bool | None = None
+        self._unread: dict[str, tuple[Callable[[], Awaitable[None]], str | None]] = {}
+        self.recall(stored.get("facts", {}))
+
+    @abc.abstractmethod
+    def recall(self, facts: Mapping[str, Any]) -> None:
+        """Starts from what `facts` returned in an earlier run; empty on a new machine."""
+
+    @abc.abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """What must outlive a restart, as JSON."""
+
+    @abc.abstractmethod
+    def configure(self, config: ConfigView) -> None:
+        """Takes new settings, or raises ConfigError and keeps the old ones."""
+
+    @abc.abstractmethod
+    async def probe(self) -> Mapping[str, str | None]:
+        """Asks the hardware. Returns each known device's fault, under a key of the vendor's choosing."""
+
+    @abc.abstractmethod
+    def describe(self, held: Held) -> Inventory:
+        """Derives the offers from the last probe and the settings, without I/O."""
+
+    @abc.abstractmethod
+    def forget(self, device_id: str) -> None:
+        """Drops a device that was removed for good. One that is still there comes back by itself."""
+
+    @abc.abstractmethod
+    async def grant(self, claim: Claim, tenants: Tenants) -> Grant:
+        """What the container needs. Raises Refusal."""
+
+    def vet(self, offer: Offer, shares: Sequence[Share], count: int) -> tuple[Share, ...]:
+        """Checks and completes a scheduler's assignment for a request of `count`. Raises Refusal."""
+        if len(shares) != count:
+            raise Refusal(f"it asks for {count} of {offer.resource} but is assigned {len(shares)}")
+        if len({share.device for share in shares}) < count:
+            raise Refusal("its assignment names one device twice")
+        return tuple(shares)
+
+    def shares_of(self, offer: Offer, units: Sequence[Unit]) -> tuple[Share, ...]:
+        """What the kubelet's ids stand for when no scheduler is involved. Raises Refusal."""
+        devices = [unit.device for unit in units]
+        if len({device.id for device in devices}) < len(devices):
+            raise Refusal(
+                f"its {len(units)} units of {offer.resource} must lie on as many devices, and too few have a free "
+                "share; ask for fewer, or create the pod again when more are free"
+            )
+        return tuple(
+            Share(device.id, device.offered_memory_mib // device.shares, max(1, 100 // device.shares))
+            for device in devices
+        )
+
+    async def prepare(self) -> None:
+        """Puts in place what grants refer to. Runs before registering and at each poll, never beside a rival."""
+        return
+
+    def prerequisites(self) -> list[Problem]:
+        """What `prepare` would find lacking, without changing anything."""
+        return []
+
+    async def tidy(self, tenants: Tenants) -> None:
+        """Removes leftovers. Runs apart from the probes, never beside a rival."""
+        return
+
+    async def scan(self) -> None:
+        for device_id in self.context.state.take_requests(self.name, "forget"):
+            self.forget(device_id)
+        try:
+            self.health.observe(await self.probe())
+            self._failure = None
+        except (CommandError, ParseError) as error:
+            self.health.miss(str(error))
+            self._failure = error
+
+    def inventory(self, held: Held) -> Inventory:
+        found = self.describe(held)
+        problems = [self.problem("QueryFailed", message) for _, message in self._unread.values() if message]
+        problems += [
+            self.problem("DeviceUnhealthy", f"{device.id} (index {device.index}): {device.fault}", device.id)
+            for device in found.devices
+            if device.fault
+        ]
+        if found.devices or self._failure is None:
+            self._memory.save({"facts": self.facts(), "faults": self.health.faults})
+        if self._failure:
+            expected = bool(found.devices) or self._hardware_on_bus()
+            if not expected and isinstance(self._failure, NotFound):
+                return Inventory(self.name, absence=f"{self._failure}, and the PCI bus shows no such device")
+            remedy = f"check that the {self.name} driver is installed and loaded, and that --host-root is its root"
+            problems.insert(0, self.problem("DriverUnreachable", f"{self._failure}; {remedy}", blocking=expected))
+        return dataclasses.replace(found, problems=(*found.problems, *problems))
+
+    def problem(self, code: str, message: str, device: str | None = None, blocking: bool = False) -> Problem:
+        return Problem(code, message, self.name, device, blocking)
+
+    def report(self, action: str, message: str) -> None:
+        self.context.report(Notice(self.name, action, message))
+
+    def hook_path(self, upstream: str) -> str:
+        given = dict(self.flags[options.HOOK_PATH])
+        return given.get(self.name) or given.get("") or upstream
+
+    async def read_detail(self, key: str, cost: str | None, read: Callable[[], Awaitable[None]]) -> None:
+        """A query that a node may refuse. Its failure is a problem that says its `cost`, if it has one."""
+        try:
+            await read()
+            self._unread.pop(key, None)
+        except (CommandError, ParseError) as error:
+            self._unread.pop(key, None)  # to the back of the queue
+            self._unread[key] = read, cost and f"{cost}: {error}"
+
+    def drop_detail(self, key: str) -> None:
+        self._unread.pop(key, None)
+
+    async def retry_detail(self) -> None:
+        """One a poll, so that a node that refuses them all is not kept busy."""
+        if self._unread and not self._failure:
+            key, (read, message) = next(iter(self._unread.items()))
+            try:
+                await read()
+                self._unread.pop(key, None)
+            except (CommandError, ParseError):
+                if self._unread.pop(key, None):
+                    self._unread[key] = read, message
+
+    def _hardware_on_bus(self) -> bool:
+        if self._on_bus is None:
+            folders = [f"/sys/bus/pci/devices/{name}" for name in self.host.list("/sys/bus/pci/devices")]
+            self._on_bus = any(
+                self.host.read(f"{folder}/vendor") == self.pci.vendor
+                and (self.host.read(f"{folder}/{self.pci.attribute}") or "").startswith(self.pci.prefixes)
+                for folder in folders
+            )
+        return self._on_bus

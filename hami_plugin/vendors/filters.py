@@ -1,0 +1,25 @@
+"""The per-node setting that hides devices, which both upstream formats share."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hami_plugin.config.flags import listed, text, whole
+from hami_plugin.config.view import ConfigView, Section
+
+
+class DeviceFilter(NamedTuple):
+    ids: tuple[str, ...] = ()
+    indexes: tuple[int, ...] = ()
+
+    def hides(self, device_id: str, index: int) -> bool:
+        return index in self.indexes or device_id.lower() in map(str.lower, self.ids)
+
+
+def read_filter(config: ConfigView, entries: Sequence[Section]) -> DeviceFilter:
+    blocks = [entry.section("filterDevices") for entry in entries]
+    for block in blocks:
+        block.check_keys(("uuid", "index"), closed=True)
+    return DeviceFilter(
+        config.pick("filterDevices.uuid", listed(text), (), *((block, "uuid") for block in blocks)),
+        config.pick("filterDevices.index", listed(whole()), (), *((block, "index") for block in blocks)),
+    )

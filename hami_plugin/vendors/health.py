@@ -1,0 +1,40 @@
+"""Turns a series of probes into health that neither flaps nor hides a fault."""
+
+from collections.abc import Mapping
+
+GOOD_PROBES_TO_RECOVER = 3
+FAILED_PROBES_TOLERATED = 3
+
+
+class Health:
+    def __init__(self, faults: Mapping[str, str]) -> None:
+        self._faults = dict(faults)
+        self._good: dict[str, int] = {}
+        self._failures = 0
+        self._blind: str | None = None
+        self._proven = False
+
+    @property
+    def faults(self) -> dict[str, str]:
+        return dict(self._faults)
+
+    @property
+    def recovering(self) -> bool:
+        return bool(self._good)
+
+    def fault(self, key: str) -> str | None:
+        return self._faults.get(key) or self._blind
+
+    def observe(self, probe: Mapping[str, str | None]) -> None:
+        """A fault counts at once. Remembered faults stand in only until the first probe that works."""
+        before = {key: self.fault(key) if self._proven else None for key in probe}
+        self._good = {key: self._good.get(key, 0) + 1 for key, fault in probe.items() if before[key] and not fault}
+        self._good = {key: count for key, count in self._good.items() if count < GOOD_PROBES_TO_RECOVER}
+        self._faults = {key: fault for key in probe if (fault := before[key] if key in self._good else probe[key])}
+        self._failures, self._blind, self._proven = 0, None, True
+
+    def miss(self, cause: str) -> None:
+        self._good.clear()
+        self._failures += 1
+        if self._failures > FAILED_PROBES_TOLERATED:
+            self._blind = self._blind or f"its health cannot be read: {cause}"

@@ -1,0 +1,185 @@
+"""Neuron devices and their cores, as two resources over one set of hardware."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from hami_plugin.config.flags import Option, one_of
+from hami_plugin.config.view import ConfigView
+from hami_plugin.errors import ConfigError, NotFound, Refusal
+from hami_plugin.model import FABRIC_SCORE, Claim, Device, Grain, Grant, Held, Inventory, Link, Offer, Share, Unit
+from hami_plugin.text import integer
+from hami_plugin.vendors.base import PciMatch, Tenants, Vendor
+from hami_plugin.vendors.names import resource_name
+from hami_plugin.vendors.neuron import cores, geometry, neuron_ls
+from hami_plugin.vendors.neuron.neuron_ls import SYSFS, Entry
+
+WORD = "AWSNeuron"
+DEVICE_RESOURCE, CORE_RESOURCE = "aws.amazon.com/neuron", "aws.amazon.com/neuroncore"
+VISIBLE_CORES = Option(
+    "neuron-visible-cores",
+    one_of("relative", "host"),
+    "relative",
+    "whether NEURON_RT_VISIBLE_CORES counts from the container's first device or from the host's",
+)
+_FATAL_COUNTERS = ("mem_ecc_uncorrected", "sram_ecc_uncorrected")
+_LINK = Link("NeuronLink", FABRIC_SCORE)
+
+
+def read_resources(config: ConfigView) -> tuple[str, str]:
+    block = config.shared("awsneuron").section("awsneuron")
+    block.check_keys(("resourceCountName", "resourceCoreName"))
+    devices = config.pick("resourceCountName", resource_name, DEVICE_RESOURCE, block)
+    single_cores = config.pick("resourceCoreName", resource_name, CORE_RESOURCE, block)
+    if devices == single_cores:
+        raise ConfigError(f"{block.where()} gives devices and cores one resource name; give each its own")
+    return devices, single_cores
+
+
+class Neuron(Vendor):
+    name = "neuron"
+    pci = PciMatch("0x1d0f", "device", ("0x706", "0x716", "0x726", "0x736", "0x756"))
+    options = (VISIBLE_CORES,)
+
+    def recall(self, facts: Mapping[str, Any]) -> None:
+        self._entries = [Entry(**fields) for fields in facts.get("devices", [])]  # always a sound geometry
+        self._unsound: list[Entry] = []
+        self._flaw: str | None = None
+        self._json_flags = list(neuron_ls.JSON_FLAGS)
+
+    def facts(self) -> dict[str, Any]:
+        return {"devices": [asdict(entry) for entry in self._entries]}
+
+    def configure(self, config: ConfigView) -> None:
+        self._resources = read_resources(config)
+
+    def forget(self, device_id: str) -> None:
+        # Only the last device can go: any other would leave a gap.
+        if self._entries and self._id(self._entries[-1].index) == device_id:
+            self._entries.pop()
+
+    async def _list(self) -> list[Entry]:
+        try:
+            failures = []
+            for flags in list(self._json_flags):
+                answer = await self.host.run(neuron_ls.TOOL, *flags)
+                if answer.status == 0 and answer.stdout.lstrip().startswith(("[", "{")):
+                    self._json_flags.sort(key=lambda other: other != flags)
+                    return neuron_ls.parse_listing(answer.stdout)
+                failures.append(answer)
+            # One of the two answers only complains of the flag that this release lacks.
+            raise neuron_ls.failure_of(min(failures, key=lambda failure: "flag" in failure.stderr))
+        except NotFound:
+            if entries := neuron_ls.read_sysfs(self.host):
+                return entries
+            raise
+
+    async def probe(self) -> Mapping[str, str | None]:
+        listed = await self._list()
+        known = {entry.index: entry for entry in self._entries}
+        present = {entry.index: entry for entry in listed}
+        for entry in listed:
+            entry.model = entry.model or self.host.read(f"{SYSFS}/neuron{entry.index}/info/architecture/instance_type")
+            if entry.numa_node is None:
+                entry.numa_node = self.host.numa_node(entry.bus_id)
+        # A vanished device keeps its place, with the others' core count should that have changed.
+        vanished = [replace(e, cores=listed[0].cores, core_ids=None) for i, e in known.items() if i not in present]
+        merged = sorted(listed + vanished, key=lambda entry: entry.index)
+        self._flaw = geometry.flaw(merged)
+        if self._flaw is None:
+            self._entries = merged
+        self._unsound = listed if self._flaw and not self._entries else []
+        return {str(e.index): self._fault(e, present.get(e.index)) for e in self._entries or self._unsound}
+
+    def _fault(self, entry: Entry, listed: Entry | None) -> str | None:
+        if listed is None:
+            return "it is no longer listed"
+        if listed.cores != entry.cores:
+            return f"it now reports {listed.cores} cores instead of {entry.cores}"
+        if not self.host.exists(f"/dev/neuron{entry.index}"):
+            return f"/dev/neuron{entry.index} is missing"
+        for counter in _FATAL_COUNTERS:
+            if integer(self.host.read(f"{SYSFS}/neuron{entry.index}/stats/hardware/{counter}")):
+                return f"its {counter} counter is above zero"
+        return None
+
+    def _id(self, index: int) -> str:
+        return f"{self.context.node_name}-{WORD}-{index}"
+
+    def describe(self, held: Held) -> Inventory:
+        entries = self._entries or self._unsound
+        indexes = {entry.index for entry in entries}
+        devices = tuple(
+            Device(
+                vendor=self.name,
+                id=self._id(entry.index),
+                index=entry.index,
+                model=entry.model or WORD,
+                shares=entry.cores if self._entries else 0,
+                memory_mib=entry.memory_mib,
+                cores=entry.cores,
+                fault=self.health.fault(str(entry.index)),
+                bus_id=entry.bus_id,
+                numa_node=entry.numa_node,
+                minor=entry.index,
+                links={self._id(peer): _LINK for peer in entry.connected_to or () if peer in indexes - {entry.index}},
+                aliases=(f"{WORD}-{entry.index}",),
+                offered_memory_mib=entry.memory_mib or 0,
+                offered_cores=entry.cores,
+            )
+            for entry in entries
+        )
+        problems = []
+        if self._flaw:
+            kept = "the last sound geometry stays" if self._entries else "nothing is offered"
+            message = f"{self._flaw}, so {kept}; check the driver and `neuron-ls` on this node"
+            problems.append(self.problem("GeometryInvalid", message, blocking=True))
+        if not self._entries:
+            return Inventory(self.name, devices, (), tuple(problems))
+        scheduled = self.context.terms.scheduled
+        whole = Offer(
+            self.name,
+            self._resources[0],
+            WORD,
+            devices,
+            scheduled,
+            Grain.DEVICE,
+            unit_format="{serial}",
+            shape=geometry.shape(entries),
+            numa_hints=not scheduled,
+            rival_sockets=("*neuron*",),
+        )
+        by_core = replace(whole, resource=self._resources[1], grain=Grain.CORE)
+        return Inventory(self.name, devices, (whole, by_core), tuple(problems))
+
+    def vet(self, offer: Offer, shares: Sequence[Share], count: int) -> tuple[Share, ...]:
+        index = {device.id: device.index for device in offer.devices}
+        shares = sorted((replace(share, memory_mib=0) for share in shares), key=lambda share: index[share.device])
+        cores.require_run([index[share.device] for share in shares])
+        stride = offer.devices[0].shares
+        if offer.grain is Grain.CORE:
+            return cores.take_cores(shares, stride, count)
+        return tuple(cores.whole_device(share, stride) for share in super().vet(offer, shares, count))
+
+    def shares_of(self, offer: Offer, units: Sequence[Unit]) -> tuple[Share, ...]:
+        masks: dict[str, int] = {}
+        for unit in units:
+            masks[unit.device.id] = masks.get(unit.device.id, 0) | 1 << unit.number
+        shares = self.vet(offer, [Share(device, cores=mask) for device, mask in masks.items()], len(units))
+        # The kubelet still counts the other cores of these devices as free, so no gap may be closed with them.
+        if offer.grain is Grain.CORE and {share.device: share.cores for share in shares} != masks:
+            raise Refusal(f"no {len(units)} consecutive cores are free; create the pod again when more are")
+        return shares
+
+    async def grant(self, claim: Claim, tenants: Tenants) -> Grant:
+        if claim.container and all(claim.container.limits.get(resource) for resource in self._resources):
+            raise Refusal(f"it asks for both {' and '.join(self._resources)}; ask for one of them")
+        grant = Grant()
+        for device in claim.devices:
+            grant.device_files[f"/dev/neuron{device.index}"] = self.host.device_file(f"/dev/neuron{device.index}")
+        masks = {device.index: share.cores for device, share in zip(claim.devices, claim.shares, strict=True)}
+        if visible := cores.visible_cores(masks, claim.devices[0].shares, self.flags[VISIBLE_CORES] == "relative"):
+            grant.env["NEURON_RT_VISIBLE_CORES"] = visible
+        if claim.offer.grain is Grain.CORE and self._entries and self._entries[0].logical_config:
+            grant.env["NEURON_LOGICAL_NC_CONFIG"] = str(self._entries[0].logical_config)
+        return grant

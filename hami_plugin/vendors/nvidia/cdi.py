@@ -1,0 +1,56 @@
+"""CDI specs, from the container toolkit's own generator."""
+
+import time
+from collections.abc import Sequence
+
+from hami_plugin.errors import CommandError, ParseError
+from hami_plugin.files import write_atomically
+from hami_plugin.host import Host, Tool
+from hami_plugin.text import load_json
+
+KIND_VENDOR = "k8s.device-plugin.nvidia.com"
+_TOOLKIT = Tool("nvidia-ctk", homes=("/usr/local/nvidia/toolkit",))
+_RETRY_SECONDS = 60
+
+
+def spec_path(device_class: str) -> str:
+    """Upstream's file name: a second file with the same devices would make the runtime reject both."""
+    return f"/var/run/cdi/{KIND_VENDOR}-{device_class}.json"
+
+
+class CdiSpecs:
+    def __init__(self, host: Host, arguments: Sequence[str], modes: dict[str, str]) -> None:
+        self._host, self._arguments, self._modes = host, arguments, modes
+        self._names: dict[str, set[str]] = {}
+        self._made_for: object = None
+        self._tried = -float("inf")
+        self.errors: dict[str, str] = {}
+
+    def has(self, device_class: str, name: str) -> bool:
+        return name in self._names.get(device_class, ())
+
+    async def refresh(self, devices: object, force: bool = False) -> None:
+        """Generates again when `devices` differs from last time, or a spec has gone missing."""
+        intact = all(self._host.path(spec_path(device_class)).is_file() for device_class in self._names)
+        retry = self.errors and time.monotonic() - self._tried > _RETRY_SECONDS
+        if devices == self._made_for and intact and not retry and not force:
+            return
+        self._made_for, self._tried = devices, time.monotonic()
+        for device_class, mode in self._modes.items():
+            try:
+                await self._generate(device_class, mode)
+                self.errors.pop(device_class, None)
+            except (CommandError, ParseError, OSError) as error:
+                self.errors[device_class] = f"no CDI spec could be made for {device_class}: {error}"
+
+    async def _generate(self, device_class: str, mode: str) -> None:
+        kind = (f"--vendor={KIND_VENDOR}", f"--class={device_class}", f"--mode={mode}")
+        text = await self._host.output(_TOOLKIT, "cdi", "generate", "--format=json", *kind, *self._arguments)
+        try:
+            names = {str(device["name"]) for device in load_json(text, "the output of nvidia-ctk")["devices"]}
+        except (TypeError, KeyError):
+            raise ParseError("nvidia-ctk printed a spec without devices") from None
+        path = self._host.path(spec_path(device_class))
+        if not path.is_file() or path.read_bytes() != text.encode():
+            write_atomically(path, text.encode())
+        self._names[device_class] = names

@@ -1,0 +1,144 @@
+"""The `nvidia` block and the per-node `config.json`, with defaults equal to HAMi's chart."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from hami_plugin.config.flags import Option, Reader, boolean, listed, number, one_of, text, whole
+from hami_plugin.config.view import BUILT_IN, ConfigView, Section
+from hami_plugin.errors import ConfigError
+from hami_plugin.model import Terms
+from hami_plugin.vendors.filters import DeviceFilter, read_filter
+from hami_plugin.vendors.names import resource_name
+from hami_plugin.vendors.nvidia import flags
+
+T = TypeVar("T")
+Allowlist = tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]  # (models, profiles)
+
+DEFAULT_ALLOWLIST: Allowlist = (
+    (("A30",), ("1g.6gb", "2g.12gb", "4g.24gb")),
+    (("A100-SXM4-40GB", "A100-40GB-PCIe", "A100-PCIE-40GB"), ("1g.5gb", "2g.10gb", "3g.20gb", "7g.40gb")),
+    (("A100-SXM4-80GB", "A100-80GB-PCIe", "A100-PCIE-80GB"), ("1g.10gb", "2g.20gb", "3g.40gb", "7g.79gb")),
+    (("H100-PCIE-80GB", "H100-SXM5-80GB"), ("1g.10gb", "2g.20gb", "3g.40gb", "7g.80gb")),
+    (("H100-PCIE-94GB", "H100-SXM5-94GB"), ("1g.12gb", "2g.24gb", "3g.47gb", "7g.94gb")),
+    (("H20", "H100 on GH200"), ("1g.12gb", "2g.24gb", "3g.48gb", "7g.96gb")),
+    (("H200 NVL", "H200-SXM5"), ("1g.18gb", "2g.35gb", "3g.71gb", "7g.141gb")),
+    (("B200",), ("1g.23gb", "2g.45gb", "3g.90gb", "7g.180gb")),
+    (("RTX PRO 6000 Blackwell Server Edition",), ("1g.24gb", "2g.48gb", "4g.96gb")),
+)
+_PER_NODE_TOO = (
+    *("deviceSplitCount", "deviceMemoryScaling", "deviceCoreScaling"),
+    *("preConfiguredDeviceMemory", "libCudaLogLevel", "enableNumaTopology"),
+)
+_BLOCK_KEYS = (*_PER_NODE_TOO, "resourceCountName", "disableCoreLimit", "gpuMemoryFactor", "migProfileAllowlist")
+_SCHEDULER_KEYS = (
+    *("resourceMemoryName", "resourceMemoryPercentageName", "resourceCoreName", "resourcePriorityName"),
+    *("overwriteEnv", "defaultMemory", "defaultCores", "defaultGPUNum", "memoryFactor", "gpuCorePolicy"),
+    *("runtimeClassName", "knownMigGeometries"),
+)
+_ENTRY_KEYS = (*map(str.lower, _PER_NODE_TOO), "operatingmode", "filterdevices")
+
+
+@dataclass(frozen=True)
+class Settings:
+    resource: str
+    memory_resource: str
+    core_resource: str
+    split_count: int
+    memory_scaling: float
+    core_scaling: float
+    memory_unit_mib: int
+    fallback_memory_mib: int
+    log_level: str
+    numa_hints: bool
+    core_limit: bool
+    mode: str
+    hidden: DeviceFilter
+    allowlist: Allowlist
+
+    def allowed_profiles(self, model: str) -> tuple[str, ...]:
+        for models, profiles in self.allowlist:
+            # Whole words only, or the entry for H20 would claim an H200.
+            if any(re.search(rf"(?<![A-Za-z0-9]){re.escape(name)}(?![0-9])", model) for name in models):
+                return profiles
+        return ()
+
+
+def read_settings(config: ConfigView, terms: Terms) -> Settings:
+    block = config.shared("nvidia").section("nvidia")
+    block.check_keys(_BLOCK_KEYS, _SCHEDULER_KEYS)
+    entries = config.entries("nodeconfig", _ENTRY_KEYS, ("migstrategy", "enablegetpreferredallocation"))
+    # Later entries override earlier ones, and one that names the node beats one that matches its labels.
+    entries = sorted(entries[::-1], key=lambda entry: "name" not in entry)
+
+    def pick(key: str, read: Reader[T], default: T, *flag: Option[Any]) -> T:
+        layers: tuple[Section | Option[Any], ...] = (*flag, block) if terms.flags_beat_file else (block, *flag)
+        default = terms.defaults.get(key, default)
+        return config.pick(key, read, default, *entries, *layers)
+
+    settings = Settings(
+        resource=pick("resourceCountName", resource_name, "nvidia.com/gpu", flags.RESOURCE_NAME),
+        memory_resource=pick("resourceMemoryName", resource_name, "nvidia.com/gpumem"),
+        core_resource=pick("resourceCoreName", resource_name, "nvidia.com/gpucores"),
+        split_count=pick("deviceSplitCount", whole(1, 1000), 10 if terms.scheduled else 1, flags.SPLIT_COUNT),
+        memory_scaling=pick("deviceMemoryScaling", number(0.01, 1000), 1.0, flags.MEMORY_SCALING),
+        core_scaling=pick("deviceCoreScaling", number(0.01, 1000), 1.0, flags.CORE_SCALING),
+        memory_unit_mib=pick("gpuMemoryFactor", whole(1, 65536), 1, flags.MEMORY_FACTOR),
+        fallback_memory_mib=pick("preConfiguredDeviceMemory", whole(0, 2**21), 0),
+        log_level=pick("libCudaLogLevel", one_of("", "0", "1", "2", "3", "4"), "1"),
+        numa_hints=pick("enableNumaTopology", boolean, not terms.scheduled) or not terms.scheduled,
+        core_limit=not pick("disableCoreLimit", boolean, False, flags.DISABLE_CORE_LIMIT),
+        mode=config.pick("operatingmode", one_of("", "hami-core", "mig", "mps"), "", *entries) or "hami-core",
+        hidden=read_filter(config, entries),
+        allowlist=_read_allowlist(config, block),
+    )
+    if settings.mode == "mig":
+        _check_dynamic_mig(config, block, terms)
+    config.warnings += _not_honoured(config, entries, settings, terms)
+    return settings
+
+
+def _read_allowlist(config: ConfigView, block: Section) -> Allowlist:
+    key = "migProfileAllowlist"
+    allowlist = DEFAULT_ALLOWLIST
+    if key in block:
+        for entry in block.sections(key):
+            entry.check_keys(("models", "profiles"))
+        allowlist = tuple(
+            (entry.require("models", listed(text)), entry.require("profiles", listed(text)))
+            for entry in block.sections(key)
+        )
+    config.note(key, f"{len(allowlist)} entries", block.where(key) if key in block else BUILT_IN)
+    return allowlist
+
+
+def _check_dynamic_mig(config: ConfigView, block: Section, terms: Terms) -> None:
+    if not terms.partitions_on_demand or ("knownMigGeometries" in block and "migProfileAllowlist" not in block):
+        raise ConfigError(
+            "operatingmode mig needs HAMi 2.10 and its migProfileAllowlist. The knownMigGeometries form (HAMi up to "
+            "2.9, Volcano) reshapes whole cards and is not supported; use hami-core, or --mig-strategy with "
+            "instances made beforehand"
+        )
+    if config.flags[flags.MIG_STRATEGY] != "none":
+        raise ConfigError("operatingmode mig makes instances on demand, so --mig-strategy must be none")
+
+
+def _not_honoured(config: ConfigView, entries: list[Section], settings: Settings, terms: Terms) -> list[str]:
+    warnings = [
+        f"{origin} is accepted but not honoured: {reason}"
+        for option, reason in flags.NOT_HONOURED.items()
+        if (origin := config.flags.origin(option)) and config.flags[option].lower() not in (option.default, "nvml")
+    ]
+    for entry in entries:
+        if entry.get("enablegetpreferredallocation", boolean, False):
+            where = entry.where("enablegetpreferredallocation")
+            warnings.append(f"{where} is not honoured: a container always gets the cards that the scheduler charged")
+        if entry.get("migstrategy", text, "none") not in ("", "none", config.flags[flags.MIG_STRATEGY]):
+            warnings.append(f"{entry.where('migstrategy')} is not honoured: use --mig-strategy")
+    if settings.mode == "mps":
+        warnings.append("operatingmode mps is published, but containers get the limiter as under hami-core")
+    if terms.tallied and settings.memory_scaling != 1:
+        warnings.append("deviceMemoryScaling is not honoured: this scheduler's protocol has no memory scaling")
+    if not terms.tallied and settings.memory_unit_mib != 1:
+        warnings.append("gpuMemoryFactor is not honoured: under this scheduler memory is counted in MiB")
+    return warnings

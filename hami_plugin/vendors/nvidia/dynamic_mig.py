@@ -1,0 +1,245 @@
+"""Makes MIG instances where the scheduler placed them, and destroys them when their pods have ended.
+
+An instance is ours only if the journal says so. An entry is written before the instance is made and
+removed after it is destroyed, so a crash between any two steps leaves nothing that cannot be finished.
+"""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from hami_plugin.config import options
+from hami_plugin.errors import CommandError, Conflict, ParseError, PluginError, Refusal
+from hami_plugin.model import Census, Problem, Share
+from hami_plugin.vendors.base import Tenants, Vendor
+from hami_plugin.vendors.nvidia import mig_cli, mig_profiles
+from hami_plugin.vendors.nvidia.gpus import Gpu, Gpus
+from hami_plugin.vendors.nvidia.mig_cli import Instance, Placements, ProfileRow
+from hami_plugin.vendors.nvidia.mig_devices import MigDevice, MigDevices
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Entry:
+    gpu: str
+    profile_id: int
+    start: int
+    size: int
+    pod_uid: str
+    boot: str
+    uuid: str | None = None  # None until the instance is complete
+
+    def is_(self, instance: Instance) -> bool:
+        return (self.profile_id, self.start) == (instance.profile_id, instance.start)
+
+    def __str__(self) -> str:
+        return f"the MIG instance at {self.start}:{self.size} on {self.gpu}"
+
+
+class DynamicMig:
+    def __init__(self, vendor: Vendor, gpus: Gpus, devices: MigDevices, remembered: Mapping[str, Any]) -> None:
+        self._vendor, self._host, self._tool, self._devices = vendor, vendor.host, gpus.tool, devices
+        self._file = vendor.context.state.file("nvidia-mig")
+        self._may_destroy = vendor.flags[options.PARTITION_CLEANUP] != "off"
+        self._boot = self._host.boot_id()
+        self._lock = asyncio.Lock()
+        self._fresh: set[str] = set()
+        self.capabilities = {
+            uuid: (
+                [ProfileRow._make(row) for row in rows],
+                {int(i): Placements(tuple(s), n) for i, (s, n) in at.items()},
+            )
+            for uuid, (rows, at) in remembered.items()
+        }
+        self.foreign: dict[str, list[Instance]] = {}
+        self.problems: list[Problem] = []
+
+    def _journal(self) -> list[Entry]:
+        return [Entry(**fields) for fields in self._file.load().get("instances", [])]
+
+    def _write(self, entry: Entry, keep: bool = True, must: bool = False) -> None:
+        others = [other for other in self._journal() if (other.gpu, other.start) != (entry.gpu, entry.start)]
+        self._file.save({"instances": [asdict(each) for each in ([*others, entry] if keep else others)]}, must)
+
+    async def read_capabilities(self, gpu: Gpu) -> None:
+        if gpu.uuid not in self._fresh:
+            profiles, placements = await asyncio.gather(
+                *(self._host.output(self._tool, "mig", "-i", gpu.uuid, flag) for flag in ("-lgip", "-lgipp"))
+            )
+            self.capabilities[gpu.uuid] = mig_cli.parse_profiles(profiles), mig_cli.parse_placements(placements)
+            self._fresh.add(gpu.uuid)
+
+    async def _instances(self, gpu: str) -> list[Instance]:
+        answer = await self._host.run(self._tool, "mig", "-i", gpu, "-lgi")
+        return mig_cli.parse_instances(answer.stdout + answer.stderr)
+
+    async def _device(self, gpu: str, instance: Instance) -> MigDevice | None:
+        devices = await self._devices.refresh(force=True)
+        return next((d for d in devices if (d.gpu, d.gpu_instance) == (gpu, instance.id)), None)
+
+    def _owner(self, gpu: str, instance: Instance) -> Entry | None:
+        """Instances do not outlive a boot, so an entry from an earlier one vouches for nothing."""
+        return next((e for e in self._journal() if e.gpu == gpu and e.boot == self._boot and e.is_(instance)), None)
+
+    async def provide(self, share: Share, pod_uid: str, tenants: Tenants) -> MigDevice:
+        row = mig_profiles.match_row(share.details["profile"], self.capabilities[share.device][0])
+        assert row, "vetted against the same profiles"
+        entry = Entry(share.device, row.id, share.details["start"], share.details["size"], pod_uid, self._boot)
+        async with self._lock:
+            try:
+                for instance in await self._instances(entry.gpu):
+                    if instance.overlaps(entry.start, entry.size) and (
+                        mine := await self._clear(entry, instance, tenants)
+                    ):
+                        return mine
+                return await self._create(entry)
+            except Refusal:
+                raise
+            except PluginError as error:
+                raise Refusal(f"{entry} could not be made: {error}") from None
+
+    async def _clear(self, wanted: Entry, instance: Instance, tenants: Tenants) -> MigDevice | None:
+        """Removes an instance that is in the way, or returns it if it is the one wanted."""
+        census = await tenants.fresh()
+        owner = self._owner(wanted.gpu, instance) or await self._adopt(wanted.gpu, instance, census)
+        if owner is None:
+            raise Refusal(f"{wanted} overlaps instance {instance.id}, which this daemon did not make and leaves alone")
+        if owner.pod_uid == wanted.pod_uid and wanted.is_(instance):
+            if device := await self._device(wanted.gpu, instance):
+                wanted.uuid = device.uuid
+                self._write(wanted)
+                return device
+        elif owner.pod_uid in census.live:
+            raise Conflict(f"{wanted} overlaps one that the pod with uid {owner.pod_uid} still holds")
+        elif owner.pod_uid in census.lingering and owner.uuid:
+            await self._wait_for_kubelet(owner, tenants)
+        await self._destroy(owner, instance, "a new pod needs its place")
+        return None
+
+    async def _wait_for_kubelet(self, owner: Entry, tenants: Tenants) -> None:
+        """A force-deleted pod runs on for a moment. After that only the driver's refusal protects it."""
+        for _ in range(25):
+            await asyncio.sleep(0.2)
+            if (census := tenants.cached()) and census.ended(owner.pod_uid):
+                return
+
+    async def _create(self, entry: Entry) -> MigDevice:
+        entry.uuid, entry.boot = None, self._boot
+        self._write(entry, must=True)
+        answer = await self._host.run(
+            self._tool, "mig", "-i", entry.gpu, "-cgi", f"{entry.profile_id}:{entry.start}", "-C"
+        )
+        created = mig_cli.parse_created(answer.stdout)
+        instance = next((each for each in await self._instances(entry.gpu) if each.id in created), None)
+        if (
+            instance
+            and answer.status == 0
+            and entry.is_(instance)
+            and (device := await self._device(entry.gpu, instance))
+        ):
+            entry.uuid = device.uuid
+            self._write(entry)
+            self._vendor.report("MigInstanceCreated", f"made {entry} for the pod with uid {entry.pod_uid}")
+            return device
+        if instance:
+            await self._destroy(entry, instance, "making it failed part-way", rollback=True)
+        else:
+            self._write(entry, keep=False)
+        raise CommandError(f"nvidia-smi mig -cgi failed: {answer.describe()}")
+
+    async def _destroy(self, entry: Entry, instance: Instance, reason: str, rollback: bool = False) -> None:
+        if not self._may_destroy and not rollback:
+            raise Refusal(f"{entry} is left over and stays, because --partition-cleanup is off")
+        if entry.uuid and (device := await self._device(entry.gpu, instance)) and device.uuid != entry.uuid:
+            self._write(entry, keep=False)
+            raise Refusal(f"{entry} was made again by someone else, and is left alone")
+        target = ("mig", "-i", entry.gpu, "-gi", str(instance.id))
+        await self._host.run(self._tool, *target, "-dci")  # fails where there is none, which the next step shows
+        answer = await self._host.run(self._tool, *target, "-dgi")
+        if instance in await self._instances(entry.gpu):
+            raise Conflict(f"the driver would not destroy {entry}: {answer.describe()}", passing=True)
+        self._write(entry, keep=False)
+        self._vendor.report("MigInstanceDestroyed", f"destroyed {entry}, because {reason}")
+
+    async def _adopt(self, gpu: str, instance: Instance, census: Census) -> Entry | None:
+        """An instance that the kubelet's own record gives to a live pod, as after a migration or a lost journal."""
+        known = await self._devices.refresh()
+        device = next((d for d in known if (d.gpu, d.gpu_instance) == (gpu, instance.id)), None)
+        for hold in census.holds:
+            if device and device.uuid.encode() in hold.response:
+                entry = Entry(
+                    gpu, instance.profile_id, instance.start, instance.size, hold.pod_uid, self._boot, device.uuid
+                )
+                self._write(entry)
+                return entry
+        return None
+
+    async def tidy(self, gpus: Sequence[Gpu], tenants: Tenants) -> None:
+        """`gpus` are the healthy, unfiltered cards that the allowlist covers."""
+        problems = []
+        for gpu in gpus:
+            try:
+                async with self._lock:
+                    reasons = await (self._tidy_card if gpu.mig_enabled else self._enable)(gpu, tenants)
+            except (CommandError, ParseError, Refusal) as error:
+                reasons = [str(error)]
+            problems += [self._vendor.problem("PartitionLeft", f"{gpu.uuid}: {reason}", gpu.uuid) for reason in reasons]
+        self.problems = problems
+
+    async def _tidy_card(self, gpu: Gpu, tenants: Tenants) -> list[str]:
+        instances, census = await self._instances(gpu.uuid), tenants.cached()
+        if census is None:
+            return ["MIG instances stay as they are while the API server is out of reach"] if instances else []
+        foreign, reasons = [], []
+        for instance in instances:
+            owner = self._owner(gpu.uuid, instance) or await self._adopt(gpu.uuid, instance, census)
+            if owner is None:
+                foreign.append(instance)
+                reasons.append(
+                    f"instance {instance.id} ({instance.name}) was not made by this daemon and is left alone"
+                )
+            elif census.ended(owner.pod_uid) and (await tenants.fresh()).ended(owner.pod_uid):
+                try:
+                    await self._destroy(owner, instance, f"the pod with uid {owner.pod_uid} has ended")
+                except Refusal as refusal:
+                    reasons.append(str(refusal))
+        self.foreign[gpu.uuid] = foreign
+        for entry in self._journal():
+            if entry.gpu == gpu.uuid and not any(entry.is_(each) and each not in foreign for each in instances):
+                if entry.uuid and entry.pod_uid in census.live:
+                    await self._restore(entry)
+                else:
+                    self._write(entry, keep=False)
+        return reasons
+
+    async def _restore(self, entry: Entry) -> None:
+        """After a reboot the kubelet replays the old grant, and calls no Allocate."""
+        granted = entry.uuid
+        if (await self._create(entry)).uuid != granted:
+            log.warning("%s came back under another UUID; its pod (uid %s) must be created again", entry, entry.pod_uid)
+
+    async def _enable(self, gpu: Gpu, tenants: Tenants) -> list[str]:
+        """Switching the mode resets the card, so nothing at all may be using it."""
+        if not self._may_destroy:
+            return [f"MIG is off and --partition-cleanup is too; run `nvidia-smi -i {gpu.uuid} -mig 1`"]
+
+        def in_use(census: Census | None) -> bool:
+            holds = [hold for hold in census.holds if hold.vendor == self._vendor.name] if census else None
+            return holds is None or any(not h.shares or any(s.device == gpu.uuid for s in h.shares) for h in holds)
+
+        query = ("-i", gpu.uuid, "--query-compute-apps=pid", "--format=csv,noheader")
+        if (
+            in_use(tenants.cached())
+            or (await self._host.output(self._tool, *query)).strip()
+            or in_use(await tenants.fresh())
+        ):
+            return ["MIG is not switched on while a pod or a process may be using the card"]
+        if f"enable {gpu.uuid}" in self._fresh:
+            return ["MIG was switched on but is still pending; reset the card or reboot"]
+        await self._host.output(self._tool, "-i", gpu.uuid, "-mig", "1")
+        self._fresh.add(f"enable {gpu.uuid}")
+        self._vendor.report("MigModeEnabled", f"switched on MIG for {gpu.uuid}")
+        return []

@@ -1,0 +1,79 @@
+"""The variables and mounts through which HAMi-core's `libvgpu.so` holds a container to its share."""
+
+import uuid
+
+from hami_plugin.config import options
+from hami_plugin.errors import Refusal
+from hami_plugin.model import Claim, Grant, Mount
+from hami_plugin.vendors.base import Vendor
+from hami_plugin.vendors.limiter import Caches, Limiter, make_shared_folder
+from hami_plugin.vendors.nvidia import flags
+from hami_plugin.vendors.nvidia.config import Settings
+
+_LIBRARY = "libvgpu.so"
+_LOCK_FOLDER = "/tmp/vgpulock"
+_DEFAULT_HOME = "/usr/local/vgpu"
+_MOST_DEVICES = 16  # the limiter's own maximum
+
+
+def is_partial(claim: Claim) -> bool:
+    return any(
+        share.memory_mib < device.offered_memory_mib or 0 < share.cores < 100
+        for share, device in zip(claim.shares, claim.devices, strict=True)
+    )
+
+
+class Limits:
+    """The two upstream plugins lay the same things out differently; `shared_cache` tells which to follow."""
+
+    def __init__(self, vendor: Vendor) -> None:
+        self._host, self._flags = vendor.host, vendor.flags
+        self._shared_cache = vendor.context.terms.shared_cache
+        upstream = self._flags[options.UPSTREAM_HOOK_PATH]
+        if self._shared_cache:
+            self._home = vendor.hook_path(upstream or _DEFAULT_HOME)
+            self._mounted_at, caches = _DEFAULT_HOME, f"{self._home}/vgpu/containers"
+        else:
+            self._home = vendor.hook_path(f"{upstream}/vgpu" if upstream else _DEFAULT_HOME)
+            self._mounted_at, caches = self._home, f"{self._home}/containers"
+        self.limiter = Limiter(self._host, _LIBRARY, self._home, self._mounted_at, self._flags[options.LIMITER_SOURCE])
+        self.caches = Caches(self._host, caches, self._flags[options.CLEANUP_GRACE])
+
+    def prepare(self) -> None:
+        self.limiter.install()
+        if self.limiter.current():
+            make_shared_folder(self._host, _LOCK_FOLDER)  # a reboot empties /tmp, and the kubelet replays this mount
+
+    def add_to(self, grant: Grant, claim: Claim, settings: Settings) -> None:
+        if not is_partial(claim) and not self.limiter.current():
+            return
+        installed = self.limiter.require()
+        if len(claim.shares) > _MOST_DEVICES:
+            raise Refusal(f"the limiter handles at most {_MOST_DEVICES} GPUs in one container")
+        make_shared_folder(self._host, _LOCK_FOLDER)
+        cache = self._shared_cache or self._mounted_at
+        for position, share in enumerate(claim.shares):
+            grant.env[f"CUDA_DEVICE_MEMORY_LIMIT_{position}"] = f"{share.memory_mib}m"
+        grant.env["CUDA_DEVICE_SM_LIMIT"] = str(claim.shares[0].cores)
+        grant.env["CUDA_DEVICE_MEMORY_SHARED_CACHE"] = f"{cache}/{uuid.uuid4()}.cache"
+        if (settings.core_scaling if self._shared_cache else settings.memory_scaling) > 1:
+            grant.env["CUDA_OVERSUBSCRIBE"] = "true"
+        if settings.log_level and not self._shared_cache:
+            grant.env["LIBCUDA_LOG_LEVEL"] = settings.log_level
+        if not settings.core_limit:
+            grant.env["GPU_CORE_UTILIZATION_POLICY"] = "disable"
+        grant.mounts += [
+            Mount(f"{self._mounted_at}/{_LIBRARY}", installed.library),
+            Mount(cache, self.caches.fresh_folder(claim), read_only=False),
+            Mount(_LOCK_FOLDER, _LOCK_FOLDER, read_only=False),
+        ]
+        if not self._opts_out(claim):
+            grant.mounts.append(Mount("/etc/ld.so.preload", installed.preload))
+        if not self._shared_cache and self._host.path(f"{self._home}/license").exists():
+            grant.mounts.append(Mount("/tmp/license", f"{self._home}/license"))
+            grant.mounts.append(Mount("/usr/bin/vgpuvalidator", f"{self._home}/vgpuvalidator"))
+
+    def _opts_out(self, claim: Claim) -> bool:
+        value = claim.container.env.get("CUDA_DISABLE_CONTROL") if claim.container else None
+        asked = value is not None if self._shared_cache else value in ("1", "t", "T", "true", "True", "TRUE")
+        return asked and self._flags[flags.ALLOW_OPT_OUT]

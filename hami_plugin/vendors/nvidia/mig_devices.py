@@ -1,0 +1,44 @@
+"""MIG instances as the runtime names them, followed as they come and go."""
+
+from typing import NamedTuple
+
+from hami_plugin.errors import ParseError
+from hami_plugin.host import Host, Tool
+from hami_plugin.vendors.nvidia import nvidia_smi
+
+
+class MigDevice(NamedTuple):
+    uuid: str
+    gpu: str
+    position: int
+    profile: str
+    gpu_instance: int
+    compute_instance: int
+    memory_mib: int
+
+
+class MigDevices:
+    def __init__(self, host: Host, tool: Tool, remembered: list[list[str | int]]) -> None:
+        self._host, self._tool = host, tool
+        self.known = [MigDevice._make(fields) for fields in remembered]
+        self._listing: object = None
+
+    async def refresh(self, force: bool = False) -> list[MigDevice]:
+        """Instances of a card that is not listed stay known. The XML is slow, so it is read only on a change."""
+        listing = nvidia_smi.parse_list((await self._host.run(self._tool, "-L")).stdout)
+        if listing == self._listing and not force:
+            return self.known
+        listed = {gpu.uuid for gpu in listing}
+        found = [device for device in self.known if device.gpu not in listed]
+        if split := [gpu for gpu in listing if gpu.mig_devices]:
+            text = await self._host.output(self._tool, "-q", "-x", "-i", ",".join(gpu.uuid for gpu in split))
+            details = nvidia_smi.parse_details(text)
+            for gpu in split:
+                for position, profile, uuid in gpu.mig_devices:
+                    detail = details[gpu.uuid].mig_devices.get(position) if gpu.uuid in details else None
+                    if detail is None or detail.gpu_instance is None or detail.compute_instance is None:
+                        raise ParseError(f"the MIG instances of {gpu.uuid} changed while they were being read")
+                    ids = detail.gpu_instance, detail.compute_instance
+                    found.append(MigDevice(uuid, gpu.uuid, position, profile, *ids, detail.memory_mib or 0))
+        self.known, self._listing = found, listing
+        return found
