@@ -1,0 +1,123 @@
+"""What every dialect is made of: one row of keys and encoders for each vendor."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from hami_plugin.errors import ParseError, Refusal
+from hami_plugin.model import Grant, Offer, Terms
+from hami_plugin.pods import Container, Pod
+from hami_plugin.schedulers import segments
+from hami_plugin.schedulers.registers import Registered
+from hami_plugin.schedulers.segments import Segment
+from hami_plugin.text import excerpt
+
+
+class Alarm(NamedTuple):
+    """For a scheduler that cannot see device health."""
+
+    condition: str
+    taint: str
+    taints: bool
+
+
+@dataclass(frozen=True)
+class Row:
+    """In keys, `{word}` stands for the offer's vendor word."""
+
+    terms: Terms
+    domain: str  # of bind-phase and vgpu-node
+    register: str
+    encode: Callable[[Offer], str]
+    decode: Callable[[str], list[Registered]]
+    allocated: str
+    to_allocate: str | None = None
+    handshake: str | None = None
+    lock: str | None = None
+    extras: Mapping[str, Callable[[Offer], str]] = field(default_factory=dict)
+    alarm: Alarm | None = None
+    on_success: Mapping[str, str] = field(default_factory=dict)
+    # Reads the pod's further annotations into the segments, or makes them when `allocated` is missing.
+    complete: Callable[[Offer, Pod, list[Segment]], list[Segment]] = lambda offer, pod, found: found
+    write_back: Callable[[Pod, Segment, Grant], dict[str, str]] = lambda pod, segment, grant: {}
+
+
+@dataclass
+class Advert:
+    """What the Node should show."""
+
+    annotations: dict[str, str] = field(default_factory=dict)
+    handshakes: set[str] = field(default_factory=set)
+    conditions: dict[str, str | None] = field(default_factory=dict)  # None: must be absent
+    taints: dict[str, bool] = field(default_factory=dict)
+    capacity: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    rows: Mapping[str, Row]  # a vendor without one is served as if there were no scheduler
+    anonymous_lock: bool = False  # the lock's value names no pod
+    bypass_hint: str = ""
+
+    def terms(self, vendor: str) -> Terms:
+        return self.rows[vendor].terms if vendor in self.rows else Terms()
+
+    def advert(self, offers: Iterable[Offer]) -> Advert:
+        advert = Advert()
+        for offer in offers:
+            if not offer.scheduled:
+                continue
+            row = self.rows[offer.vendor]
+            advert.annotations[row.register.format(word=offer.word)] = row.encode(offer)
+            advert.annotations |= {key: write(offer) for key, write in row.extras.items()}
+            if row.handshake:
+                advert.handshakes.add(row.handshake.format(word=offer.word))
+            if row.alarm:
+                faults = "; ".join(f"{device.id}: {device.fault}" for device in offer.devices if device.fault)
+                advert.conditions[row.alarm.condition] = faults[:1000] or None
+                advert.taints[row.alarm.taint] = bool(faults) and row.alarm.taints
+        return advert
+
+    def assignment(self, offer: Offer, siblings: Collection[str], pod: Pod, container: Container) -> Segment:
+        """A container's segment, with memory in MiB. `siblings` are the resources that share the annotation."""
+        row = self.rows[offer.vendor]
+        key = row.allocated.format(word=offer.word)
+        try:
+            found = row.complete(offer, pod, segments.decode(pod.annotations.get(key, "")))
+        except ParseError as error:
+            raise Refusal(f"its assignment cannot be read: {error}; leave these annotations to the scheduler") from None
+        if not found:
+            raise Refusal(f"its pod has no assignment in the annotation {key}. {self.bypass_hint}")
+        if (node := pod.annotations.get(f"{row.domain}/vgpu-node", pod.node)) != pod.node:
+            raise Refusal(f"its assignment was made for the node {excerpt(node)}; remove spec.nodeName from the pod")
+        paired = segments.pair(found, pod.containers, siblings, offer.memory_resource)
+        segment = paired.get(container.name) or segments.borrow(container, offer.resource, paired, pod.containers)
+        if offer.memory_unit_mib == 1:
+            return segment
+        shares = (replace(share, memory_mib=share.memory_mib * offer.memory_unit_mib) for share in segment.shares)
+        return segment._replace(shares=tuple(shares))
+
+    def served(self, offer: Offer, pod: Pod, segment: Segment, grant: Grant) -> dict[str, str]:
+        """The pod annotations that record one served container."""
+        row = self.rows[offer.vendor]
+        changes = row.write_back(pod, segment, grant)
+        if row.to_allocate:
+            allocated = pod.annotations[row.allocated.format(word=offer.word)]
+            changes[row.to_allocate.format(word=offer.word)] = segments.consume(allocated, segment.position)
+        return changes
+
+    def others_pending(self, pod: Pod, ours: Sequence[Offer]) -> bool:
+        """Whether a plugin for some other vendor has yet to serve the pod."""
+        own = {(self.rows[offer.vendor].to_allocate or "").format(word=offer.word) for offer in ours}
+        return any(
+            key.endswith("devices-to-allocate") and key not in own and value.strip(";:,0")
+            for key, value in pod.annotations.items()
+        )
+
+    def ending(self, offers: Iterable[Offer], success: bool) -> dict[str, str]:
+        changes: dict[str, str] = {}
+        for row in (self.rows[offer.vendor] for offer in offers):
+            changes[f"{row.domain}/bind-phase"] = "success" if success else "failed"
+            changes |= row.on_success if success else {}
+        return changes

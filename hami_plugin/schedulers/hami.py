@@ -1,0 +1,125 @@
+"""HAMi's protocol."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from hami_plugin import topology
+from hami_plugin.config.flags import Flags, Option, boolean, one_of
+from hami_plugin.model import Device, Offer, Terms
+from hami_plugin.schedulers import details, registers
+from hami_plugin.schedulers.dialect import Alarm, Dialect, Row
+from hami_plugin.schedulers.registers import Registered
+from hami_plugin.text import compact_json
+
+LOCK = "hami.io/mutex.lock"
+SCORES = "hami.io/node-nvidia-score"
+_FORMATS: dict[str, Callable[[list[Registered]], str]] = {
+    "json": registers.encode_json,
+    "legacy": registers.encode_legacy,
+    "legacy7": functools.partial(registers.encode_legacy, short=True),
+}
+REGISTER_FORMAT = Option(
+    "register-format",
+    one_of(*_FORMATS),
+    "json",
+    "NVIDIA encoding: json (HAMi 2.8 on), legacy (2.5 to 2.7), legacy7 (2.4)",
+)
+FAULT_TAINT = Option("neuron-fault-taint", boolean, False, "taint the node NoSchedule while a Neuron device is faulty")
+
+
+def registered(device: Device, type_name: str) -> Registered:
+    return Registered(
+        id=device.id,
+        index=device.index,
+        count=device.shares,
+        memory=device.offered_memory_mib,
+        cores=device.offered_cores,
+        type=type_name,
+        numa=device.numa_node or 0,
+        healthy=device.healthy,
+    )
+
+
+def ascend_entries(offer: Offer) -> list[Registered]:
+    grouped = offer.word.startswith("Ascend910")
+    return [replace(registered(d, offer.word), custom={"NetworkID": d.group} if grouped else {}) for d in offer.devices]
+
+
+def _neuron_register(offer: Offer) -> str:
+    return registers.encode_json(
+        replace(registered(device, offer.word), custom={"AWSCoresPerNeuronDevice": device.cores})
+        for device in offer.devices
+    )
+
+
+def _nvidia_entry(device: Device) -> Registered:
+    profiles = [
+        {
+            "name": profile.name,
+            "memoryMB": profile.memory_mib,
+            "core": profile.core_percent,
+            "sliceCount": profile.slices,
+            "placements": [{"start": start, "size": profile.size} for start in profile.starts],
+        }
+        for profile in device.profiles
+    ]
+    type_name = device.model if device.model.startswith("NVIDIA") else f"NVIDIA-{device.model}"
+    return replace(registered(device, type_name), mode=device.mode, profiles=profiles)
+
+
+def _scores(offer: Offer) -> str:
+    return compact_json(
+        [
+            {"uuid": one.id, "score": {d.id: topology.pair_score(one, d) for d in offer.devices if d is not one}}
+            for one in offer.devices
+        ]
+    )
+
+
+ASCEND = Row(
+    terms=Terms(scheduled=True),
+    domain="hami.io",
+    register="hami.io/node-register-{word}",
+    encode=lambda offer: registers.encode_json(ascend_entries(offer)),
+    decode=registers.decode_json,
+    handshake="hami.io/node-handshake-{word}",
+    allocated="hami.io/{word}-devices-allocated",
+    to_allocate="hami.io/{word}-devices-to-allocate",
+    lock=LOCK,
+    extras={"hami-vnpu-core": lambda offer: str(offer.devices[0].mode == "hami-core").lower()},
+    complete=details.ascend,
+)
+
+
+def dialect(flags: Flags) -> Dialect:
+    neuron = Row(
+        terms=Terms(scheduled=True),
+        domain="hami.io",
+        register="hami.io/node-register-AWSNeuron",
+        encode=_neuron_register,
+        decode=registers.decode_json,
+        allocated="hami.io/aws-neuron-devices-allocated",
+        alarm=Alarm("NeuronDeviceFault", "hami-plugin.io/neuron-fault", flags[FAULT_TAINT]),
+        on_success={"NEURON_ALLOCATED": "true"},
+        complete=details.neuron,
+    )
+    nvidia = Row(
+        terms=Terms(scheduled=True, flags_beat_file=False, partitions_on_demand=flags[REGISTER_FORMAT] == "json"),
+        domain="hami.io",
+        register="hami.io/node-nvidia-register",
+        encode=lambda offer: _FORMATS[flags[REGISTER_FORMAT]](list(map(_nvidia_entry, offer.devices))),
+        decode=registers.decode_either,
+        handshake="hami.io/node-handshake",
+        allocated="hami.io/vgpu-devices-allocated",
+        to_allocate="hami.io/vgpu-devices-to-allocate",
+        lock=LOCK,
+        extras={SCORES: _scores},
+        complete=details.mig,
+        write_back=details.write_mig,
+    )
+    hint = (
+        "It did not pass through HAMi's scheduler: remove spec.nodeName and check that HAMi's webhook is running. "
+        "(A node without HAMi needs --scheduler none.)"
+    )
+    return Dialect("hami", {"neuron": neuron, "ascend": ASCEND, "nvidia": nvidia}, bypass_hint=hint)

@@ -1,0 +1,19 @@
+"""Every dialect that the daemon speaks."""
+
+from collections.abc import Callable
+
+from hami_plugin.config.flags import Flags, Option, one_of
+from hami_plugin.schedulers import hami, volcano
+from hami_plugin.schedulers.dialect import Dialect
+
+DIALECTS: dict[str, Callable[[Flags], Dialect]] = {
+    "hami": hami.dialect,
+    "volcano": volcano.dialect,
+    "none": lambda flags: Dialect("none", {}),
+}
+SCHEDULER = Option("scheduler", one_of(*DIALECTS), "hami", "who picks the devices: hami, volcano or none")
+OPTIONS = (SCHEDULER, hami.REGISTER_FORMAT, hami.FAULT_TAINT)
+
+
+def chosen(flags: Flags) -> Dialect:
+    return DIALECTS[flags[SCHEDULER]](flags)

@@ -1,0 +1,74 @@
+"""The pod annotation that assigns devices, one segment to a container."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from hami_plugin.errors import ParseError, Refusal
+from hami_plugin.model import Share
+from hami_plugin.pods import Container, Role
+from hami_plugin.schedulers.registers import INT32
+from hami_plugin.text import excerpt, integer
+
+
+class Segment(NamedTuple):
+    position: int  # among all segments, the empty ones too
+    shares: tuple[Share, ...]
+
+
+def decode(text: str) -> list[Segment]:
+    """The segments that hold devices. Schedulers pad differently, so positions say nothing of containers."""
+    segments = []
+    for position, part in enumerate(text.split(";")):
+        shares = []
+        for piece in part.split(":"):
+            fields = piece.split(",")
+            if len(fields) == 1:
+                continue
+            memory, cores = [*map(integer, fields[2:4]), None, None][:2]
+            if memory is None or cores is None or not (0 <= memory <= INT32 and 0 <= cores <= INT32):
+                raise ParseError(f"{excerpt(piece)} is not of the form ID,TYPE,MEMORY,CORES")
+            if fields[0]:
+                shares.append(Share(fields[0], memory, cores))
+        if shares:
+            segments.append(Segment(position, tuple(shares)))
+    return segments
+
+
+def consume(text: str, through: int) -> str:
+    """The annotation with the segments up to position `through` emptied."""
+    return ";".join("" if position <= through else part for position, part in enumerate(text.split(";")))
+
+
+def pair(
+    segments: Sequence[Segment], containers: Sequence[Container], resources: Collection[str], also: str | None = None
+) -> dict[str, Segment]:
+    """Segments by container name. Volcano gives one to a container that asks for `also` alone, too."""
+
+    def asks(container: Container, names: Collection[str | None]) -> bool:
+        return any(limit > 0 and name in names for name, limit in container.limits.items())
+
+    asking = [container for container in containers if asks(container, resources)]
+    regular = [container for container in containers if container.role is Role.REGULAR]
+    for owners in (
+        asking,
+        [c for c in regular if asks(c, resources)],
+        [c for c in regular if asks(c, (*resources, also))],
+    ):
+        if len(owners) == len(segments):
+            return {container.name: segment for container, segment in zip(owners, segments, strict=True)}
+    raise Refusal(
+        f"{len(asking)} of the pod's containers ask for devices, but its annotation assigns to {len(segments)}"
+    )
+
+
+def borrow(container: Container, resource: str, paired: dict[str, Segment], containers: Sequence[Container]) -> Segment:
+    """Older schedulers reserve nothing for init containers. A plain one ends before the regular ones start,
+    so it can use the share of the first that asks for as much."""
+    for other in containers:
+        same = other.name in paired and other.limits.get(resource) == container.limits[resource]
+        if container.role is Role.INIT and same:
+            return paired[other.name]
+    raise Refusal(
+        f"the scheduler reserved nothing for this {container.role.value}; only HAMi 2.9 and later schedule init "
+        "containers, so move the request to a regular container"
+    )

@@ -1,0 +1,69 @@
+"""The protocols of Volcano's deviceshare plugin: vGPU, and its Ascend mode."""
+
+from dataclasses import replace
+
+from hami_plugin import topology
+from hami_plugin.config.flags import Flags
+from hami_plugin.model import Offer, Terms
+from hami_plugin.schedulers import hami, registers
+from hami_plugin.schedulers.dialect import Dialect, Row
+from hami_plugin.schedulers.registers import Registered
+
+NUMBER, MEMORY, CORES = "volcano.sh/vgpu-number", "volcano.sh/vgpu-memory", "volcano.sh/vgpu-cores"
+
+
+def _full_if_faulty(entry: Registered) -> Registered:
+    """Volcano never reads the health field, but it skips a device that has no share left."""
+    return entry if entry.healthy else replace(entry, count=0)
+
+
+def _vgpu_register(offer: Offer) -> str:
+    """Volcano takes cards by position, so well-linked ones are put side by side."""
+    by_minor = sorted(offer.devices, key=lambda device: (device.minor or 0, device.index))
+    return registers.encode_volcano(
+        replace(
+            _full_if_faulty(hami.registered(device, f"NVIDIA-{device.model}")),
+            memory=device.offered_memory_mib // offer.memory_unit_mib,
+            mode="hami-core",
+        )
+        for device in topology.neighbourly_order(by_minor)
+    )
+
+
+_VGPU = Row(
+    terms=Terms(
+        scheduled=True,
+        defaults={
+            "resourceCountName": NUMBER,
+            "resourceMemoryName": MEMORY,
+            "resourceCoreName": CORES,
+            "gdrcopy-enabled": True,
+            "gds-enabled": True,
+            "mofed-enabled": True,
+        },
+        tallied=True,
+        shared_cache="/tmp/vgpu",
+    ),
+    domain="volcano.sh",
+    register="volcano.sh/node-vgpu-register",
+    encode=_vgpu_register,
+    decode=registers.decode_volcano,
+    handshake="volcano.sh/node-vgpu-handshake",
+    allocated="volcano.sh/vgpu-ids-new",
+    to_allocate="volcano.sh/devices-to-allocate",
+    lock="hamivgpu",
+    on_success={"volcano.sh/vgpu-time": str(2**64 - 1)},
+)
+_ASCEND = replace(
+    hami.ASCEND,
+    encode=lambda offer: registers.encode_json(map(_full_if_faulty, hami.ascend_entries(offer))),
+    handshake=None,
+)
+
+
+def dialect(flags: Flags) -> Dialect:
+    hint = (
+        "It did not pass through Volcano's deviceshare plugin: set schedulerName: volcano, remove spec.nodeName, and "
+        "check that deviceshare.VGPUEnable or AscendHAMiVNPUEnable is on. (Without deviceshare, use --scheduler none.)"
+    )
+    return Dialect("volcano", {"ascend": _ASCEND, "nvidia": _VGPU}, anonymous_lock=True, bypass_hint=hint)
