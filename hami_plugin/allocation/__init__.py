@@ -1,0 +1,1 @@
+"""From the kubelet's nameless Allocate call to one container's own, checked share."""

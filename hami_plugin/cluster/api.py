@@ -1,0 +1,147 @@
+"""The one adapter over the `kubernetes` client: raw JSON, with deadlines and 401s handled here."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import ssl
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from hami_plugin import __version__, metrics
+from hami_plugin.errors import ApiError
+from hami_plugin.pods import Json
+from hami_plugin.text import printable
+
+MERGE_PATCH = "application/merge-patch+json"
+STRATEGIC_PATCH = "application/strategic-merge-patch+json"
+TIMEOUT = 4.0
+
+
+def node_path(name: str) -> str:
+    return f"/api/v1/nodes/{quote(name, safe='')}"
+
+
+def pod_path(key: str) -> str:
+    namespace, _, name = key.partition("/")
+    return f"/api/v1/namespaces/{quote(namespace, safe='')}/pods/{quote(name, safe='')}"
+
+
+def tls_context(verify: bool) -> ssl.SSLContext:
+    """Checks chain and host name, without the strict profile that Python 3.13 turns on and old cluster CAs fail."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags = (context.verify_flags | ssl.VERIFY_X509_PARTIAL_CHAIN) & ~ssl.VERIFY_X509_STRICT
+    if not verify:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
+class Api:
+    def __init__(self, kubeconfig: str = "", context: str | None = None) -> None:
+        self._kubeconfig, self._context = kubeconfig, context
+        self._client: Any = None
+        self._connecting = threading.Lock()
+        self._threads = ThreadPoolExecutor(8, "api")
+
+    def _connect(self) -> Any:
+        with self._connecting:
+            if self._client is None:
+                # Loaded this late because it takes longer than all the rest of start-up.
+                from kubernetes import client, config
+
+                settings = client.Configuration()
+                try:
+                    if self._kubeconfig:
+                        config.load_kube_config(self._kubeconfig, self._context, settings, persist_config=False)
+                    else:
+                        config.load_incluster_config(settings)
+                except Exception as error:  # the loaders raise whatever a broken file makes them
+                    source = self._kubeconfig or "the pod's service account"
+                    raise ApiError(
+                        f"no credentials from {source} ({printable(error, 200)}); set --kubeconfig"
+                    ) from None
+                settings.retries, settings.keep_alive, settings.connection_pool_maxsize = False, True, 10
+                self._client = client.ApiClient(settings)
+                context = tls_context(settings.verify_ssl)
+                if settings.verify_ssl and not settings.ssl_ca_cert:
+                    context.load_default_certs()
+                self._client.rest_client.pool_manager.connection_pool_kw["ssl_context"] = context
+            return self._client
+
+    @contextlib.contextmanager
+    def _open(self, method: str, path: str, body: Json | None, kind: str, timeout: float) -> Iterator[Any]:
+        from urllib3.exceptions import HTTPError
+
+        for last_try in (False, True):
+            client = self._connect()
+            from kubernetes.client.exceptions import ApiException
+            from kubernetes.config import ConfigException
+
+            headers = {"Accept": "application/json", "Content-Type": kind, "User-Agent": f"hami-plugin/{__version__}"}
+            status = 0
+            try:
+                headers |= {auth["key"]: auth["value"] for auth in client.configuration.auth_settings().values()}
+                url = client.configuration.host + path
+                with client.call_api(
+                    method, url, headers, body, None, (min(timeout, TIMEOUT), timeout)
+                ).response as response:
+                    status = response.status
+                    metrics.API_REQUESTS.labels(method, status).inc()
+                    if status < 300:
+                        yield response
+                        return
+                    if status != 401 or last_try:
+                        raise ApiError(f"{method} {path.partition('?')[0]}: {_complaint(response.data)}", status)
+                self._client = None  # the token has been rotated; the client would read it again only after a minute
+            except (HTTPError, ApiException, ConfigException, OSError, ValueError) as error:
+                if not status:
+                    metrics.API_REQUESTS.labels(method, 0).inc()
+                raise ApiError(f"the API server did not answer ({printable(error, 200)})") from None
+
+    def request(
+        self, method: str, path: str, body: Json | None = None, kind: str = "", timeout: float = TIMEOUT
+    ) -> Json:
+        kind = kind or (MERGE_PATCH if method == "PATCH" else "application/json")
+        with self._open(method, path, body, kind, timeout) as response:
+            answer: Json = json.loads(response.data, object_hook=_without_managed_fields)
+            return answer
+
+    async def call(
+        self, method: str, path: str, body: Json | None = None, kind: str = "", timeout: float = TIMEOUT
+    ) -> Json:
+        request = functools.partial(self.request, method, path, body, kind, timeout)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, request)
+
+    def watch(self, path: str, silence: float) -> Iterator[Json]:
+        """The events of one watch request. `silence` is the longest wait for the next."""
+        with self._open("GET", path, None, "application/json", silence) as response:
+            pending = b""
+            for chunk in response.stream(1 << 16):
+                *lines, pending = (pending + chunk).split(b"\n")
+                yield from (json.loads(line, object_hook=_without_managed_fields) for line in lines if line)
+
+    def pages(self, path: str, **query: str) -> Iterator[Json]:
+        """Every item of a list, fetched a page at a time."""
+        while True:
+            page = self.request("GET", f"{path}?{urlencode({**query, 'limit': 500})}", timeout=60)
+            yield from page.get("items") or ()
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
+
+
+def _without_managed_fields(value: Json) -> Json:
+    """They are half of a pod's size; dropping them while parsing keeps a list's peak memory down."""
+    if "managedFields" in value and "resourceVersion" in value and isinstance(value["managedFields"], list):
+        del value["managedFields"]
+    return value
+
+
+def _complaint(body: bytes) -> str:
+    try:
+        return printable(json.loads(body)["message"], 400)
+    except (ValueError, TypeError, KeyError):
+        return printable(body, 200)

@@ -1,0 +1,1 @@
+"""The daemon: wiring, lifecycle, and what it tells the cluster."""

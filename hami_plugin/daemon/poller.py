@@ -1,0 +1,81 @@
+"""The loops that keep one vendor's view current. Each vendor has its own, so a hung CLI delays no other."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from hami_plugin.config import options
+from hami_plugin.daemon.steward import Steward
+from hami_plugin.errors import ApiError, Refusal
+from hami_plugin.vendors.base import Tenants
+
+log = logging.getLogger(__name__)
+_CONFIRM_SECONDS = 1.0  # between the probes that confirm a recovery
+_SEARCH_SECONDS = 3.0  # while a driver that should be there is not up yet
+
+
+class Poller:
+    def __init__(
+        self,
+        steward: Steward,
+        tenants: Tenants,
+        may_act: Callable[[], Awaitable[bool]],
+        publish: Callable[[], Awaitable[None]],
+    ) -> None:
+        self.steward, self._vendor, self._tenants = steward, steward.vendor, tenants
+        self._may_act, self._publish = may_act, publish
+        self._interval = steward.vendor.flags[options.POLL_INTERVAL]
+        self._patience = 3 * self._interval + 20 * steward.vendor.flags[options.COMMAND_TIMEOUT]
+        self._preparing: asyncio.Task[None] | None = None
+        self._polled = time.monotonic()
+        self.scanned = False
+        self.prepared = False
+        self.searching = False
+
+    @property
+    def stalled(self) -> bool:
+        """Every command has a deadline, so only a fault of our own can hold a poll this long."""
+        return time.monotonic() - self._polled > self._patience
+
+    async def poll(self) -> None:
+        while True:
+            began = self._polled = time.monotonic()
+            await self._vendor.scan()
+            self.scanned = True
+            if await self._may_act():
+                # Specs and libraries go out before the devices that need them, but a slow tool must not hide a fault.
+                await asyncio.wait([self.prepare()], timeout=0.3 if self.prepared else None)
+            else:
+                self.prepared = False
+            await self._publish()
+            pause = (
+                _CONFIRM_SECONDS
+                if self._vendor.health.recovering
+                else _SEARCH_SECONDS
+                if self.searching
+                else self._interval
+            )
+            await asyncio.sleep(max(0.02, began + min(pause, self._interval) - time.monotonic()))
+
+    def prepare(self) -> asyncio.Task[None]:
+        if self._preparing is None or self._preparing.done():
+            self._preparing = asyncio.create_task(self._prepare())
+        return self._preparing
+
+    async def _prepare(self) -> None:
+        try:
+            with contextlib.suppress(Refusal):  # told to the pod that it concerns, should it last
+                await self._vendor.prepare()
+        except Exception:
+            log.exception("preparing %s failed; please report this", self.steward.name)
+        self.prepared = True
+
+    async def tidy(self) -> None:
+        while True:
+            await asyncio.sleep(self._interval)
+            await self._vendor.retry_detail()
+            if self.prepared and await self._may_act():
+                with contextlib.suppress(ApiError):
+                    await self._vendor.tidy(self._tenants)

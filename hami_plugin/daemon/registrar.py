@@ -1,0 +1,105 @@
+"""The kubelet's view: one endpoint per resource, each standing back while a rival serves it."""
+
+import asyncio
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from hami_plugin.allocation.stock import Stock
+from hami_plugin.daemon.poller import Poller
+from hami_plugin.daemon.tasks import Tasks
+from hami_plugin.kubelet import device_list
+from hami_plugin.kubelet.endpoint import Endpoint
+from hami_plugin.kubelet.pod_resources import PodResources
+from hami_plugin.kubelet.rivals import Rivals
+from hami_plugin.kubelet.service import Handler
+from hami_plugin.model import Device, Grain, Offer, Problem
+
+
+class Registrar:
+    def __init__(
+        self,
+        kubelet_dir: Path,
+        kubelet: PodResources,
+        stock: Stock,
+        handler: Handler,
+        pollers: Mapping[str, Poller],
+        tasks: Tasks,
+    ) -> None:
+        self._folder, self._instance = kubelet_dir / "device-plugins", time.time_ns() // 1000
+        self._stock, self._handler, self._pollers, self._tasks = stock, handler, pollers, tasks
+        self._rivals = Rivals(self._folder, self._instance, kubelet)
+        self._endpoints: dict[str, Endpoint] = {}
+        self._listed: dict[str, object] = {}
+        self.on_change: Callable[[], None] = lambda: None
+
+    async def first_registered(self) -> None:
+        while not self._endpoints or not all(poller.scanned for poller in self._pollers.values()):
+            await asyncio.sleep(0.01)
+        for endpoint in list(self._endpoints.values()):
+            await endpoint.ever_registered.wait()
+
+    async def survey(self) -> None:
+        await self._rivals.survey(self._stock.offers.values(), self._listed_by_us)
+        if (yielded := frozenset(self._rivals.current)) != self._stock.yielded:
+            self._stock.yielded = yielded
+            self.on_change()
+        for resource, endpoint in self._endpoints.items():
+            endpoint.set_yielding(resource in yielded)
+
+    def _listed_by_us(self, resource: str, ids: Sequence[str]) -> bool:
+        return resource in self._endpoints and self._endpoints[resource].has_listed(ids)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(0.2 if self._stock.yielded else 1)
+            await self.survey()
+
+    async def _may_register(self, resource: str) -> bool:
+        await self.survey()
+        poller = self._pollers[self._stock.offers[resource].vendor]
+        if resource not in self._stock.yielded and not poller.prepared:
+            await asyncio.shield(poller.prepare())
+        return resource not in self._stock.yielded
+
+    def list(self, offers: Sequence[Offer], held: Mapping[str, frozenset[str]], everyone: Sequence[Device]) -> None:
+        for resource in self._endpoints.keys() - {offer.resource for offer in offers}:
+            self._tasks.cancel(f"serving {resource}")
+            del self._endpoints[resource], self._listed[resource]
+        for offer in offers:
+            resource, in_use = offer.resource, held.get(offer.resource, frozenset())
+            if resource not in self._endpoints:
+                gate = functools.partial(self._may_register, resource)
+                # A preference would carry every free id of an amount, for nothing.
+                steers = offer.grain is not Grain.TALLY
+                self._endpoints[resource] = Endpoint(
+                    resource, steers, self._folder, self._instance, self._handler, gate
+                )
+                self._tasks.start(f"serving {resource}", self._endpoints[resource].run)
+            if self._listed.get(resource) != (offer, in_use, everyone):
+                self._listed[resource] = offer, in_use, everyone
+                self._endpoints[resource].update(device_list.entries(offer, in_use, everyone))
+
+    def registered(self) -> dict[str, bool]:
+        return {name: not each.trouble and name not in self._stock.yielded for name, each in self._endpoints.items()}
+
+    def troubles(self) -> Sequence[str]:
+        return [
+            f"{resource} is not registered: {endpoint.trouble}"
+            for resource, endpoint in self._endpoints.items()
+            if endpoint.trouble and resource not in self._stock.yielded
+        ]
+
+    def problems(self) -> Sequence[Problem]:
+        return [
+            Problem(
+                "RivalPlugin",
+                f"another device plugin ({rival.sockets}) serves {resource}, so this daemon stands back; "
+                "remove that plugin from the node and it takes over",
+                self._stock.offers[resource].vendor,
+                blocking=True,
+            )
+            for resource, rival in self._rivals.current.items()
+            if not rival.successor
+        ]

@@ -1,0 +1,96 @@
+"""One vendor together with its config: reloading it, and falling back when it is broken."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from hami_plugin.config import options
+from hami_plugin.config.flags import Flags
+from hami_plugin.config.sources import Source, read_sources
+from hami_plugin.config.view import ConfigView
+from hami_plugin.errors import ConfigError
+from hami_plugin.host import Host
+from hami_plugin.model import Held, Inventory
+from hami_plugin.schedulers.dialect import Dialect
+from hami_plugin.state import StateDirectory
+from hami_plugin.text import excerpt
+from hami_plugin.vendors.base import Context, Notice, Vendor
+from hami_plugin.vendors.registry import VENDORS
+
+
+class Steward:
+    def __init__(self, vendor: Vendor) -> None:
+        self.vendor, self.name = vendor, vendor.name
+        self._last_good = vendor.context.state.file(f"{vendor.name}-config")
+        self._tried: object = None
+        self.sources: tuple[Source, ...] | None = None  # in force; None while nothing may be offered
+        self.error: str | None = None
+        self.view = self._apply((), {})  # so that the hardware can be described whatever the files say
+
+    def _apply(self, sources: tuple[Source, ...], labels: Mapping[str, str]) -> ConfigView:
+        view = ConfigView(sources, self.vendor.flags, self.vendor.context.node_name, labels)
+        self.vendor.configure(view)
+        return view
+
+    def reconfigure(self, labels: Mapping[str, str]) -> bool:
+        """Whether other settings are in force than before."""
+        before, tried, self._tried = (self.sources, self.view.effective), self._tried, None
+        try:
+            sources = read_sources(self.vendor.flags)
+            self._tried = sources, labels
+            if self._tried == tried:
+                return False
+            self.view, self.sources, self.error = self._apply(sources, labels), sources, None
+        except ConfigError as error:
+            self.error = str(error)
+            if self.sources is None:
+                self._fall_back(labels)
+        return (self.sources, self.view.effective) != before
+
+    def _fall_back(self, labels: Mapping[str, str]) -> None:
+        stored = self._last_good.load().get("sources")
+        if stored is not None:
+            sources = tuple(Source._make(fields) for fields in stored)
+            try:
+                self.view, self.sources = self._apply(sources, labels), sources
+            except ConfigError:
+                return
+
+    def summary(self) -> str:
+        files = [source.path for source in self.sources or ()]
+        used = [file for file in files if any(each.origin.startswith(file) for each in self.view.effective)]
+        if used:
+            return f"settings come from {' and '.join(used)}"
+        return "running on built-in values, equal to HAMi's chart; the scheduler's config must say the same"
+
+    def inventory(self, held: Held) -> Inventory:
+        found, problem = self.vendor.inventory(held), self.vendor.problem
+        if not found.devices:
+            return found
+        problems = [problem("ConfigWarning", warning) for warning in self.view.warnings]
+        if self.sources is None:
+            message = f"nothing is offered until the config is mended, as there is no earlier good copy: {self.error}"
+            devices = tuple(replace(device, shares=0) for device in found.devices)
+            return Inventory(self.name, devices, (), (problem("ConfigInvalid", message, blocking=True),))
+        if self.error:
+            problems.append(problem("ConfigInvalid", f"the last good config stays in force: {self.error}"))
+        self._last_good.save({"sources": self.sources})
+        return replace(found, problems=(*problems, *found.problems))
+
+
+def stewards(
+    flags: Flags,
+    host: Host,
+    state: StateDirectory,
+    dialect: Dialect,
+    node_name: str,
+    report: Callable[[Notice], None] = lambda notice: None,
+) -> list[Steward]:
+    wanted = [name.lower() for name in flags[options.VENDORS]]
+    for name in (*wanted, *(vendor for vendor, _ in flags[options.HOOK_PATH] if vendor)):
+        if name not in VENDORS:
+            raise ConfigError(f"there is no vendor {excerpt(name)}; choose from {', '.join(VENDORS)}")
+    return [
+        Steward(vendor(Context(host, state, flags, dialect.terms(name), node_name, report)))
+        for name, vendor in VENDORS.items()
+        if name in wanted or not wanted
+    ]

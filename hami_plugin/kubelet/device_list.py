@@ -1,0 +1,47 @@
+"""The list of ids that the kubelet is given for one resource."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from hami_plugin.model import Device, Grain, Offer
+
+MESSAGE_LIMIT = 4 << 20  # the kubelet drops the stream past it, and says nothing
+
+
+class Listed(NamedTuple):
+    id: str
+    healthy: bool
+    numa_node: int | None
+
+
+def encoded_size(offer: Offer, unit_scale: int = 1) -> int:
+    """The message's size with every id unhealthy, which is its largest. Counted without building the ids."""
+    size = 0
+    for device, count in zip(offer.devices, offer.counts(), strict=True):
+        count //= unit_scale
+        fixed = len(offer.unit_format.format(id=device.id, number="", serial=device.index * count + count))
+        digits = sum(max(0, count - (10**place if place else 0)) for place in range(10))
+        size += count * (fixed + 15 + (6 if offer.numa_hints else 0)) + digits
+    return size
+
+
+def entries(offer: Offer, held: Collection[str], everyone: Sequence[Device]) -> Iterator[Listed]:
+    """The offer's ids, plus those that pods hold: the kubelet kills a pod whose id is missing after a reboot.
+
+    A held id that the offer no longer has takes the place of a free one, so that the count stays right.
+    """
+
+    def listed(unit_id: str, device: Device | None) -> Listed:
+        return Listed(unit_id, not device or device.healthy, device.numa_node if device and offer.numa_hints else None)
+
+    strays, displaced = set(held), set()
+    if strays:
+        strays.difference_update(unit.id for unit in offer.units())
+    by_name = {name: device for device in everyone for name in (device.id, *device.aliases)}
+    for stray in sorted(strays):
+        device = by_name.get(stray) or by_name.get(stray.rpartition("-")[0])
+        if offer.grain is not Grain.TALLY and (device or offer.scheduled):
+            alike = (u for u in offer.units() if (u.device.id == device.id if device else u.device.healthy))
+            displaced.update([unit.id for unit in alike if unit.id not in held and unit.id not in displaced][-1:])
+        yield listed(stray, device)
+    yield from (listed(unit.id, unit.device) for unit in offer.units() if unit.id not in displaced)

@@ -1,0 +1,133 @@
+"""Keeps one resource registered. First start, kubelet restart and recovery all take the same path."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
+
+import grpc
+
+from hami_plugin import metrics
+from hami_plugin.errors import KubeletError
+from hami_plugin.files import Signature, signature
+from hami_plugin.kubelet import sockets
+from hami_plugin.kubelet.device_list import Listed
+from hami_plugin.kubelet.pod_resources import channel_to
+from hami_plugin.kubelet.service import Handler, Service, list_message
+from hami_plugin.kubelet.stubs import deviceplugin_pb2 as messages
+from hami_plugin.kubelet.stubs import deviceplugin_pb2_grpc as services
+
+log = logging.getLogger(__name__)
+_QUICK_TRIES = 3
+_LONGEST_BACK_OFF = 5.0
+
+
+class Endpoint:
+    def __init__(
+        self,
+        resource: str,
+        steers: bool,
+        folder: Path,
+        instance: int,
+        handler: Handler,
+        may_register: Callable[[], Awaitable[bool]],
+    ) -> None:
+        self.resource, self._steers, self._folder, self._instance = resource, steers, folder, instance
+        self._handler, self._may_register = handler, may_register
+        self._kubelet = folder / sockets.KUBELET
+        self._serials = itertools.count()
+        self._devices = self._earlier = messages.ListAndWatchResponse()
+        self._service: Service | None = None
+        self._yielding = False
+        self.ever_registered = asyncio.Event()
+        self.trouble: str | None = "it has not registered yet"
+
+    def update(self, entries: Iterable[Listed]) -> None:
+        if (devices := list_message(entries)) != self._devices:
+            self._earlier, self._devices = self._devices, devices
+            if self._service and not self._yielding:
+                self._service.send(devices)
+
+    def has_listed(self, ids: Iterable[str]) -> bool:
+        ours = {device.ID for message in (self._devices, self._earlier) for device in message.devices}
+        return self.ever_registered.is_set() and ours.issuperset(ids)
+
+    def set_yielding(self, yielding: bool) -> None:
+        """An open stream stays open but silent: closing it would make the kubelet drop the rival as well."""
+        if self._yielding and not yielding and self._service:
+            self._service.ended.set()
+        self._yielding = yielding
+
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            kubelet = await self._wait_for_kubelet()
+            if not await self._may_register():
+                await asyncio.sleep(0.2)
+                continue
+            began = time.monotonic()
+            try:
+                await self._serve(kubelet)
+                self.trouble = "the kubelet ended its stream"
+            except KubeletError as error:
+                if str(error) != self.trouble:
+                    log.warning("%s is not registered: %s", self.resource, error)
+                self.trouble = str(error)
+            failures = failures + 1 if time.monotonic() - began < 2 and signature(self._kubelet) == kubelet else 0
+            until = time.monotonic() + (
+                min(_LONGEST_BACK_OFF, 2 ** min(failures, 20) / 200) if failures > _QUICK_TRIES else 0
+            )
+            while time.monotonic() < until and signature(self._kubelet) == kubelet:
+                await asyncio.sleep(0.02)
+
+    async def _wait_for_kubelet(self) -> Signature:
+        while not ((kubelet := signature(self._kubelet)) and sockets.accepts(self._kubelet)):
+            self.trouble = f"no kubelet listens on {self._kubelet}; check that it runs, and --kubelet-dir"
+            await asyncio.sleep(0.02)
+        return kubelet
+
+    async def _serve(self, kubelet: Signature) -> None:
+        path = self._folder / sockets.name_for(self.resource, self._instance, next(self._serials))
+        service = self._service = Service(self.resource, self._steers, self._handler, self._devices)
+        server = grpc.aio.server(options=[("grpc.max_receive_message_length", 64 << 20)])
+        services.add_DevicePluginServicer_to_server(service, server)
+        try:
+            try:
+                server.add_insecure_port(f"unix:{path}")
+            except RuntimeError:
+                raise KubeletError(
+                    f"cannot listen in {self._folder}; it must be writable, and its path short"
+                ) from None
+            await server.start()
+            await self._register(path.name, service)
+            while path.exists() and signature(self._kubelet) == kubelet and not service.ended.is_set():
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(service.ended.wait(), 1)
+        finally:
+            self._service = None
+            await server.stop(None)
+
+    async def _register(self, endpoint: str, service: Service) -> None:
+        request = messages.RegisterRequest(
+            version="v1beta1", endpoint=endpoint, resource_name=self.resource, options=service.options
+        )
+        waits = []
+        try:
+            async with channel_to(self._kubelet) as channel:
+                await services.RegistrationStub(channel).Register(request, timeout=3)
+            waits = [asyncio.create_task(event.wait()) for event in (service.opened, service.ended)]
+            await asyncio.wait(waits, timeout=3, return_when=asyncio.FIRST_COMPLETED)
+        except grpc.aio.AioRpcError as error:
+            raise KubeletError(f"the kubelet refused or missed the registration: {error.details()}") from None
+        finally:
+            for wait in waits:
+                wait.cancel()
+        if not service.opened.is_set():
+            raise KubeletError("the kubelet took the registration but never read the devices")
+        self.trouble = None
+        self.ever_registered.set()
+        metrics.REGISTRATIONS.labels(self.resource).inc()
+        log.info("registered %s with the kubelet, %d ids", self.resource, len(self._devices.devices))

@@ -1,0 +1,92 @@
+"""Finds out whether someone else serves a resource.
+
+A rival is never sent a request: opening a stream on upstream's plugins would steal their health events.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from hami_plugin.errors import KubeletError
+from hami_plugin.files import Signature, signature
+from hami_plugin.kubelet import sockets
+from hami_plugin.kubelet.pod_resources import PodResources
+from hami_plugin.kubelet.sockets import PluginSocket
+from hami_plugin.model import Offer
+
+DORMANT_SECONDS = 30
+_SETTLING_SECONDS = 3
+
+
+class Rival(NamedTuple):
+    sockets: str
+    successor: bool = False  # a newer instance of this daemon
+
+
+class Rivals:
+    def __init__(self, folder: Path, instance: int, kubelet: PodResources) -> None:
+        self._folder, self._instance, self._kubelet = folder, instance, kubelet
+        self._lock = asyncio.Lock()
+        self._seen: tuple[list[PluginSocket], Signature | None, int] = [], None, 0
+        self._changed = self._kubelet_started = -float("inf")
+        self._idle_since: dict[str, float] = {}
+        self._dormant: set[tuple[str, Signature | None]] = set()
+        self.current: dict[str, Rival] = {}
+
+    async def survey(self, offers: Iterable[Offer], listed_by_us: Callable[[str, list[str]], bool]) -> None:
+        async with self._lock:
+            offers, now = list(offers), time.monotonic()
+            found, kubelet = sockets.others(self._folder, self._instance), signature(self._folder / sockets.KUBELET)
+            if (seen := (found, kubelet, len(offers))) != self._seen:
+                self._kubelet_started = now if kubelet != self._seen[1] else self._kubelet_started
+                self._seen, self._changed = seen, now
+            self._remove_our_dead(found)
+            live = [s for s in found if s.live and (s.name, signature(self._folder / s.name)) not in self._dormant]
+            served = None
+            unsettled = self.current or now - self._changed < _SETTLING_SECONDS
+            if unsettled and any(s.tag is None for s in live):
+                with contextlib.suppress(KubeletError):
+                    served = await self._kubelet.allocatable()
+            strangers = [s.name for s in live if s.tag is None and not any(s.matches(o.rival_sockets) for o in offers)]
+            before, self.current = self.current, {}
+            for offer in offers:
+                rival = self._judge(offer, live, strangers, served, listed_by_us)
+                # A starting kubelet deletes every socket; the rival gets a moment to come back.
+                starting = kubelet is None or now - self._kubelet_started < _SETTLING_SECONDS
+                if rival := rival or (before.get(offer.resource) if starting else None):
+                    self.current[offer.resource] = rival
+
+    def _judge(
+        self,
+        offer: Offer,
+        live: list[PluginSocket],
+        strangers: list[str],
+        served: Mapping[str, list[str]] | None,
+        listed_by_us: Callable[[str, list[str]], bool],
+    ) -> Rival | None:
+        instances = [s for s in live if s.is_ours_for(offer.resource)]
+        if newer := [s.name for s in instances if s.instance > self._instance]:
+            return Rival(newer[0], successor=True)
+        ids = (served or {}).get(offer.resource)
+        named = [s.name for s in live if s.matches(offer.rival_sockets)]
+        if ids or served is None or not named:
+            self._idle_since.pop(offer.resource, None)
+        elif time.monotonic() - self._idle_since.setdefault(offer.resource, time.monotonic()) > DORMANT_SECONDS:
+            # The kubelet dropped it, and upstream's plugins never register again by themselves.
+            self._dormant |= {(name, signature(self._folder / name)) for name in named}
+            return None
+        if named:
+            return Rival(", ".join(named))
+        if ids and strangers and not instances and not listed_by_us(offer.resource, ids):
+            return Rival(" or ".join(strangers))
+        return None
+
+    def _remove_our_dead(self, found: list[PluginSocket]) -> None:
+        for each in found:
+            if each.tag and not each.live and each.instance < self._instance:
+                with contextlib.suppress(OSError):
+                    if time.time() - (self._folder / each.name).stat().st_mtime > 1:  # not one that is about to listen
+                        (self._folder / each.name).unlink()

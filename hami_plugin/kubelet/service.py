@@ -1,0 +1,99 @@
+"""The gRPC service that the kubelet calls for one resource."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any, Protocol
+
+import grpc
+
+from hami_plugin.errors import Refusal
+from hami_plugin.kubelet.device_list import Listed
+from hami_plugin.kubelet.stubs import deviceplugin_pb2 as messages
+from hami_plugin.model import Grant
+
+
+class Handler(Protocol):
+    async def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
+        """Never raises: an error here would fail the pod."""
+
+    async def allocate(self, resource: str, ids: Sequence[str]) -> Grant:
+        """Raises Refusal."""
+
+
+def list_message(entries: Iterable[Listed]) -> messages.ListAndWatchResponse:
+    message = messages.ListAndWatchResponse()
+    for entry in entries:
+        device = message.devices.add(ID=entry.id, health="Healthy" if entry.healthy else "Unhealthy")
+        if entry.numa_node is not None:
+            device.topology.nodes.add(ID=entry.numa_node)
+    return message
+
+
+def _response(grant: Grant) -> messages.ContainerAllocateResponse:
+    return messages.ContainerAllocateResponse(
+        envs=grant.env,
+        mounts=[mount._asdict() for mount in grant.mounts],
+        devices=[
+            messages.DeviceSpec(container_path=inside, host_path=outside, permissions="rw")
+            for inside, outside in grant.device_files.items()
+        ],
+        annotations=grant.annotations,
+        cdi_devices=[messages.CDIDevice(name=name) for name in grant.cdi_devices],
+    )
+
+
+class Service:
+    """Lives for one registration. Method names are the API's."""
+
+    def __init__(self, resource: str, steers: bool, handler: Handler, devices: messages.ListAndWatchResponse) -> None:
+        self._resource, self._handler, self._devices = resource, handler, devices
+        self.options = messages.DevicePluginOptions(get_preferred_allocation_available=steers)
+        self._streams: set[asyncio.Event] = set()
+        self.opened, self.ended = asyncio.Event(), asyncio.Event()
+
+    def send(self, devices: messages.ListAndWatchResponse) -> None:
+        self._devices = devices
+        for changed in self._streams:
+            changed.set()
+
+    async def GetDevicePluginOptions(self, request: object, context: Any) -> messages.DevicePluginOptions:
+        return self.options
+
+    async def ListAndWatch(self, request: object, context: Any) -> AsyncIterator[messages.ListAndWatchResponse]:
+        changed = asyncio.Event()
+
+        def closed(_: object) -> None:
+            self._streams.discard(changed)
+            if not self._streams:
+                self.ended.set()
+
+        self._streams.add(changed)
+        context.add_done_callback(closed)
+        while True:
+            changed.clear()
+            yield self._devices
+            self.opened.set()
+            await changed.wait()
+
+    async def GetPreferredAllocation(
+        self, request: messages.PreferredAllocationRequest, context: Any
+    ) -> messages.PreferredAllocationResponse:
+        response = messages.PreferredAllocationResponse()
+        for each in request.container_requests:
+            available, required = list(each.available_deviceIDs), list(each.must_include_deviceIDs)
+            ids = await self._handler.prefer(self._resource, available, required, each.allocation_size)
+            response.container_responses.add(deviceIDs=ids)
+        return response
+
+    async def Allocate(self, request: messages.AllocateRequest, context: Any) -> messages.AllocateResponse:
+        response = messages.AllocateResponse()
+        try:
+            for each in request.container_requests:
+                grant = await self._handler.allocate(self._resource, list(each.devices_ids))
+                response.container_responses.append(_response(grant))
+        except Refusal as refusal:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal))
+        return response
+
+    async def PreStartContainer(self, request: object, context: Any) -> messages.PreStartContainerResponse:
+        return messages.PreStartContainerResponse()
