@@ -1,0 +1,60 @@
+"""The command line. Each command is a module, loaded only when it is run."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from hami_plugin import __version__, logs
+from hami_plugin.config.flags import Flags
+from hami_plugin.errors import PluginError
+from hami_plugin.text import printable
+
+COMMANDS = {
+    "run": "run the daemon",
+    "discover": "show what this machine has and would advertise",
+    "inspect": "show what nodes advertise, who holds it and what is wrong",
+    "doctor": "check this node's prerequisites",
+    "config": "show each effective setting and where it came from",
+    "cleanup": "remove what the daemon wrote on the Node, or retire a device",
+    "clear-fault": "clear a GPU's XID after a reset",
+    "simulate": "make a simulated machine, or give it faults",
+    "demo": "watch the daemon share simulated hardware",
+}
+
+
+def main(arguments: Sequence[str] | None = None, program: str = "hami-plugin") -> int:
+    """Exits with 0 when all is well, 1 when a fault was found, and 2 when the command could not do its job."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(
+        program, description="A device plugin for shared Ascend, Neuron and NVIDIA devices."
+    )
+    parser.add_argument("--version", action="version", version=f"hami-plugin {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in arguments[:1]:
+            module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+            for option in module.OPTIONS:
+                option.add_to(command)
+            if hasattr(module, "add_arguments"):
+                module.add_arguments(command)
+    given = parser.parse_args(arguments)
+    logs.set_up("warning")
+    try:
+        status: int = module.main(Flags(module.OPTIONS, vars(given), os.environ), given)
+        sys.stdout.flush()
+        return status
+    except PluginError as error:
+        print(f"{program}: {printable(error)}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def kubectl_main() -> int:
+    return main(program="kubectl hami")

@@ -1,0 +1,36 @@
+"""`hami-plugin config`."""
+
+import argparse
+import sys
+
+from hami_plugin.cli import node
+from hami_plugin.cli.output import OUTPUT, print_json, table
+from hami_plugin.config.flags import Flags
+from hami_plugin.text import printable
+
+OPTIONS = (OUTPUT, *node.OPTIONS)
+
+
+def main(flags: Flags, given: argparse.Namespace) -> int:
+    with node.open_host(flags) as host:
+        every = node.configured(flags, host)
+    settings = [(s.name, *effective) for s in every if s.sources is not None for effective in s.view.effective]
+    settings += [("flag", option.name, flags[option], flags.origin(option) or "default") for option in node.OPTIONS]
+    errors = [f"{steward.name}: {steward.error}" for steward in every if steward.error]
+    warnings = [f"{steward.name}: {warning}" for steward in every for warning in steward.view.warnings]
+    if flags[OUTPUT] == "json":
+        named = [dict(zip(("scope", "key", "value", "origin"), row, strict=True)) for row in settings]
+        print_json({"settings": named, "warnings": warnings, "errors": errors})
+    else:
+        print(
+            table(("SCOPE", "KEY", "ORIGIN", "VALUE"), ((s, key, origin, _shown(v)) for s, key, v, origin in settings))
+        )
+        for line in (*(f"warning: {each}" for each in warnings), *(f"error: {each}" for each in errors)):
+            print(printable(line), file=sys.stderr)
+    return 1 if errors else 0
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,101 @@
+"""`hami-plugin discover`."""
+
+import argparse
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from hami_plugin import topology
+from hami_plugin.cli import node
+from hami_plugin.cli.output import OUTPUT, print_json, ranges, table
+from hami_plugin.config.flags import Flags, Option
+from hami_plugin.config.options import folder
+from hami_plugin.errors import ConfigError
+from hami_plugin.model import Device
+from hami_plugin.pods import Json
+from hami_plugin.recording import RecordingHost, ReplayHost
+from hami_plugin.text import printable
+
+RECORD: Option[Path | None] = Option("record", folder, None, "save the vendor CLIs' raw answers in this folder")
+REPLAY: Option[Path | None] = Option("replay", folder, None, "read the answers from a recording")
+OPTIONS = (OUTPUT, RECORD, REPLAY, *node.OPTIONS)
+
+
+def main(flags: Flags, given: argparse.Namespace) -> int:
+    record, replay = flags[RECORD], flags[REPLAY]
+    if record and replay:
+        raise ConfigError("--record and --replay exclude each other; give one")
+    with contextlib.nullcontext(ReplayHost(replay)) if replay else node.open_host(flags) as host:
+        recorder = RecordingHost(host, record) if record else None
+        # A recording must stand alone, so neither side of it may lean on what the daemon remembers.
+        remembering = not (record or replay)
+        found = node.survey(flags, node.configured(flags, recorder or host, remembering), remembering)
+    if recorder:
+        recorder.save()
+    if flags[OUTPUT] == "json":
+        problems = [
+            {"vendor": p.vendor, "device": p.device, "code": p.code, "message": p.message} for p in found.problems
+        ]
+        resources = {offer.resource: sum(offer.counts()) for offer in found.offers}
+        print_json({"devices": list(map(_as_json, found.devices)), "resources": resources, "problems": problems})
+    else:
+        print("\n\n".join(_sections(found)))
+    return 0 if found.devices else 1
+
+
+def _as_json(device: Device) -> Json:
+    plain = (
+        "vendor",
+        "id",
+        "index",
+        "model",
+        "memory_mib",
+        "cores",
+        "shares",
+        "healthy",
+        "fault",
+        "bus_id",
+        "numa_node",
+    )
+    links = {peer: link.name for peer, link in device.links.items()}
+    return {name: getattr(device, name) for name in plain} | {"minor": device.minor, "links": links}
+
+
+def _sections(found: node.Survey) -> list[str]:
+    headers = ("VENDOR", "INDEX", "ID", "MODEL", "MIB", "CORES", "SHARES", "HEALTHY", "NUMA", "BUS")
+    rows = [
+        (
+            d.vendor,
+            d.index,
+            d.id,
+            d.model,
+            d.memory_mib,
+            d.cores,
+            d.shares,
+            "yes" if d.healthy else "NO",
+            d.numa_node,
+            d.bus_id,
+        )
+        for d in found.devices
+    ]
+    sections = [table(headers, rows) if rows else "No devices were found."]
+    for vendor, inventory in found.inventories.items():
+        if linked := [device for device in inventory.devices if device.links]:
+            sections.append(f"Links of {vendor}:\n{_matrix(linked)}")
+    if found.offers:
+        sections.append(table(("RESOURCE", "CAPACITY"), ((o.resource, sum(o.counts())) for o in found.offers)))
+    if found.problems:
+        sections.append("\n".join(["Problems:", *(printable(f"  {p.vendor}: {p.message}") for p in found.problems)]))
+    return sections
+
+
+def _matrix(devices: Sequence[Device]) -> str:
+    def cell(here: Device, there: Device) -> str:
+        name = "X" if here is there else here.links[there.id].name if there.id in here.links else "."
+        return name.replace("NeuronLink", "NL")
+
+    drawn = table(
+        ["", *(str(d.index) for d in devices)], ([a.index, *(cell(a, b) for b in devices)] for a in devices), "  "
+    )
+    groups = [ranges(device.index for device in group) for group in topology.link_groups(devices) if len(group) > 1]
+    return f"{drawn}\n  Groups that bypass PCIe: {' | '.join(groups) or 'none'}"

@@ -1,0 +1,142 @@
+"""`hami-plugin doctor`. It changes nothing."""
+
+import argparse
+import asyncio
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from hami_plugin.cli import node
+from hami_plugin.cli.output import OUTPUT, print_json
+from hami_plugin.cluster.api import Api, node_path
+from hami_plugin.config import options
+from hami_plugin.config.flags import Flags
+from hami_plugin.daemon.steward import Steward
+from hami_plugin.errors import PluginError
+from hami_plugin.kubelet import sockets
+from hami_plugin.kubelet.pod_resources import PodResources
+from hami_plugin.kubelet.rivals import Rivals
+from hami_plugin.schedulers import registry
+from hami_plugin.text import printable
+
+OPTIONS = (OUTPUT, *node.OPTIONS)
+_PERMISSIONS = {
+    "nodes": ("get", "list", "watch", "patch"),
+    "nodes/status": ("patch",),
+    "pods": ("get", "list", "watch", "patch"),
+    "events": ("create",),
+}
+
+
+class Check(NamedTuple):
+    name: str
+    status: str  # ok, warning or fault
+    message: str
+
+
+def main(flags: Flags, given: argparse.Namespace) -> int:
+    with node.open_host(flags) as host:
+        every = node.configured(flags, host)
+        found = node.survey(flags, every)
+        checks = [*_vendors(every, found), *_kubelet(flags, found), *_folders(flags), *_cluster(flags)]
+    if flags[OUTPUT] == "json":
+        print_json({"checks": [check._asdict() for check in checks]})
+    else:
+        for check in checks:
+            print(
+                printable(
+                    f"{check.status if check.status == 'ok' else check.status.upper():<8}{check.name}: {check.message}"
+                )
+            )
+    return int(any(check.status == "fault" for check in checks))
+
+
+def _vendors(every: list[Steward], found: node.Survey) -> Iterator[Check]:
+    problems = list(found.problems)
+    for steward in every:
+        inventory = found.inventories[steward.name]
+        if inventory.devices:
+            offered = sum(bool(device.shares) for device in inventory.devices)
+            message = f"{len(inventory.devices)} devices, {offered} offered"
+            yield Check(steward.name, "ok" if offered else "fault", message + ("" if offered else "; see its problems"))
+            problems += steward.vendor.prerequisites()
+        if inventory.devices and not steward.error:
+            yield Check(f"{steward.name} config", "ok", steward.summary())
+    for problem in problems:
+        grave = problem.blocking or problem.code == "ConfigInvalid"
+        yield Check(f"{problem.vendor} {problem.code}", "fault" if grave else "warning", problem.message)
+
+
+def _kubelet(flags: Flags, found: node.Survey) -> Iterator[Check]:
+    root = flags[options.KUBELET_DIR]
+    for name, path, cost in (
+        ("kubelet", root / "device-plugins" / sockets.KUBELET, "nothing can be registered"),
+        ("pod resources", root / "pod-resources" / sockets.KUBELET, "pods that arrive together are refused"),
+    ):
+        if sockets.accepts(path):
+            yield Check(name, "ok", f"{path} answers")
+        else:
+            yield Check(
+                name,
+                "fault",
+                f"{path} does not answer, so {cost}; start the kubelet, run as root, or set --kubelet-dir",
+            )
+
+    async def find_rivals() -> Rivals:
+        kubelet = PodResources(root)
+        rivals = Rivals(root / "device-plugins", 2**63, kubelet)
+        await rivals.survey(found.offers, lambda resource, ids: False)
+        await kubelet.aclose()
+        return rivals
+
+    rivals = asyncio.run(find_rivals()).current
+    for resource, rival in rivals.items():
+        yield Check("rival", "fault", f"another plugin ({rival.sockets}) serves {resource}; remove it from this node")
+    if not rivals and found.offers:
+        yield Check("rival", "ok", "no other plugin serves these resources")
+
+
+def _folders(flags: Flags) -> Iterator[Check]:
+    folders: dict[str, Path] = {
+        "--state-dir": flags[options.STATE_DIR],
+        "--kubelet-dir": flags[options.KUBELET_DIR] / "device-plugins",
+    }
+    for flag, folder in folders.items():
+        nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+        if nearest.is_dir() and os.access(nearest, os.W_OK):
+            yield Check("permissions", "ok", f"{folder} can be written")
+        else:
+            yield Check(
+                "permissions", "fault", f"{folder} cannot be written; run as root, mount it writable, or change {flag}"
+            )
+
+
+def _cluster(flags: Flags) -> Iterator[Check]:
+    api, severity = Api(flags[options.KUBECONFIG]), "fault" if registry.chosen(flags).rows else "warning"
+    try:
+        denied = [
+            f"{verb} {resource}"
+            for resource, verbs in _PERMISSIONS.items()
+            for verb in verbs
+            if not _allowed(api, resource, verb)
+        ]
+        if denied:
+            yield Check(
+                "API access",
+                severity,
+                f"these credentials may not {', '.join(denied)}; apply daemonset.yaml's ClusterRole",
+            )
+        else:
+            api.request("GET", node_path(node.node_name(flags)))
+            yield Check("API access", "ok", "the Node exists, and every permission is there")
+    except PluginError as error:
+        yield Check("API access", severity, f"{error} (see --kubeconfig and --node-name)")
+
+
+def _allowed(api: Api, resource: str, verb: str) -> bool:
+    name, _, subresource = resource.partition("/")
+    review = {"spec": {"resourceAttributes": {"resource": name, "subresource": subresource, "verb": verb}}}
+    return bool(
+        api.request("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)["status"]["allowed"]
+    )

@@ -1,0 +1,55 @@
+"""`hami-plugin simulate`."""
+
+import argparse
+import re
+from pathlib import Path
+
+from hami_plugin.config.flags import Flags, Option, listed, text
+from hami_plugin.config.options import folder
+from hami_plugin.errors import ConfigError
+from hami_plugin.simulation.machine import FAULTS, MOODS, TOOLS, Machine
+from hami_plugin.simulation.profiles import PROFILES
+from hami_plugin.text import excerpt
+
+PROFILE = Option("profile", text, "", f"make the machine; join several with +: {', '.join(PROFILES)}")
+INSTALL: Option[Path | None] = Option("install", folder, None, "write its CLIs as programs into this folder")
+FAULT: Option[tuple[str, ...]] = Option(
+    "fault", listed(text), (), "VENDOR:INDEX=FAULT, or =ok; repeatable", repeatable=True
+)
+MOOD: Option[tuple[str, ...]] = Option("cli", listed(text), (), f"TOOL={'|'.join(MOODS)}; repeatable", repeatable=True)
+OPTIONS = (PROFILE, INSTALL, FAULT, MOOD)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("machine", type=folder, metavar="FOLDER", help="what to give to --simulate afterwards")
+
+
+def main(flags: Flags, given: argparse.Namespace) -> int:
+    machine = Machine.create(given.machine, flags[PROFILE]) if flags[PROFILE] else Machine(given.machine)
+    for request in flags[FAULT]:
+        _set_fault(machine, request)
+    for request in flags[MOOD]:
+        tool, _, mood = request.partition("=")
+        if tool not in TOOLS or mood not in MOODS:
+            raise ConfigError(
+                f"--cli {excerpt(request)} must be one of {', '.join(TOOLS)}, then = and one of {', '.join(MOODS)}"
+            )
+        machine.set_mood(tool, mood)
+    if programs := flags[INSTALL]:
+        machine.install(programs)
+    print(f"{machine.folder} simulates {machine.read().get('profile')}.")
+    return 0
+
+
+def _set_fault(machine: Machine, request: str) -> None:
+    match, state = re.fullmatch(r"(ascend|neuron|nvidia):([0-9]{1,3})=(\w+)", request), machine.read()
+    if not match or match[1] not in state or int(match[2]) >= len(state[match[1]]["devices"]):
+        raise ConfigError(f"--fault {excerpt(request)} must be VENDOR:INDEX=FAULT, for a device of this machine")
+    vendor, index, fault = match[1], int(match[2]), match[3]
+    if vendor == "nvidia" and re.fullmatch(r"xid[0-9]{1,5}", fault):
+        machine.log_xid(index, int(fault[3:]))
+    elif fault == "ok" or fault in FAULTS[vendor]:
+        machine.set_fault(vendor, index, None if fault == "ok" else fault)
+    else:
+        kinds = ", ".join(["ok", *FAULTS[vendor], *(["xidN"] if vendor == "nvidia" else [])])
+        raise ConfigError(f"{vendor} has no fault {excerpt(fault)}; choose from {kinds}")

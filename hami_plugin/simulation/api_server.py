@@ -1,0 +1,150 @@
+"""A stand-in API server with one node: just the calls that the daemon makes, over real HTTP."""
+
+import copy
+import json
+import threading
+import uuid
+from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+from hami_plugin.pods import Json
+
+
+def merge(target: Json, patch: Json) -> None:
+    for key, value in patch.items():
+        if value is None:
+            target.pop(key, None)
+        elif isinstance(value, dict):
+            merge(target.setdefault(key, {}), value)
+        elif key == "conditions":
+            by_type = {each["type"]: each for each in (*target.get(key, ()), *value)}
+            target[key] = [each for each in by_type.values() if "$patch" not in each]
+        else:
+            target[key] = value
+
+
+class ApiServer:
+    def __init__(self, node_name: str) -> None:
+        self.node_name = node_name
+        self.objects: dict[str, dict[str, Json]] = {"nodes": {}, "pods": {}}
+        self.events: list[Json] = []
+        self.requests: list[tuple[str, str]] = []
+        self.intercept: Callable[[str, str, str], int | None] = lambda method, path, token: None
+        self.watches_stalled = False
+        self.oldest_version = 0  # watches from before it get a 410
+        self.changes: list[tuple[str, str, Json]] = []
+        self.lock = threading.Condition()
+        self.closed = False
+        self.put("nodes", {"metadata": {"name": node_name, "annotations": {}, "labels": {}}, "spec": {}, "status": {}})
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), lambda *arguments: _Handler(self, *arguments))
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    @property
+    def node(self) -> Json:
+        return self.objects["nodes"][self.node_name]
+
+    def write_kubeconfig(self, path: Path, token: str = "stand-in") -> None:
+        config = {
+            "current-context": "it",
+            "clusters": [{"name": "it", "cluster": {"server": f"http://127.0.0.1:{self._server.server_port}"}}],
+            "users": [{"name": "it", "user": {"token": token}}],
+            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+        }
+        path.write_text(json.dumps(config))
+
+    def put(self, kind: str, item: Json, change: str = "MODIFIED") -> Json:
+        with self.lock:
+            item = copy.deepcopy(item)
+            item["metadata"].setdefault("uid", str(uuid.uuid4()))
+            item["metadata"]["resourceVersion"] = str(len(self.changes) + 1)
+            others = {name: each for name, each in self.objects[kind].items() if name != item["metadata"]["name"]}
+            self.objects[kind] = others if change == "DELETED" else others | {item["metadata"]["name"]: item}
+            self.changes.append((kind, change, item))
+            self.lock.notify_all()
+            return item
+
+    def patch(self, kind: str, name: str, patch: Json) -> Json:
+        with self.lock:
+            item = copy.deepcopy(self.objects[kind][name])
+            merge(item, patch)
+            return self.put(kind, item)
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed = True
+            self.lock.notify_all()
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def __init__(self, api: ApiServer, *arguments: Any) -> None:
+        self._api = api
+        try:
+            super().__init__(*arguments)
+        except OSError:
+            return  # the daemon went away
+
+    def log_message(self, format: str, *arguments: Any) -> None:
+        return
+
+    def _serve(self) -> None:
+        api, url = self._api, urlsplit(self.path)
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length") or 0)) or "{}")
+        parts, query = url.path.split("/")[3:], parse_qs(url.query)
+        kind, name = [*(parts[2:] if parts[0] == "namespaces" else parts), ""][:2]
+        api.requests.append((self.command, self.path))
+        if status := api.intercept(self.command, self.path, self.headers.get("Authorization", "")):
+            self._reply(status, {"message": "intercepted"})
+        elif "watch" in query:
+            self._watch(kind, int(query["resourceVersion"][0]))
+        else:
+            with api.lock:
+                answer = self._answer(kind, name, body)
+            self._reply(*answer)
+
+    do_GET = do_PATCH = do_POST = _serve
+
+    def _answer(self, kind: str, name: str, body: Json) -> tuple[int, Json]:
+        api = self._api
+        if kind == "events":
+            api.events.append(body)
+            return 201, body
+        if not name:
+            return 200, {"metadata": {"resourceVersion": str(len(api.changes))}, "items": [*api.objects[kind].values()]}
+        if not (item := api.objects[kind].get(name)):
+            return 404, {"message": f"{name} not found"}
+        given, actual = body.get("metadata", {}), item["metadata"]
+        if any(given.get(key, actual[key]) != actual[key] for key in ("uid", "resourceVersion")):
+            return 409, {"message": "the object has been modified"}
+        return 200, api.patch(kind, name, body) if self.command == "PATCH" else item
+
+    def _reply(self, status: int, body: Json) -> None:
+        data = json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def _watch(self, kind: str, version: int) -> None:
+        api, self.close_connection = self._api, True
+        self.send_response(200)
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        while not api.closed:
+            with api.lock:
+                if api.watches_stalled or version == len(api.changes):
+                    api.lock.wait(0.1)
+                    continue
+                expired = version < api.oldest_version
+                events = [{"type": change, "object": item} for of, change, item in api.changes[version:] if of == kind]
+                version = len(api.changes)
+            for event in [{"type": "ERROR", "object": {"code": 410, "message": "too old"}}] if expired else events:
+                line = json.dumps(event).encode() + b"\n"
+                self.wfile.write(b"%x\r\n%s\r\n" % (len(line), line))

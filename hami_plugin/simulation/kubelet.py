@@ -1,0 +1,176 @@
+"""A stand-in kubelet that speaks real gRPC: registration, admission, pod resources and the checkpoint."""
+
+import base64
+import contextlib
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import grpc
+
+from hami_plugin.files import write_atomically
+from hami_plugin.kubelet.checkpoint import FILE_NAME
+from hami_plugin.kubelet.stubs import deviceplugin_pb2 as plugin
+from hami_plugin.kubelet.stubs import deviceplugin_pb2_grpc as plugin_services
+from hami_plugin.kubelet.stubs import podresources_pb2 as resources
+from hami_plugin.kubelet.stubs import podresources_pb2_grpc as resource_services
+from hami_plugin.pods import Container, Pod, Role
+
+
+class Served(NamedTuple):
+    pod: Pod
+    container: Container
+    resource: str
+    ids: list[str]
+    response: plugin.ContainerAllocateResponse
+
+
+class Rejected(Exception):
+    """The pod fails admission, with this in its status."""
+
+
+class Connection(NamedTuple):
+    endpoint: str
+    channel: grpc.Channel
+    stub: Any
+    steers: bool
+
+
+class Kubelet:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.plugins = folder, folder / "device-plugins"
+        self.pods: dict[str, Pod] = {}  # by uid: the pods that it has taken up
+        self.served: list[Served] = []
+        self.devices: dict[str, list[plugin.Device]] = {}
+        self.connections: dict[str, Connection] = {}
+        self.registrations: list[str] = []
+        self.throttled_calls = 0
+        self._lock = threading.RLock()
+        self._channels: list[grpc.Channel] = []
+        self.start()
+
+    def start(self, pod_resources: bool = True) -> None:
+        self.plugins.mkdir(parents=True, exist_ok=True)
+        (self.folder / "pod-resources").mkdir(exist_ok=True)
+        for socket in self.plugins.glob("*.sock"):
+            socket.unlink(missing_ok=True)
+        self._server = grpc.server(ThreadPoolExecutor(4))
+        plugin_services.add_RegistrationServicer_to_server(self, self._server)
+        resource_services.add_PodResourcesListerServicer_to_server(self, self._server)
+        if pod_resources:
+            self._server.add_insecure_port(f"unix:{self.folder}/pod-resources/kubelet.sock")
+        self._server.add_insecure_port(f"unix:{self.plugins}/kubelet.sock")
+        self._server.start()
+
+    def stop(self) -> None:
+        self._server.stop(None).wait()
+        self.end_streams()
+
+    def end_streams(self) -> None:
+        with self._lock:
+            channels, self._channels, self.connections = self._channels, [], {}
+        for channel in channels:
+            channel.close()
+
+    def healthy(self, resource: str) -> list[str]:
+        devices = self.devices.get(resource, []) if resource in self.connections else []
+        return [device.ID for device in devices if device.health == "Healthy"]
+
+    def Register(self, request: plugin.RegisterRequest, context: Any) -> plugin.Empty:
+        channel = grpc.insecure_channel(f"unix:{self.plugins / request.endpoint}")
+        stub = plugin_services.DevicePluginStub(channel)
+        steers = stub.GetDevicePluginOptions(plugin.Empty(), timeout=10).get_preferred_allocation_available
+        connection = Connection(request.endpoint, channel, stub, steers)
+        with self._lock:
+            self._channels.append(channel)
+            self.devices[request.resource_name], self.connections[request.resource_name] = [], connection
+            self.registrations.append(request.resource_name)
+        threading.Thread(target=self._read_devices, args=(request.resource_name, connection), daemon=True).start()
+        return plugin.Empty()
+
+    def _read_devices(self, resource: str, connection: Connection) -> None:
+        with contextlib.suppress(grpc.RpcError, ValueError):
+            for message in connection.stub.ListAndWatch(plugin.Empty()):
+                with self._lock:
+                    self.devices[resource] = list(message.devices)
+                    self.write_checkpoint()
+        # As in a real kubelet, the end of any stream disconnects whoever registered last.
+        with self._lock:
+            latest = self.connections.pop(resource, None) if connection.channel in self._channels else None
+            self._channels = [each for each in self._channels if not latest or each is not latest.channel]
+        if latest:
+            latest.channel.close()
+
+    def List(self, request: object, context: Any) -> resources.ListPodResourcesResponse:
+        if self.throttled_calls:
+            self.throttled_calls -= 1
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "rejected by rate limit")
+        response = resources.ListPodResourcesResponse()
+        for pod in list(self.pods.values()):
+            entry = response.pod_resources.add(name=pod.name, namespace=pod.namespace)
+            for container in (each for each in pod.containers if each.role is not Role.INIT):
+                devices = entry.containers.add(name=container.name).devices
+                for each in self.served:
+                    if (each.pod.uid, each.container.name) == (pod.uid, container.name):
+                        devices.add(resource_name=each.resource, device_ids=each.ids)
+        return response
+
+    def GetAllocatableResources(self, request: object, context: Any) -> resources.AllocatableResourcesResponse:
+        response = resources.AllocatableResourcesResponse()
+        for resource in list(self.connections):
+            response.devices.add(resource_name=resource, device_ids=self.healthy(resource))
+        return response
+
+    def Get(self, request: object, context: Any) -> None:
+        context.abort(grpc.StatusCode.UNIMPLEMENTED, "disabled, as before Kubernetes 1.34")
+
+    def allocate(self, pod: Pod, container: Container, resource: str) -> Served:
+        self.pods[pod.uid], count = pod, container.limits[resource]
+        same = [each for each in self.served if each.resource == resource]
+        lent = {i for each in same if each.pod.uid == pod.uid and each.container.role is Role.INIT for i in each.ids}
+        ids = sorted(lent - {i for each in same if each.container.role is not Role.INIT for i in each.ids})[:count]
+        taken = {i for each in same for i in each.ids}
+        free = [i for i in self.healthy(resource) if i not in taken]
+        if resource not in self.connections or len(ids) + len(free) < count:
+            raise Rejected(f"Requested: {count}, Available: {len(free)} of {resource}")
+        connection = self.connections[resource]
+        try:
+            if len(ids) < count and connection.steers:
+                wish = plugin.PreferredAllocationRequest()
+                wish.container_requests.add(
+                    available_deviceIDs=ids + free, must_include_deviceIDs=ids, allocation_size=count
+                )
+                preferred = connection.stub.GetPreferredAllocation(wish, timeout=60).container_responses[0].deviceIDs
+                free.sort(key=lambda each: each not in preferred)
+            ids = (ids + free)[:count]
+            request = plugin.AllocateRequest(container_requests=[plugin.ContainerAllocateRequest(devices_ids=ids)])
+            served = Served(
+                pod, container, resource, ids, connection.stub.Allocate(request, timeout=60).container_responses[0]
+            )
+        except grpc.RpcError as error:
+            raise Rejected(error.details()) from None
+        self.served = [*self.served, served]
+        self.write_checkpoint()
+        return served
+
+    def release(self, uid: str) -> None:
+        self.pods.pop(uid, None)
+        self.served = [each for each in self.served if each.pod.uid != uid]
+
+    def write_checkpoint(self) -> None:
+        with self._lock:
+            entries = [
+                {
+                    "PodUID": each.pod.uid,
+                    "ContainerName": each.container.name,
+                    "ResourceName": each.resource,
+                    "DeviceIDs": {"-1": each.ids},
+                    "AllocResp": base64.b64encode(each.response.SerializeToString()).decode(),
+                }
+                for each in self.served
+            ]
+            data = {"PodDeviceEntries": entries, "RegisteredDevices": {name: [] for name in self.devices}}
+            with contextlib.suppress(OSError):
+                write_atomically(self.plugins / FILE_NAME, json.dumps({"Data": data}).encode())

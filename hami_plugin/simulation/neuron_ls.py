@@ -1,0 +1,50 @@
+"""A simulated `neuron-ls`, and the driver's files."""
+
+import json
+from collections.abc import Sequence
+
+from hami_plugin.host import Answer
+from hami_plugin.simulation.profiles import State
+
+FAULTS = ("ecc", "lost")
+
+
+def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
+    if list(arguments) != (["--output-format", "json"] if state["new_cli"] else ["--json-output"]):
+        return Answer(1, "", f"unknown flag `{' '.join(arguments[:1])}'\n")
+    devices = [
+        {
+            "neuron_device": device["index"],
+            "bdf": device["bus"],
+            "numa_node": str(device["numa"]),
+            "connected_to": device["peers"] or None,
+            "nc_count": device["cores"],
+            "memory_size": device["memory"],
+            "neuroncore_ids": [device["index"] * device["cores"] + core for core in range(device["cores"])],
+            **({"logical_neuroncore_config": state["logical"]} if state["logical"] else {}),
+        }
+        for device in state["devices"]
+        if device["fault"] != "lost"
+    ]
+    if not devices:
+        return Answer(1, "", 'level=fatal error="failed to discover Neuron devices"\n')
+    return Answer(0, json.dumps({"instance_info": {}, "devices": devices} if state["new_cli"] else devices))
+
+
+def files(state: State) -> dict[str, str]:
+    tree: dict[str, str] = {}
+    for device in state["devices"]:
+        bus, folder = (
+            f"sys/bus/pci/devices/{device['bus']}",
+            f"sys/devices/virtual/neuron_device/neuron{device['index']}",
+        )
+        tree |= {f"{bus}/vendor": "0x1d0f", f"{bus}/device": "0x7264", f"{bus}/numa_node": str(device["numa"])}
+        if device["fault"] == "lost":
+            continue
+        tree[f"dev/neuron{device['index']}"] = ""
+        tree[f"{folder}/core_count"] = str(device["cores"] * (state["logical"] or 1))
+        tree[f"{folder}/connected_devices"] = ", ".join(map(str, device["peers"]))
+        tree[f"{folder}/info/architecture/instance_type"] = state["kind"]
+        if state["kind"] != "Inf1":
+            tree[f"{folder}/stats/hardware/mem_ecc_uncorrected"] = str(int(device["fault"] == "ecc"))
+    return tree

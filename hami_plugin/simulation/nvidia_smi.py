@@ -1,0 +1,126 @@
+"""A simulated `nvidia-smi` and `nvidia-ctk`, and the driver's files."""
+
+import json
+from collections.abc import Sequence
+
+from hami_plugin.host import Answer, pci_address
+from hami_plugin.simulation import mig
+from hami_plugin.simulation.profiles import State
+
+FAULTS = ("ecc", "remap", "reset", "lost")
+_SINCE_DRIVER = {"reset_status.reset_required": 520, "gpu_recovery_action": 570, "remapped_rows.failure": 570}
+
+
+def _values(number: int, gpu: State) -> dict[str, object]:
+    return {
+        "index": number,
+        "uuid": gpu["uuid"],
+        "gpu_uuid": gpu["uuid"],
+        "name": gpu["name"],
+        "memory.total": gpu["memory"] or "[N/A]",
+        "memory.used": 0 if gpu["memory"] else "[N/A]",
+        "pci.bus_id": gpu["bus"],
+        "utilization.gpu": "[GPU requires reset]" if gpu["fault"] == "reset" else 0,
+        "ecc.errors.uncorrected.volatile.total": int(gpu["fault"] == "ecc"),
+        "mig.mode.current": {None: "[N/A]", True: "Enabled", False: "Disabled"}[gpu["mig"]],
+        "reset_status.reset_required": "Yes" if gpu["fault"] == "reset" else "No",
+        "gpu_recovery_action": "GPU Reset" if gpu["fault"] == "reset" else "None",
+        "remapped_rows.failure": int(gpu["fault"] == "remap"),
+    }
+
+
+def _query(state: State, gpus: dict[int, State], argument: str) -> Answer:
+    option, _, names = argument.partition("=")
+    for name in names.split(","):
+        too_new = option == "--query-gpu" and state["driver"] < _SINCE_DRIVER.get(name, 0)
+        if too_new or name not in _values(0, state["devices"][0]):
+            return Answer(2, f'Field "{name}" is not a valid field to query.\n\n')
+    lines = []
+    for number, gpu in gpus.items():
+        if gpu["fault"] != "lost":
+            lines.append(", ".join(str(_values(number, gpu)[name]) for name in names.split(",")))
+        elif state["driver"] < 570:  # older drivers give up at the first lost card
+            return Answer(255, f"Unable to determine the device handle for GPU{gpu['bus'][4:]}: Unknown Error\n")
+        else:
+            lines.append(f"Unable to determine the device handle for GPU{number}: {gpu['bus'][4:]}: GPU is lost.")
+    return Answer(15 if any(gpu["fault"] == "lost" for gpu in gpus.values()) else 0, "\n".join(lines) + "\n")
+
+
+def _xml(gpus: dict[int, State]) -> str:
+    parts = []
+    for gpu in gpus.values():
+        instances = "".join(
+            f"<mig_device><index>{i}</index><gpu_instance_id>{each['id']}</gpu_instance_id>"
+            "<compute_instance_id>0</compute_instance_id><fb_memory_usage>"
+            f"<total>{round(mig.PROFILES[each['profile']].gib * 32) * 32} MiB</total></fb_memory_usage></mig_device>"
+            for i, (_, each) in enumerate(mig.devices(gpu))
+        )
+        identity = f"<uuid>{gpu['uuid']}</uuid><minor_number>{gpu['minor']}</minor_number>"
+        parts.append(f"<gpu><mig_devices>{instances}</mig_devices>{identity}</gpu>")
+    return f'<?xml version="1.0" ?>\n<nvidia_smi_log>{"".join(parts)}</nvidia_smi_log>\n'
+
+
+def _list(gpus: dict[int, State]) -> str:
+    text = ""
+    for number, gpu in gpus.items():
+        text += f"GPU {number}: {gpu['name']} (UUID: {gpu['uuid']})\n"
+        for i, (uuid, each) in enumerate(mig.devices(gpu)):
+            text += f"  MIG {mig.PROFILES[each['profile']].name:<11} Device {i:2}: (UUID: {uuid})\n"
+    return text
+
+
+def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
+    given = dict(zip(arguments, [*arguments[1:], ""], strict=False))
+    wanted = set(given["-i"].split(",")) if "-i" in given else None
+    gpus = {
+        number: gpu
+        for number, gpu in enumerate(state["devices"])
+        if wanted is None or wanted & {str(number), gpu["uuid"], pci_address(gpu["bus"])}
+    }
+    if "--query-compute-apps=pid" in given:
+        return Answer(0, "".join(f"{pid}\n" for gpu in gpus.values() for pid in gpu["processes"]))
+    if gpus and (query := next((each for each in arguments if each.startswith("--query-")), None)):
+        return _query(state, gpus, query)
+    if not (gpus := {number: gpu for number, gpu in gpus.items() if gpu["fault"] != "lost"}):
+        return Answer(6, "No devices were found\n")
+    if "mig" in given:
+        return mig.run(*next(iter(gpus.items())), arguments)
+    if given.get("-mig") and all(gpu["mig"] is not None for gpu in gpus.values()):
+        for gpu in gpus.values():
+            gpu["mig"] = given["-mig"] == "1"
+        return Answer(0, "All done.\n")
+    if "topo" in given:
+        rows = [f"GPU{a}\t" + "\t".join(state["links"][a][b] for b in gpus) + "\t0-31\n" for a in gpus]
+        return Answer(0, "\t\x1b[4m" + "\t".join(f"GPU{b}" for b in gpus) + "\tCPU Affinity\x1b[0m\n" + "".join(rows))
+    if "-x" in given or "-L" in given:
+        return Answer(0, _xml(gpus) if "-x" in given else _list(gpus))
+    return Answer(2, "Invalid combination of input arguments.\n")
+
+
+def run_toolkit(state: State, arguments: Sequence[str], stdin: str) -> Answer:
+    """Its devices only set a variable, so a real runtime can inject them on any machine."""
+    given = dict(argument.partition("=")[::2] for argument in arguments)
+    by_index, names = given.get("--device-name-strategy") == "index", ["all"]
+    for number, gpu in enumerate(state["devices"] if given["--class"] == "gpu" else ()):
+        names.append(str(number) if by_index else gpu["uuid"])
+        names += [f"{number}:{i}" if by_index else uuid for i, (uuid, _) in enumerate(mig.devices(gpu))]
+    names += ["0"] if given["--class"] == "imex-channel" else []
+    devices = [{"name": name, "containerEdits": {"env": [f"SIMULATED_CDI_DEVICE={name}"]}} for name in names]
+    return Answer(
+        0, json.dumps({"cdiVersion": "0.5.0", "kind": f"{given['--vendor']}/{given['--class']}", "devices": devices})
+    )
+
+
+def files(state: State) -> dict[str, str]:
+    tree = {"dev/nvidiactl": "", "dev/nvidia-uvm": "", "dev/nvidia-caps-imex-channels/channel0": ""}
+    for gpu in state["devices"]:
+        folder = f"sys/bus/pci/devices/{pci_address(gpu['bus'])}"
+        tree |= {f"{folder}/vendor": "0x10de", f"{folder}/class": "0x030200", f"{folder}/numa_node": str(gpu["numa"])}
+        tree |= {f"dev/nvidia{gpu['minor']}": "", f"proc/driver/nvidia/gpus/{pci_address(gpu['bus'])}/information": ""}
+        for each in gpu["instances"]:
+            caps, minor = f"proc/driver/nvidia/capabilities/gpu{gpu['minor']}/mig/gi{each['id']}", 3 + 9 * each["id"]
+            tree |= {
+                f"{caps}/access": f"DeviceFileMinor: {minor}",
+                f"{caps}/ci0/access": f"DeviceFileMinor: {minor + 1}",
+            }
+    return tree

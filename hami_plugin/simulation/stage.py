@@ -1,0 +1,134 @@
+"""A node made of stand-ins, with the real daemon running on it as a process of its own."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from hami_plugin.errors import PluginError
+from hami_plugin.pods import Json, Pod
+from hami_plugin.simulation.api_server import ApiServer
+from hami_plugin.simulation.kubelet import Kubelet, Rejected, Served
+from hami_plugin.simulation.machine import Machine
+
+T = TypeVar("T")
+
+
+def wait_for(condition: Callable[[], T | None], what: str = "a condition", seconds: float = 30) -> T:
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise PluginError(f"waited {seconds:g} s in vain for {what}")
+        time.sleep(0.03)
+    return result
+
+
+class DaemonProcess:
+    def __init__(self, arguments: Sequence[str], log: Path, launcher: Sequence[str] = ("-m", "hami_plugin")) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.address = f"127.0.0.1:{probe.getsockname()[1]}"
+        self.log = log
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HAMI_PLUGIN_")}
+        with log.open("ab") as output:
+            command = [sys.executable, *launcher, "run", "--listen", self.address, *arguments]
+            self.process = subprocess.Popen(command, stdout=output, stderr=output, stdin=subprocess.DEVNULL, env=env)
+
+    def get(self, path: str) -> tuple[int, str]:
+        try:
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with direct.open(f"http://{self.address}{path}", timeout=10) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+        except OSError:
+            return 0, ""
+
+    def wait_until_ready(self) -> None:
+        try:
+            wait_for(lambda: self.process.poll() is not None or self.get("/readyz")[0] == 200, "the daemon")
+        except PluginError:
+            raise PluginError(f"the daemon is not ready: {self.get('/readyz')[1]}\n{self.log.read_text()}") from None
+        if self.process.poll() is not None:
+            raise PluginError(f"the daemon has exited: {self.log.read_text()}")
+
+    def stop(self, kill: bool = False) -> None:
+        (self.process.kill if kill else self.process.terminate)()
+        self.process.wait(30)
+
+
+class Stage:
+    def __init__(self, profile: str, node_name: str = "node-1") -> None:
+        # Socket paths hold 107 bytes, and some systems' own temporary folders are deep.
+        self.folder = Path(tempfile.mkdtemp(prefix="hami-", dir="/tmp" if os.access("/tmp", os.W_OK) else None))
+        self.machine = Machine.create(self.folder / "machine", profile)
+        self.api, self.kubelet = ApiServer(node_name), Kubelet(self.folder / "k")
+        self.api.write_kubeconfig(self.folder / "kubeconfig")
+        self.host_root = self.folder / "host"
+        self.host_root.mkdir()
+        self.daemons: list[DaemonProcess] = []
+        self.arguments = [
+            *(
+                f"--node-name={node_name}",
+                f"--kubeconfig={self.folder}/kubeconfig",
+                f"--kubelet-dir={self.kubelet.folder}",
+            ),
+            *(f"--state-dir={self.folder}/state", f"--host-root={self.host_root}", f"--simulate={self.machine.folder}"),
+            "--poll-interval=0.2",
+        ]
+
+    def start(self, *arguments: str, ready: bool = True) -> DaemonProcess:
+        self.daemons.append(DaemonProcess([*self.arguments, *arguments], self.folder / "log"))
+        if ready:
+            self.daemons[-1].wait_until_ready()
+        return self.daemons[-1]
+
+    def bind(self, pod: Json) -> Pod:
+        return Pod.parse(self.api.put("pods", pod | {"spec": pod["spec"] | {"nodeName": self.api.node_name}}))
+
+    def admit(self, pod: Pod) -> list[Served]:
+        """What a kubelet does with a bound pod. Raises Rejected."""
+        self.kubelet.pods[pod.uid] = pod
+        try:
+            served = [
+                self.kubelet.allocate(pod, container, resource)
+                for container in pod.containers
+                for resource, count in container.limits.items()
+                if count and resource in self.kubelet.devices
+            ]
+        except Rejected:
+            self.set_phase(pod, "Failed")
+            raise
+        self.set_phase(pod, "Running")
+        return served
+
+    def run(self, pod: Json) -> list[Served]:
+        return self.admit(self.bind(pod))
+
+    def set_phase(self, pod: Pod, phase: str) -> None:
+        if phase != "Running":
+            self.kubelet.release(pod.uid)
+        ended = {"terminated": {"exitCode": 0}}
+        inits = [{"name": each.name, "state": ended} for each in pod.containers if phase == "Running"]
+        status = {"phase": phase, "startTime": "2026-01-01T00:00:00Z", "initContainerStatuses": inits}
+        self.api.patch("pods", pod.name, {"status": status})
+
+    def delete(self, name: str) -> None:
+        pod = self.api.objects["pods"][name]
+        self.kubelet.release(pod["metadata"]["uid"])
+        self.api.put("pods", pod, "DELETED")
+
+    def close(self) -> None:
+        for daemon in self.daemons:
+            daemon.stop(kill=True)
+        self.kubelet.stop()
+        self.api.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
