@@ -20,6 +20,7 @@ from hami_plugin.simulation.kubelet import Kubelet, Rejected, Served
 from hami_plugin.simulation.machine import Machine
 
 T = TypeVar("T")
+LAUNCHER = ("-m", "hami_plugin")
 
 
 def wait_for(condition: Callable[[], T | None], what: str = "a condition", seconds: float = 30) -> T:
@@ -32,7 +33,7 @@ def wait_for(condition: Callable[[], T | None], what: str = "a condition", secon
 
 
 class DaemonProcess:
-    def __init__(self, arguments: Sequence[str], log: Path, launcher: Sequence[str] = ("-m", "hami_plugin")) -> None:
+    def __init__(self, arguments: Sequence[str], log: Path, launcher: Sequence[str] = LAUNCHER) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -85,8 +86,8 @@ class Stage:
             "--poll-interval=0.2",
         ]
 
-    def start(self, *arguments: str, ready: bool = True) -> DaemonProcess:
-        self.daemons.append(DaemonProcess([*self.arguments, *arguments], self.folder / "log"))
+    def start(self, *arguments: str, ready: bool = True, launcher: Sequence[str] = LAUNCHER) -> DaemonProcess:
+        self.daemons.append(DaemonProcess([*self.arguments, *arguments], self.folder / "log", launcher))
         if ready:
             self.daemons[-1].wait_until_ready()
         return self.daemons[-1]

@@ -69,7 +69,8 @@ def read_settings(config: ConfigView, terms: Terms) -> Settings:
     block.check_keys(_BLOCK_KEYS, _SCHEDULER_KEYS)
     entries = config.entries("nodeconfig", _ENTRY_KEYS, ("migstrategy", "enablegetpreferredallocation"))
     # Later entries override earlier ones, and one that names the node beats one that matches its labels.
-    entries = sorted(entries[::-1], key=lambda entry: "name" not in entry)
+    entries.reverse()
+    entries.sort(key=lambda entry: "name" not in entry)
 
     def pick(key: str, read: Reader[T], default: T, *flag: Option[Any]) -> T:
         layers: tuple[Section | Option[Any], ...] = (*flag, block) if terms.flags_beat_file else (block, *flag)

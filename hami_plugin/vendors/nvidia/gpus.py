@@ -16,7 +16,7 @@ from hami_plugin.vendors.nvidia import flags, nvidia_smi
 from hami_plugin.vendors.nvidia.nvidia_smi import Table, amount
 from hami_plugin.vendors.nvidia.xids import XidLog
 
-_ESSENTIAL = ("index", "uuid", "name", "memory.total", "pci.bus_id")
+ESSENTIAL_FIELDS = ("index", "uuid", "name", "memory.total", "pci.bus_id")
 _ECC, _REMAP = "ecc.errors.uncorrected.volatile.total", "remapped_rows.failure"
 _RESET, _RECOVERY, _MIG = "reset_status.reset_required", "gpu_recovery_action", "mig.mode.current"
 _OPTIONAL = ("memory.used", "utilization.gpu", _ECC, _MIG, _RESET, _RECOVERY, _REMAP)
@@ -64,7 +64,7 @@ class Gpus:
         self.xids = XidLog(self._host, *lists, facts.get("xids", {}))
         self.usage: dict[str, Usage] = {}
         self.unidentified: list[str] = []  # lost before we ever saw them
-        self._fields = [*_ESSENTIAL, *_OPTIONAL]
+        self._fields = [*ESSENTIAL_FIELDS, *_OPTIONAL]
         self._remap_query = True
         self._remap_failed: set[str | None] = set()
         self._listed: set[str] = set()

@@ -1,0 +1,52 @@
+import json
+import os
+from typing import NamedTuple
+
+import pytest
+
+from hami_plugin.cli import main
+from tests.support.bench import Bench
+from tests.support.stage import Scene
+
+
+@pytest.fixture
+def scene():
+    """Makes stand-in nodes: `scene("910b3")`."""
+    made = []
+    yield lambda *arguments: made.append(Scene(*arguments)) or made[-1]
+    for each in made:
+        log = each.log
+        each.close()
+        print(log)
+        assert "Traceback" not in log
+
+
+@pytest.fixture
+def bench(tmp_path):
+    """Makes one vendor on simulated hardware, without a daemon: `bench("910b3")`."""
+    return lambda *arguments, **settings: Bench(tmp_path, *arguments, **settings)
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in this process, away from the real machine's state."""
+    for name in [name for name in os.environ if name.startswith("HAMI_PLUGIN_")] + ["KUBECONFIG", "NODE_NAME"]:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HAMI_PLUGIN_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setenv("HAMI_PLUGIN_KUBELET_DIR", str(tmp_path / "kubelet"))
+
+    def run(*arguments):
+        capsys.readouterr()
+        return Result(main(list(map(str, arguments))), *capsys.readouterr())
+
+    return run

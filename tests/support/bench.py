@@ -1,0 +1,110 @@
+"""One vendor on simulated hardware, driven by hand so that every step is deterministic."""
+
+import asyncio
+import json
+
+from hami_plugin.allocation import checks
+from hami_plugin.allocation.stock import Stock
+from hami_plugin.cli.node import OPTIONS
+from hami_plugin.config.flags import Flags
+from hami_plugin.daemon.steward import stewards
+from hami_plugin.errors import ApiError
+from hami_plugin.model import Census, Claim, Held, Hold
+from hami_plugin.pods import Pod
+from hami_plugin.schedulers import registry
+from hami_plugin.simulation.machine import Machine, SimulatedHost
+from hami_plugin.state import StateDirectory
+
+UID = "00000000-0000-0000-0000-000000000001"
+
+
+class CountingHost(SimulatedHost):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.calls, self.running, self.most_at_once = [], 0, 0
+
+    async def execute(self, tool, arguments, stdin):
+        self.calls.append(" ".join(arguments))
+        self.running += 1
+        self.most_at_once = max(self.most_at_once, self.running)
+        try:
+            return await super().execute(tool, arguments, stdin)
+        finally:
+            self.running -= 1
+
+
+class Bench:
+    def __init__(self, folder, profile, config=None, node=None, **flags):
+        self.folder, self.machine = folder, Machine.create(folder / "machine", profile)
+        self.root = folder / "host"
+        self.root.mkdir(exist_ok=True)
+        self.given = {"limiter_source": self.machine.folder / "limiters", **flags}
+        for flag, name, content in (("config_file", "config.yaml", config), ("node_config_file", "node.yaml", node)):
+            if content is not None:
+                (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+                self.given[flag] = folder / name
+        self.holds, self.lingering, self.api_down, self.notices = [], set(), False, []
+        self.restart()
+
+    def restart(self, **flags):
+        self.given |= flags
+        given = {name.replace("_", "-"): [str(value)] for name, value in self.given.items() if value is not None}
+        flags, self.host = Flags(OPTIONS, given), CountingHost(self.machine, self.root)
+        self.dialect, self.state = registry.chosen(flags), StateDirectory(self.folder / "state", self.host.identity())
+        every = stewards(flags, self.host, self.state, self.dialect, "node-1", self.notices.append)
+        (self.steward,) = [each for each in every if each.name in self.machine.read()]
+        self.vendor = self.steward.vendor
+        self.steward.reconfigure({})
+        return self
+
+    def scan(self, times=1, held=(), complete=True):
+        async def poll():
+            self.host._slots.clear()  # each call here has an event loop of its own
+            await self.vendor.scan()
+            self.steward.inventory(Held(frozenset(held), complete))
+            await self.vendor.prepare()
+
+        for _ in range(times):
+            asyncio.run(poll())
+            self.inventory = self.steward.inventory(Held(frozenset(held), complete))
+        return self.inventory
+
+    @property
+    def problems(self):
+        return {problem.code: problem.message for problem in self.inventory.problems}
+
+    def advert(self):
+        return self.dialect.advert(self.inventory.offers).annotations
+
+    def claim(self, raw, position=0, uid=UID):
+        stock = Stock(self.dialect, {self.vendor.name: self.vendor})
+        stock.offers = {offer.resource: offer for offer in self.scan().offers}
+        pod = Pod.parse(raw | {"metadata": raw["metadata"] | {"uid": uid}})
+        container = pod.containers[position]
+        offer = stock.offers[next(name for name in container.limits if name in stock.offers)]
+        shares = stock.assigned(offer, stock.segment(offer, pod, container), container.limits[offer.resource])
+        claim = Claim(offer, shares, tuple(offer.find(share.device) for share in shares), f"{uid}_main", pod, container)
+        checks.check_devices(claim)
+        return claim
+
+    def grant(self, raw, position=0, uid=UID):
+        claim = self.claim(raw, position, uid)
+        grant = asyncio.run(self.vendor.grant(claim, self))
+        response = json.dumps(grant.env).encode()
+        self.holds.append(Hold(self.vendor.name, claim.offer.resource, uid, "main", claim.shares, response=response))
+        return grant
+
+    def tidy(self, times=1):
+        for _ in range(times):
+            self.scan()
+            asyncio.run(self.vendor.tidy(self))
+        self.scan()
+
+    def cached(self):
+        live = frozenset(hold.pod_uid for hold in self.holds)
+        return None if self.api_down else Census(live, frozenset(self.lingering), tuple(self.holds))
+
+    async def fresh(self):
+        if self.api_down:
+            raise ApiError("the API server is down")
+        return self.cached()
