@@ -1,0 +1,245 @@
+"""Puts the unmodified HAMi and Volcano schedulers on the real cluster, on loopback."""
+
+import base64
+import contextlib
+import os
+import socket
+import time
+
+import yaml
+
+from hami_plugin.cluster.api import node_path, pod_path
+from hami_plugin.simulation.stage import wait_for
+from hami_plugin.vendors.ascend.config import DEFAULT_CHIPS
+from hami_plugin.vendors.nvidia.config import DEFAULT_ALLOWLIST
+from tests.cluster.node import sh
+from tests.support.pods import CORE, GPU, NEURON
+
+
+def device_config(old_layout=False, soft=False):
+    chips = [
+        {
+            "chipName": chip.name,
+            "commonWord": chip.word,
+            "resourceName": chip.resource,
+            "resourceMemoryName": chip.memory_resource,
+            "resourceCoreName": f"{chip.resource}-core",
+            "memoryAllocatable": chip.memory_mib,
+            "memoryCapacity": chip.memory_mib,
+            "aiCore": chip.ai_cores,
+            "templates": [{"name": each.name, "memory": each.memory_mib} for each in chip.templates],
+        }
+        for chip in DEFAULT_CHIPS
+    ]
+    nvidia = {
+        "resourceCountName": GPU,
+        "resourceMemoryName": "nvidia.com/gpumem",
+        "resourceMemoryPercentageName": "nvidia.com/gpumem-percentage",
+        "resourceCoreName": "nvidia.com/gpucores",
+        "resourcePriorityName": "nvidia.com/priority",
+        "defaultGPUNum": 1,
+        "deviceSplitCount": 10,
+        "deviceMemoryScaling": 1,
+        "deviceCoreScaling": 1,
+        "libCudaLogLevel": 1,
+        "migProfileAllowlist": [
+            {"models": [*models], "profiles": [*profiles]} for models, profiles in DEFAULT_ALLOWLIST
+        ],
+    }
+    neuron = {"resourceCountName": NEURON, "resourceCoreName": CORE}
+    vnpus = chips if old_layout else {"hamiVnpuCore": soft, "configs": chips}
+    return {"nvidia": nvidia, "awsneuron": neuron, "vnpus": vnpus}
+
+
+def _listening(port):
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
+        return True
+
+
+class Scheduler:
+    def __init__(self, node):
+        self.node = node
+
+    def bound(self, name):
+        """Touching the pod stands in for the events that would make a scheduler look at it again."""
+        self.node.api.request(
+            "PATCH", pod_path(f"default/{name}"), {"metadata": {"labels": {"look": str(time.time_ns())}}}
+        )
+        time.sleep(0.4)
+        return self.node.pod(name)["spec"].get("nodeName")
+
+    def place(self, pod):
+        name = self.submit(pod)
+        self.wait_bound(name)
+        return name
+
+    def wait_bound(self, name):
+        wait_for(lambda: self.bound(name), f"the scheduler to bind {name}", 90)
+
+    def run(self, pod):
+        return self.node.seen(self.place(pod), pod["spec"]["containers"][0]["name"])
+
+    def keeps_waiting(self, name):
+        def turned_down():
+            conditions = self.node.pod(name)["status"].get("conditions", ())
+            return self.bound(name) or any(each.get("reason") == "Unschedulable" for each in conditions)
+
+        wait_for(turned_down, f"the scheduler to look at {name}", 60)
+        return not any(self.bound(name) for _ in range(8))
+
+
+class Hami(Scheduler):
+    """Webhook, filter and bind, behind a real kube-scheduler."""
+
+    def __init__(self, node, variable="HAMI_SCHEDULER", config=None):
+        super().__init__(node)
+        config, pki = config or device_config(), node.cluster_dir / "pki"
+        node.spawn(
+            "hami",
+            os.environ[variable],
+            *("--http_bind=127.0.0.1:9443", "--metrics-bind-address=127.0.0.1:9395", "--scheduler-name=hami-scheduler"),
+            *(f"--cert_file={pki}/cert.pem", f"--key_file={pki}/key.pem", "--enable-ascend=true"),
+            f"--device-config-file={node.write('hami.yaml', yaml.safe_dump(config))}",
+        )
+        chips = config["vnpus"] if isinstance(config["vnpus"], list) else config["vnpus"]["configs"]
+        sections = (config["nvidia"], config["awsneuron"], *chips)
+        managed = [name for each in sections for key, name in each.items() if key.startswith("resource")]
+        extender = {
+            "urlPrefix": "https://127.0.0.1:9443",
+            "enableHTTPS": True,
+            "tlsConfig": {"caFile": f"{pki}/cert.pem"},
+            "filterVerb": "filter",
+            "bindVerb": "bind",
+            "nodeCacheCapable": True,
+            "weight": 1,
+            "httpTimeout": "30s",
+            "managedResources": [{"name": name, "ignoredByScheduler": True} for name in managed],
+        }
+        settings = {
+            "apiVersion": "kubescheduler.config.k8s.io/v1",
+            "kind": "KubeSchedulerConfiguration",
+            "clientConnection": {"kubeconfig": os.environ["KUBECONFIG"]},
+            "leaderElection": {"leaderElect": False},
+            "podMaxBackoffSeconds": 1,
+            "profiles": [{"schedulerName": "hami-scheduler"}],
+            "extenders": [extender],
+        }
+        node.spawn(
+            "kube-scheduler", "kube-scheduler", f"--config={node.write('scheduler.yaml', settings)}", "--secure-port=0"
+        )
+        wait_for(lambda: _listening(9443), "HAMi's scheduler")
+        webhook = {
+            "name": "vgpu.hami.io",
+            "admissionReviewVersions": ["v1beta1"],
+            "sideEffects": "None",
+            "clientConfig": {
+                "url": "https://127.0.0.1:9443/webhook",
+                "caBundle": base64.b64encode((pki / "cert.pem").read_bytes()).decode(),
+            },
+            "objectSelector": {
+                "matchExpressions": [{"key": "hami.io/webhook", "operator": "NotIn", "values": ["ignore"]}]
+            },
+            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}],
+        }
+        kind = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "MutatingWebhookConfiguration"}
+        node.apply(kind | {"metadata": {"name": "hami"}, "webhooks": [webhook]})
+        time.sleep(1)  # the API server learns of webhooks through a watch
+
+    def submit(self, pod):
+        created = self.node.create(pod)
+        assert created["spec"]["schedulerName"] == "hami-scheduler"
+        return created["metadata"]["name"]
+
+    def wait_until_read(self, handshake):
+        """The scheduler asks again once it has read an answer."""
+        wait_for(
+            lambda: "Requesting" in self.node.annotations().get(handshake, ""), "the scheduler to read the node", 60
+        )
+
+    def add_node(self, name, capacity, instance_type):
+        """One that exists only in the API, and takes no pods."""
+        metadata = {"name": name, "labels": {"node.kubernetes.io/instance-type": instance_type}}
+        status = {"capacity": capacity, "allocatable": capacity}
+        self.node.api.request(
+            "POST", "/api/v1/nodes", {"metadata": metadata, "spec": {"unschedulable": True}, "status": status}
+        )
+        self.node.cleanups.callback(self.node.api.request, "DELETE", node_path(name))
+
+
+_VOLCANO_KINDS = (
+    ("scheduling", "v1beta1", "PodGroup", "podgroups", "Namespaced"),
+    ("scheduling", "v1beta1", "Queue", "queues", "Cluster"),
+    ("nodeinfo", "v1alpha1", "Numatopology", "numatopologies", "Cluster"),
+    ("topology", "v1alpha1", "HyperNode", "hypernodes", "Cluster"),
+    ("shard", "v1alpha1", "NodeShard", "nodeshards", "Cluster"),
+)
+
+
+def _definition(group, version, kind, plural, scope):
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    served = {"name": version, "served": True, "storage": True, "schema": schema}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{group}.volcano.sh"},
+        "spec": {
+            "group": f"{group}.volcano.sh",
+            "scope": scope,
+            "names": {"kind": kind, "plural": plural},
+            "versions": [served | ({"subresources": {"status": {}}} if kind == "Queue" else {})],
+        },
+    }
+
+
+class Volcano(Scheduler):
+    """The scheduler alone. The tests do its controller's part: opening the queue, and a group for each pod."""
+
+    GROUP = "/apis/scheduling.volcano.sh/v1beta1"
+
+    def __init__(self, node, **deviceshare):
+        super().__init__(node)
+        sh("kubectl", "apply", "-f", "-", stdin=yaml.safe_dump_all(_definition(*kind) for kind in _VOLCANO_KINDS))
+        sh("kubectl", "wait", "--for=condition=Established", "crd", "--all")
+        names = {"resourceCountName": "number", "resourceMemoryName": "memory", "resourceCoreName": "cores"}
+        nvidia = {key: f"volcano.sh/vgpu-{name}" for key, name in names.items()} | {"gpuMemoryFactor": 1}
+        data = {"device-config.yaml": yaml.safe_dump({"nvidia": nvidia, "vnpus": device_config()["vnpus"]})}
+        metadata = {"name": "volcano-vgpu-device-config", "namespace": "kube-system"}
+        node.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
+        plugins = [{"name": "gang"}, {"name": "predicates"}, {"name": "nodeorder"}]
+        if deviceshare:
+            plugins.append(
+                {"name": "deviceshare", "arguments": {f"deviceshare.{k}": v for k, v in deviceshare.items()}}
+            )
+        settings = node.write(
+            "volcano.conf", yaml.safe_dump({"actions": "enqueue, allocate, backfill", "tiers": [{"plugins": plugins}]})
+        )
+        # deviceshare takes only a pod's credentials, so the scheduler gets a /run of its own that holds them.
+        token = (node.cluster_dir / "pki/tokens.csv").read_text().partition(",")[0]
+        account = "/run/secrets/kubernetes.io/serviceaccount"
+        script = (
+            f"mount -t tmpfs tmpfs /run; mkdir -p {account}; printf %s {token} >{account}/token; "
+            f'cp {node.cluster_dir}/pki/cert.pem {account}/ca.crt; exec "$@"'
+        )
+        inside = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "443"}
+        node.spawn(
+            "volcano",
+            *("unshare", "--mount", "sh", "-ec", script, "sh"),
+            os.environ["VOLCANO_SCHEDULER"],
+            *(f"--kubeconfig={os.environ['KUBECONFIG']}", f"--scheduler-conf={settings}", "--leader-elect=false"),
+            *("--listen-address=127.0.0.1:8080", "--healthz-address=127.0.0.1:11251", "--cache-dumper=false"),
+            env=inside | {"DEBUG_SOCKET_DIR": str(node.folder)},
+        )
+        wait_for(lambda: len(node.api.request("GET", f"{self.GROUP}/queues")["items"]) == 2, "Volcano's queues", 60)
+        for queue in ("root", "default"):
+            node.api.request("PATCH", f"{self.GROUP}/queues/{queue}/status", {"status": {"state": "Open"}})
+        node.cleanups.callback(node.api.request, "DELETE", f"{self.GROUP}/namespaces/default/podgroups")
+
+    def submit(self, pod):
+        name = pod["metadata"]["name"]
+        group = {"apiVersion": "scheduling.volcano.sh/v1beta1", "kind": "PodGroup", "metadata": {"name": name}}
+        self.node.api.request(
+            "POST", f"{self.GROUP}/namespaces/default/podgroups", group | {"spec": {"minMember": 1, "queue": "default"}}
+        )
+        pod["metadata"]["annotations"]["scheduling.k8s.io/group-name"] = name
+        self.node.create(pod | {"spec": pod["spec"] | {"schedulerName": "volcano"}})
+        return name
