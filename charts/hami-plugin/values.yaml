@@ -1,0 +1,59 @@
+image:
+  repository: hami-plugin
+  tag: ""  # the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+scheduler: hami  # hami, volcano or none
+vendors: []  # all that are found
+
+# Existing ConfigMaps in the release's namespace. Each is optional.
+configMaps:
+  # Those with a device-config.yaml; for each vendor the first that has its block is used.
+  # null: hami-scheduler-device under hami, volcano-vgpu-device-config under volcano, none otherwise.
+  device: null
+  # Those with a config.json or node-config.yaml.
+  # null: hami-device-plugin (volcano-vgpu-node-config under volcano) and hami-device-node-config.
+  node: null
+
+# Any flag, as its variable: HAMI_PLUGIN_REGISTER_FORMAT: legacy. Commands run by `kubectl exec` see them too.
+env: {}
+
+nodeSelector:
+  hami-plugin.io/enabled: "true"
+affinity: {}
+tolerations:
+  - operator: Exists
+hostNetwork: false
+kubeletDir: /var/lib/kubelet
+stateDir: /var/lib/hami-plugin
+port: 9396
+resources:
+  requests: {cpu: 50m, memory: 128Mi}
+  limits: {memory: 1Gi}  # the vendor CLIs count too
+
+# Each copies a limiter out of upstream's image, on nodes that match nodeSelector and its own as well.
+limiters:
+  nvidia:
+    enabled: true
+    image: projecthami/hami:v2.10.0
+    files: /k8s-vgpu/lib/nvidia/libvgpu.so*
+    nodeSelector: {gpu: "on"}
+  ascend:
+    enabled: true
+    image: projecthami/ascend-device-plugin:v1.4.0
+    files: /usr/local/hami-vnpu-core-assets/libvnpu.so
+    nodeSelector: {hami-plugin.io/soft-slicing: "true"}
+
+podMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+
+# Upstream's monitor: per-container GPU metrics, and the feedback that task priorities need.
+vgpuMonitor:
+  enabled: false
+  image: projecthami/hami:v2.10.0
+  hookPath: /usr/local/vgpu
+  runtimeClassName: ""
+  nodeSelector: {gpu: "on"}
