@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-Signature = tuple[int, int, int]
+Signature = tuple[int, int, int]  # inode, size, change time in ns
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:

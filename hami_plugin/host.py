@@ -34,7 +34,9 @@ class Answer(NamedTuple):
     stderr: str = ""
 
     def describe(self) -> str:
-        return f"exit status {self.status}, {excerpt(self.stdout + ' ' + self.stderr)}"
+        """With the last two lines, which is where tools say why they gave up."""
+        lines = f"{self.stdout[-1000:]}\n{self.stderr[-1000:]}".split("\n")
+        return f"exit status {self.status}, {excerpt(' '.join([line for line in lines if line.strip()][-2:])[-200:])}"
 
 
 def resolve(root: Path, path: str) -> Path:

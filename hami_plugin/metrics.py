@@ -17,6 +17,7 @@ def _histogram(name: str, help: str, *labels: str) -> Histogram:
 
 ALLOCATIONS = _counter("allocations", "Allocate calls by outcome", "resource", "outcome")
 ALLOCATION_SECONDS = _histogram("allocation", "Time to answer Allocate", "resource")
+PREFERENCE_SECONDS = _histogram("preference", "Time to answer GetPreferredAllocation", "resource")
 REGISTRATIONS = _counter("registrations", "Registrations with the kubelet", "resource")
 COMMAND_SECONDS = _histogram("command", "Time that vendor CLIs take", "tool")
 COMMAND_FAILURES = _counter("command_failures", "Vendor CLI calls that failed or timed out", "tool")

@@ -107,7 +107,7 @@ def test_nvidia_smi_query(text, expected, command):
     ]
     assert rows == columns(expected["devices"], "index", "name", "uuid", "memory_total_mib", "bus_id")
     assert table.lost == [pci_address(lost["bus_id"]) for lost in expected.get("lost", ())]
-    assert bool(table.needing_reset) == (expected["devices"][0].get("health") == "requires_reset")
+    assert bool(table.flagged) == (expected["devices"][0].get("health") == "requires_reset")
     assert not any(map(gpus.reset_fault, table.rows))
 
 

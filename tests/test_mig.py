@@ -128,7 +128,9 @@ def test_mig_is_not_switched_on_under_a_process(bench):
 def test_an_instance_lives_until_its_pod_has_really_ended(gpu):
     grant = gpu.grant(mig_pod(gpu.machine, "p", "2g.10gb", 2))
     assert grant.made == [{"migUUID": grant.env["NVIDIA_VISIBLE_DEVICES"], "gpuInstanceID": 4, "computeInstanceID": 0}]
-    for gpu.holds, gpu.lingering, gpu.api_down in ((gpu.holds, set(), False), ([], {UID}, False), ([], set(), True)):
+    situations = (gpu.holds, set(), False), ([], {UID}, False), ([], set(), True)
+    for situation in situations:
+        gpu.holds, gpu.lingering, gpu.api_down = situation
         gpu.restart().tidy()
         assert starts(gpu.machine) == [2]
     gpu.api_down = False

@@ -30,7 +30,8 @@ def mounts(grant):
     [
         (
             "json",
-            '[{"id":"ID","count":10,"devmem":15360,"devcore":100,"type":"NVIDIA-Tesla T4","mode":"hami-core","health":true}]',
+            '[{"id":"ID","count":10,"devmem":15360,"devcore":100,'
+            '"type":"NVIDIA-Tesla T4","mode":"hami-core","health":true}]',
         ),
         ("legacy", "ID,10,15360,100,NVIDIA-Tesla T4,0,true,0,hami-core:"),
         ("legacy7", "ID,10,15360,100,NVIDIA-Tesla T4,0,true:"),
@@ -51,6 +52,13 @@ def test_fields_that_a_driver_rejects_are_dropped_once(bench, profile, calls):
     gpu.host.calls.clear()
     gpu.scan()
     assert (len(gpu.host.calls), gpu.problems) == (calls, {})
+
+
+@pytest.mark.parametrize(("profile", "minors"), [("a100", "23016745"), ("pcie-interleaved", "04261537")])
+def test_minor_numbers_come_from_the_xml_or_the_drivers_files(bench, profile, minors):
+    gpu = bench(profile)
+    assert "".join(str(device.minor) for device in gpu.scan().devices) == minors
+    assert ("-q -x" in gpu.host.calls) == (profile == "a100")
 
 
 def test_node_entries_beat_the_block_and_later_entries_beat_earlier_ones(bench):
@@ -108,7 +116,7 @@ def test_f22_a_card_lost_before_the_first_start_is_named(bench):
 
 
 @pytest.mark.parametrize("profile", ["a100", "pcie"], ids=["old-driver", "new-driver"])
-@pytest.mark.parametrize("fault", ["ecc", "remap", "reset"])
+@pytest.mark.parametrize("fault", ["ecc", "remap", "reset", "fading"])
 def test_f23_a_fault_from_before_the_start_is_seen_and_a_restart_does_not_clear_it(bench, profile, fault):
     gpu = bench(profile)
     gpu.machine.set_fault("nvidia", 4, fault)

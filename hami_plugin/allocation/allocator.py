@@ -58,7 +58,7 @@ class Allocator:
 
     async def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
         """Also the safe moment to ask the kubelet for its pods: inside Allocate that can hand an id out twice."""
-        self._expected, self._calls = None, self._calls + 1
+        self._expected, self._calls, began = None, self._calls + 1, time.monotonic()
         try:
             async with asyncio.timeout(2 * _PREFER_SECONDS), self._busy:
                 offer, who = self._stock.offers[resource], None
@@ -71,6 +71,8 @@ class Allocator:
         except Exception:
             log.exception("no preference for %s", resource)
             return []
+        finally:
+            metrics.PREFERENCE_SECONDS.labels(resource).observe(time.monotonic() - began)
         if who:
             self._expected = Expected(resource, frozenset(ids), who, time.monotonic())
         return ids

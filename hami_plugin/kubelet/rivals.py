@@ -31,7 +31,7 @@ class Rivals:
         self._folder, self._instance, self._kubelet = folder, instance, kubelet
         self._lock = asyncio.Lock()
         self._seen: tuple[list[PluginSocket], Signature | None, int] = [], None, 0
-        self._changed = self._kubelet_started = -float("inf")
+        self._changed = -float("inf")
         self._idle_since: dict[str, float] = {}
         self._dormant: set[tuple[str, Signature | None]] = set()
         self.current: dict[str, Rival] = {}
@@ -41,7 +41,6 @@ class Rivals:
             offers, now = list(offers), time.monotonic()
             found, kubelet = sockets.others(self._folder, self._instance), signature(self._folder / sockets.KUBELET)
             if (seen := (found, kubelet, len(offers))) != self._seen:
-                self._kubelet_started = now if kubelet != self._seen[1] else self._kubelet_started
                 self._seen, self._changed = seen, now
             self._remove_our_dead(found)
             live = [s for s in found if s.live and (s.name, signature(self._folder / s.name)) not in self._dormant]
@@ -55,7 +54,7 @@ class Rivals:
             for offer in offers:
                 rival = self._judge(offer, live, strangers, served, listed_by_us)
                 # A starting kubelet deletes every socket; the rival gets a moment to come back.
-                starting = kubelet is None or now - self._kubelet_started < _SETTLING_SECONDS
+                starting = kubelet is None or 0 <= time.time() - kubelet[2] / 1e9 < _SETTLING_SECONDS
                 if rival := rival or (before.get(offer.resource) if starting else None):
                     self.current[offer.resource] = rival
 

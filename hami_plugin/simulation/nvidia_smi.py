@@ -7,7 +7,7 @@ from hami_plugin.host import Answer, pci_address
 from hami_plugin.simulation import mig
 from hami_plugin.simulation.profiles import State
 
-FAULTS = ("ecc", "remap", "reset", "lost")
+FAULTS = ("ecc", "remap", "reset", "lost", "fading")  # a fading card is lost, but still has its row
 _SINCE_DRIVER = {"reset_status.reset_required": 520, "gpu_recovery_action": 570, "remapped_rows.failure": 570}
 
 
@@ -20,7 +20,7 @@ def _values(number: int, gpu: State) -> dict[str, object]:
         "memory.total": gpu["memory"] or "[N/A]",
         "memory.used": 0 if gpu["memory"] else "[N/A]",
         "pci.bus_id": gpu["bus"],
-        "utilization.gpu": "[GPU requires reset]" if gpu["fault"] == "reset" else 0,
+        "utilization.gpu": {"reset": "[GPU requires reset]", "fading": "[GPU is lost]"}.get(gpu["fault"], 0),
         "ecc.errors.uncorrected.volatile.total": int(gpu["fault"] == "ecc"),
         "mig.mode.current": {None: "[N/A]", True: "Enabled", False: "Disabled"}[gpu["mig"]],
         "reset_status.reset_required": "Yes" if gpu["fault"] == "reset" else "No",
@@ -116,7 +116,9 @@ def files(state: State) -> dict[str, str]:
     for gpu in state["devices"]:
         folder = f"sys/bus/pci/devices/{pci_address(gpu['bus'])}"
         tree |= {f"{folder}/vendor": "0x10de", f"{folder}/class": "0x030200", f"{folder}/numa_node": str(gpu["numa"])}
-        tree |= {f"dev/nvidia{gpu['minor']}": "", f"proc/driver/nvidia/gpus/{pci_address(gpu['bus'])}/information": ""}
+        information = f"Device Minor: \t {gpu['minor']}" if state["driver"] >= 570 else ""
+        tree[f"proc/driver/nvidia/gpus/{pci_address(gpu['bus'])}/information"] = information
+        tree[f"dev/nvidia{gpu['minor']}"] = ""
         for each in gpu["instances"]:
             caps, minor = f"proc/driver/nvidia/capabilities/gpu{gpu['minor']}/mig/gi{each['id']}", 3 + 9 * each["id"]
             tree |= {

@@ -21,8 +21,8 @@ _ECC, _REMAP = "ecc.errors.uncorrected.volatile.total", "remapped_rows.failure"
 _RESET, _RECOVERY, _MIG = "reset_status.reset_required", "gpu_recovery_action", "mig.mode.current"
 _OPTIONAL = ("memory.used", "utilization.gpu", _ECC, _MIG, _RESET, _RECOVERY, _REMAP)
 _CSV = "--format=csv,noheader,nounits"
+_PROC = "/proc/driver/nvidia/gpus"
 _DRIVER_CONTAINER = "/run/nvidia/driver"
-_LOST = "the driver has lost it; reseat or reset the card, or reboot"
 
 
 @dataclass
@@ -82,9 +82,10 @@ class Gpus:
     async def probe(self) -> Mapping[str, str | None]:
         table = await self._query()
         if not table.rows:
-            # Some drivers give up at the first lost card, so the others are asked for by address.
-            known = {gpu.address for gpu in self.by_uuid.values()} | set(self._host.list("/proc/driver/nvidia/gpus"))
-            while not table.rows and (others := sorted(known - set(table.lost))):
+            # Some drivers give up at the first lost card, so the others are asked for by name.
+            known = {address: address for address in self._host.list(_PROC)}
+            known |= {gpu.address: gpu.uuid for gpu in self.by_uuid.values()}
+            while not table.rows and (others := [known[each] for each in sorted(known.keys() - set(table.lost))]):
                 rest = await self._query("-i", ",".join(others))
                 if not rest.rows and set(rest.lost) <= set(table.lost):
                     break
@@ -92,16 +93,14 @@ class Gpus:
         faults: dict[str, str | None] = {}
         for position, row in enumerate(table.rows):
             if gpu := self._update(row):
-                faults[gpu.uuid] = (
-                    "the driver asks for a reset" if position in table.needing_reset else reset_fault(row)
-                )
+                faults[gpu.uuid] = table.flagged.get(position) or reset_fault(row)
         if table.rows and not faults:
             raise ParseError(f"nvidia-smi printed no GPU with an index and a UUID: {excerpt(table.rows[0])}")
         arrived, self._listed = set(faults) - self._listed, set(faults)
         self.unidentified = sorted(set(table.lost) - {gpu.address for gpu in self.by_uuid.values()})
         await asyncio.gather(self._read_remapping(table), self._read_fixed_facts(arrived))
         self.xids.read()
-        return {uuid: self._fault(gpu, faults.get(uuid, _LOST)) for uuid, gpu in self.by_uuid.items()}
+        return {uuid: self._fault(gpu, faults.get(uuid, nvidia_smi.LOST)) for uuid, gpu in self.by_uuid.items()}
 
     def _fault(self, gpu: Gpu, fault: str | None) -> str | None:
         if gpu.reset_due and not fault:
@@ -164,6 +163,13 @@ class Gpus:
         await asyncio.gather(*queries)
 
     async def _read_minors(self) -> None:
+        """The driver's own files are instant, where the XML takes seconds on a large machine."""
+        texts = {uuid: self._host.read(f"{_PROC}/{self.by_uuid[uuid].address}/information") for uuid in self._listed}
+        found = {uuid: re.search(r"Device Minor:\s+([0-9]{1,4})", text or "") for uuid, text in texts.items()}
+        for uuid, match in found.items():
+            self.by_uuid[uuid].minor = int(match[1]) if match else self.by_uuid[uuid].minor
+        if all(found.values()):
+            return
         for uuid, detail in nvidia_smi.parse_details(await self._host.output(self.tool, "-q", "-x")).items():
             if uuid in self.by_uuid and detail.minor is not None:
                 self.by_uuid[uuid].minor = detail.minor

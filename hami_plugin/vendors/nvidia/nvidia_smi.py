@@ -9,7 +9,9 @@ from hami_plugin.host import pci_address
 from hami_plugin.text import excerpt, integer
 
 UUID = re.compile(r"GPU-[0-9A-Za-z-]{1,50}")
-_LOST = re.compile(
+LOST = "the driver has lost it; reseat or reset the card, or reboot"
+_PLACEHOLDER_FAULTS = {"[GPU is lost]": LOST, "[GPU requires reset]": "the driver asks for a reset"}
+_LOST_LINE = re.compile(
     r"Unable to determine the device handle for GPU ?(?:[0-9]{1,3}: )?"
     r"([0-9A-F]{4,8}:[0-9A-F]{2}:[0-9A-F]{2}\.[0-9A-F])",
     re.IGNORECASE,
@@ -21,7 +23,7 @@ _LISTED_MIG = re.compile(r"MIG ([\w.+-]{1,30}) +Device +([0-9]{1,3}): \(UUID: (M
 class Table(NamedTuple):
     rows: list[dict[str, str | None]]  # None where the driver has no value
     lost: list[str]  # PCI addresses
-    needing_reset: list[int]  # row positions
+    flagged: dict[int, str]  # by row position: a fault that shows only as a placeholder in some cells
 
 
 class MigDevice(NamedTuple):
@@ -71,18 +73,18 @@ def amount(cell: str | None) -> int | None:
 def parse_table(text: str, fields: Sequence[str]) -> Table:
     """CSV with or without a header and units. The driver reports a lost GPU on a line among the rows."""
     raise_known_failure(text)
-    table = Table([], [], [])
+    table = Table([], [], {})
     for line in filter(str.strip, text.splitlines()):
         cells = [cell.strip() for cell in line.split(",")]
-        if lost := _LOST.search(line):
+        if lost := _LOST_LINE.search(line):
             table.lost.append(pci_address(lost[1]))
         elif cells[0].partition(" [")[0] == fields[0] or line.startswith("WARNING"):
             continue
         elif len(cells) != len(fields):
             raise ParseError(f"nvidia-smi printed {excerpt(line)} where {len(fields)} values were expected")
         else:
-            if "[GPU requires reset]" in cells:
-                table.needing_reset.append(len(table.rows))
+            for placeholder in _PLACEHOLDER_FAULTS.keys() & cells:
+                table.flagged[len(table.rows)] = _PLACEHOLDER_FAULTS[placeholder]
             values = (None if cell in ("", "N/A") or cell.startswith("[") else cell for cell in cells)
             table.rows.append(dict(zip(fields, values, strict=True)))
     if not table.rows and not table.lost:
@@ -104,7 +106,7 @@ def parse_list(text: str) -> list[ListedGpu]:
 
 
 def parse_details(text: str) -> dict[str, Detail]:
-    """`nvidia-smi -q -x`, by GPU UUID. It alone has the minor numbers."""
+    """`nvidia-smi -q -x`, by GPU UUID. No other query has minor numbers."""
     from xml.etree import ElementTree
 
     try:
