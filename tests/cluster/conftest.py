@@ -1,13 +1,15 @@
 import os
+import sys
 
 import pytest
 
 
 @pytest.fixture
-def node(request):
+def node(request, monkeypatch):
     if "CLUSTER_DIR" not in os.environ:
         reason = os.environ.get("NO_CLUSTER") or "these run inside tests/cluster/one-node-cluster; use scripts/test"
         (pytest.fail if os.environ.get("REQUIRE_CLUSTER") else pytest.skip)(reason)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     from tests.cluster.node import RealNode
 
     real, failed_before = RealNode(), request.session.testsfailed

@@ -1,5 +1,6 @@
 """The real node that `one-node-cluster` starts, as the tests and the benchmarks drive it."""
 
+import collections
 import contextlib
 import json
 import os
@@ -185,10 +186,23 @@ class RealNode:
         self.api.request("DELETE", pod_path(f"default/{name}"))
         wait_for(lambda: name not in [pod["metadata"]["name"] for pod in self.api.request("GET", PODS)["items"]])
 
+    def _ask_kubelet(self, method, request):
+        options = [("grpc.use_local_subchannel_pool", 1)]
+        with grpc.insecure_channel("unix:/var/lib/kubelet/pod-resources/kubelet.sock", options) as channel:
+            return getattr(podresources_pb2_grpc.PodResourcesListerStub(channel), method)(request, timeout=10)
+
+    def kubelet_allocatable(self):
+        """Straight from the kubelet; the Node shows it a report later."""
+        counts = collections.Counter()
+        with contextlib.suppress(grpc.RpcError):
+            for each in self._ask_kubelet(
+                "GetAllocatableResources", podresources_pb2.AllocatableResourcesRequest()
+            ).devices:
+                counts[each.resource_name] += len(each.device_ids)
+        return counts
+
     def pod_resources(self):
-        with grpc.insecure_channel("unix:/var/lib/kubelet/pod-resources/kubelet.sock") as channel:
-            stub = podresources_pb2_grpc.PodResourcesListerStub(channel)
-            listing = stub.List(podresources_pb2.ListPodResourcesRequest(), timeout=10).pod_resources
+        listing = self._ask_kubelet("List", podresources_pb2.ListPodResourcesRequest()).pod_resources
         return {pod.name: [i for c in pod.containers for d in c.devices for i in d.device_ids] for pod in listing}
 
     def restart_kubelet(self, lose_checkpoint=False, reboot=False):

@@ -233,6 +233,10 @@ class Volcano(Scheduler):
         for queue in ("root", "default"):
             node.api.request("PATCH", f"{self.GROUP}/queues/{queue}/status", {"status": {"state": "Open"}})
         node.cleanups.callback(node.api.request, "DELETE", f"{self.GROUP}/namespaces/default/podgroups")
+        # Volcano reads a node's devices only on a change that comes after its first session.
+        time.sleep(4)
+        node.annotate({"look": "again"})
+        time.sleep(1)
 
     def submit(self, pod):
         name = pod["metadata"]["name"]

@@ -1,0 +1,1 @@
+"""Speed and memory, measured rather than tested. `scripts/bench` runs them."""

@@ -1,0 +1,200 @@
+"""The real Dockerfile, manifest and chart. Only images and host networking are changed."""
+
+import contextlib
+import json
+import os
+import shutil
+import stat
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from hami_plugin.simulation.stage import wait_for
+from tests.cluster.node import PLUGINS, sh
+from tests.support.other_plugin import OtherPlugin
+from tests.support.pods import B3, GPU, ascend_pod, cards, chips, gpu_pod, pod
+
+ROOT = Path(__file__).parents[2]
+IMAGE, LIMITER_IMAGE = "localhost/hami-plugin:test", "localhost/limiter:test"
+SYSTEM = ("kubectl", "-n", "kube-system")
+
+
+@pytest.fixture
+def host(node):
+    """Simulated CLIs on the host. They are scripts for this checkout's Python, which the image does not have."""
+    if not os.environ.get("TEST_IMAGE"):
+        (pytest.fail if os.environ.get("REQUIRE_CLUSTER") else pytest.skip)("needs buildah and mmdebstrap")
+    if IMAGE not in sh("ctr", "-n", "k8s.io", "images", "ls", "-q"):
+        sh("ctr", "-n", "k8s.io", "images", "import", os.environ["TEST_IMAGE"])
+        import_limiter_image(node)
+    sh("mount", "-t", "tmpfs", "tmpfs", "/usr/local/sbin")
+    node.cleanups.callback(sh, "umount", "--lazy", "/usr/local/sbin")
+    node.simulate("910b3+t4").install(Path("/usr/local/sbin"))
+    for number in range(8):
+        os.mknod(f"/dev/davinci{number}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+        node.cleanups.callback(os.unlink, f"/dev/davinci{number}")
+    return node
+
+
+def import_limiter_image(node):
+    """Busybox, with a placeholder where upstream's image has its limiter."""
+    folder = shutil.copytree(node.cluster_dir / "image", node.folder / "limiter", symlinks=True)
+    (folder / "root/k8s-vgpu/lib/nvidia").mkdir(parents=True)
+    (folder / "root/k8s-vgpu/lib/nvidia/libvgpu.so.v2").write_text("from the image")
+    sh("tar", "-C", folder / "root", "-cf", folder / "layer.tar", ".")
+    config = json.loads((folder / "config.json").read_text())
+    config["rootfs"]["diff_ids"] = ["sha256:" + sh("sha256sum", folder / "layer.tar").split()[0]]
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "manifest.json").write_text(
+        json.dumps([{"Config": "config.json", "RepoTags": [LIMITER_IMAGE], "Layers": ["layer.tar"]}])
+    )
+    sh("tar", "-C", folder, "-cf", folder / "image.tar", "manifest.json", "config.json", "layer.tar")
+    sh("ctr", "-n", "k8s.io", "images", "import", folder / "image.tar")
+
+
+def localised(text):
+    objects = [each for each in yaml.safe_load_all(text) if each]
+    for each in objects:
+        if each["kind"] in ("DaemonSet", "Pod"):
+            spec = each["spec"]["template"]["spec"] if each["kind"] == "DaemonSet" else each["spec"]
+            spec["hostNetwork"] = True
+            for container in spec["containers"]:
+                container["image"] = IMAGE if container["image"].startswith("hami-plugin") else LIMITER_IMAGE
+                container.pop("ports", None)  # on the host's network they would be host ports, and forbid a surge
+    return objects
+
+
+def inside(*command):
+    return sh(*SYSTEM, "exec", "daemonset/hami-plugin", "--", *command)
+
+
+def test_the_manifest_from_install_through_upgrade_to_rollback(host):
+    node = host
+    per_node = {"node-config.yaml": "nodes: [{name: node-1, filterDevices: {index: [7]}}]"}
+    metadata = {"name": "hami-device-node-config", "namespace": "kube-system"}
+    node.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": per_node})
+    node.apply(*localised((ROOT / "daemonset.yaml").read_text()))
+    assert not node.api.request("GET", "/api/v1/pods")["items"]
+    sh("kubectl", "label", "node", node.name, "hami-plugin.io/enabled=true", "gpu=on")
+    sh(*SYSTEM, "rollout", "status", "daemonset/hami-plugin", "--timeout=180s")
+    node.wait_allocatable(B3, 28)
+    assert node.run(ascend_pod("npu", chips(node.machine)[2])).env["ASCEND_VNPU_SPECS"] == "vir05_1c_16g"
+    assert node.run(gpu_pod("gpu", (cards(node.machine)[0], 3000, 30))).env["CUDA_DEVICE_MEMORY_LIMIT_0"] == "3000m"
+    assert [file.read_text() for file in Path("/usr/local/vgpu").glob("hami-plugin/*/libvgpu.so")] == ["from the image"]
+    assert node.pod_annotations("npu")["hami.io/bind-phase"] == "success"
+    assert any("nvidia: running on built-in values" in message for message in node.events("Configured"))
+    assert inside("sh", "-c", f"test -e {sys.executable} || echo absent") == "absent\n"
+    assert "every permission is there" in inside("hami-plugin", "doctor")
+    assert "filterDevices.index" in inside("hami-plugin", "config")
+    assert chips(node.machine)[0] in inside("hami-plugin", "discover")
+    assert "default/npu" in inside("hami-plugin", "inspect", node.name)
+    account = "--as=system:serviceaccount:kube-system:hami-plugin"
+    assert [
+        sh("kubectl", "auth", "can-i", *verb.split(), account, check=False) for verb in ("get secrets", "delete pods")
+    ] == ["no\n"] * 2
+
+    def daemons():
+        return sh(*SYSTEM, "get", "pods", "-l", "app.kubernetes.io/name=hami-plugin", "-o", "name").split()
+
+    (old,), register = daemons(), node.annotations()["hami.io/node-register-Ascend910B3"]
+    sh(*SYSTEM, "rollout", "restart", "daemonset/hami-plugin")
+    wait_for(lambda: len(daemons()) == 2, "the new daemon beside the old one")
+    node.run(ascend_pod("during", chips(node.machine)[2]))
+    wait_for(lambda: old not in daemons(), "the old daemon to go", 120)
+    node.run(ascend_pod("after", chips(node.machine)[2]))
+    assert all(node.undisturbed(name) for name in ("npu", "gpu", "during", "after"))
+    assert node.annotations()["hami.io/node-register-Ascend910B3"] == register
+    assert not node.events("RivalPlugin")
+
+    def clean_up():
+        text = json.dumps(localised((ROOT / "examples/cleanup.yaml").read_text().replace("NODE", node.name))[0])
+        sh("kubectl", "apply", "-f", "-", stdin=text)
+        phase = ("get", "pod", "hami-plugin-cleanup", "-o", "jsonpath={.status.phase}")
+        wait_for(lambda: sh(*SYSTEM, *phase) in ("Succeeded", "Failed"), "the clean-up", 90)
+        said = sh(*SYSTEM, "logs", "hami-plugin-cleanup")
+        sh(*SYSTEM, "delete", "pod", "hami-plugin-cleanup")
+        return said
+
+    assert "Nothing was removed" in clean_up()
+    sh("kubectl", "label", "node", node.name, "hami-plugin.io/enabled-")
+    wait_for(lambda: not daemons(), "the daemon to leave", 60)
+    assert "Removed hami.io/node-nvidia-register" in clean_up()
+    assert not [key for key in node.annotations() if "hami" in key]
+    with contextlib.closing(
+        OtherPlugin(PLUGINS, "nvidia-gpu.sock", GPU, [f"{cards(node.machine)[0]}-{i}" for i in range(10)])
+    ):
+        node.wait_allocatable(GPU, 10)
+        assert node.run(pod("rolled-back", {GPU: 1})).env["SERVED_BY"] == "other"
+    assert all(node.undisturbed(name) for name in ("npu", "gpu"))
+
+
+def test_the_chart_installs_and_a_pod_gets_its_share(host):
+    node = host
+    values = ("image.repository=localhost/hami-plugin", "image.tag=test", "hostNetwork=true", "vendors={ascend}")
+    sh(
+        "helm",
+        "install",
+        "hami-plugin",
+        ROOT / "charts/hami-plugin",
+        "-n",
+        "kube-system",
+        *(f"--set={each}" for each in values),
+    )
+    node.cleanups.callback(sh, "helm", "uninstall", "hami-plugin", "-n", "kube-system")
+    sh("kubectl", "label", "node", node.name, "hami-plugin.io/enabled=true")
+    node.wait_allocatable(B3, 32, 180)
+    assert node.run(ascend_pod("p", chips(node.machine)[6])).env["ASCEND_VISIBLE_DEVICES"] == "6"
+    assert not node.allocatable(GPU)
+
+
+def test_the_manifest_is_the_chart_and_every_option_is_accepted_by_the_api(node):
+    assert sh(ROOT / "scripts/render-manifest") == (ROOT / "daemonset.yaml").read_text()
+    values = (
+        "scheduler=volcano",
+        "podMonitor.enabled=true",
+        "vgpuMonitor.enabled=true",
+        "env.HAMI_PLUGIN_POLL_INTERVAL=5",
+    )
+    rendered = sh(
+        "helm",
+        "template",
+        "other",
+        ROOT / "charts/hami-plugin",
+        "-n",
+        "kube-system",
+        *(f"--set={each}" for each in values),
+    )
+    objects = [each for each in yaml.safe_load_all(rendered) if each]
+    (monitor,) = [each for each in objects if each["kind"] == "PodMonitor"]
+    assert monitor["spec"]["selector"]["matchLabels"] == {"app.kubernetes.io/name": "other"}
+    objects.remove(monitor)
+    assert "other-vgpu-monitor" in sh(
+        "kubectl", "apply", "--dry-run=server", "-f", "-", stdin=yaml.safe_dump_all(objects)
+    )
+    assert "/etc/hami-plugin/volcano-vgpu-device-config" in rendered
+    assert sh("kubectl", "apply", "--dry-run=server", "-f", ROOT / "examples/pods").count("created") == 5
+
+
+def test_f26_a_cli_runs_inside_a_driver_containers_root(node):
+    root = node.folder / "host"
+    driver = shutil.copytree(node.cluster_dir / "image/root", root / "run/nvidia/driver", symlinks=True)
+    (driver / "answer").write_text("0, GPU-only-in-there, NVIDIA L4, 23034, 00000000:01:00.0" + ", [N/A]" * 7)
+    (driver / "bin/nvidia-smi").write_text("#!/bin/sh\ncat /answer\n")
+    (driver / "bin/nvidia-smi").chmod(0o755)
+    found = json.loads(sh(sys.executable, "-m", "hami_plugin", "discover", "-o", "json", f"--host-root={root}"))
+    assert [(device["id"], device["shares"]) for device in found["devices"]] == [("GPU-only-in-there", 10)]
+
+
+def test_inspect_pages_through_a_live_cluster_and_reads_kubectls_output_the_same(node):
+    node.start("910b3")
+    node.wait_allocatable(B3, 32)
+    for number in range(510):
+        node.create(pod(f"a-filler-{number}", {}, schedulerName="nobody"))
+    node.run(ascend_pod("z-last", chips(node.machine)[1]))
+    live = sh("kubectl", "hami", "inspect", "-o", "json")
+    assert [each["pod"] for each in json.loads(live)["nodes"][0]["devices"][1]["pods"]] == ["default/z-last"]
+    for form in ("json", "yaml"):
+        saved = sh("kubectl", "get", "nodes,pods", "-A", "-o", form)
+        assert sh("kubectl", "hami", "inspect", "-o", "json", "-f", "-", stdin=saved) == live
