@@ -22,6 +22,7 @@ from hami_plugin.simulation.stage import DaemonProcess, wait_for
 from tests.cluster import upstream
 from tests.cluster.node import PODS, control
 from tests.support.pods import B3, GPU, LOCK, ascend_pod, cards, chips, gpu_pod
+from tests.support.stage import patched
 
 REGISTERED = "Got registration request from device plugin"
 MOCK_CARDS = [f"GPU-12345678-1234-1234-1234-12345678000{i}" for i in range(8)]
@@ -164,7 +165,7 @@ def through_the_lock(node, name, card):
     node.bind(made)
 
 
-def allocate_samples(node, card, daemon=None, count=15):
+def allocate_samples(node, card, daemon=None, count=11):
     """Seconds in Allocate, in GetPreferredAllocation before it, and for two bare patches in the same conditions."""
 
     def preferring():
@@ -194,11 +195,17 @@ def start_with_real_commands(node):
     for file in (*(f"/dev/davinci{i}" for i in range(8)), *(f"/dev/neuron{i}" for i in range(6))):
         with contextlib.suppress(FileExistsError):
             os.mknod(file, stat.S_IFCHR | 0o666, os.makedev(1, 3))
-    os.environ["PATH"] = f"{node.folder}/bin:{os.environ['PATH']}"
-    daemon = DaemonProcess(
-        [f"--state-dir={node.folder}/state", f"--limiter-source={node.machine.folder}/limiters"], node.folder / "log"
+    # As in a pod, the credentials are a service account's files.
+    node.write("token", (node.cluster_dir / "pki/tokens.csv").read_text().partition(",")[0])
+    node.write("ca.crt", (node.cluster_dir / "pki/cert.pem").read_text())
+    inside = {"KUBECONFIG": "", "KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "443"}
+    launcher = patched(
+        "import os, pathlib, hami_plugin.cluster.api as api",
+        f"api.SERVICE_ACCOUNT = pathlib.Path({str(node.folder)!r})",
+        f"os.environ.update({inside}, PATH='{node.folder}/bin:/usr/bin:/bin')",
     )
-    os.environ["PATH"] = os.environ["PATH"].partition(":")[2]
+    arguments = [f"--state-dir={node.folder}/state", f"--limiter-source={node.machine.folder}/limiters"]
+    daemon = DaemonProcess(arguments, node.folder / "log", launcher)
     node.cleanups.callback(daemon.stop)
     daemon.wait_until_ready()
     return daemon
@@ -235,7 +242,7 @@ def loaded(node):
     row("RSS with three vendors and 110 pods", f"{memory:.1f} MiB", "70 MiB", memory <= 70)
 
 
-def idle(node, daemon, process, seconds=180):
+def idle(node, daemon, process, seconds=120):
     """With the manifest's probes, and a scheduler that asks for the handshake on its 15 s tick."""
     time.sleep(5)
     requests = metric(daemon.get("/metrics")[1], "hami_plugin_api_requests_total")
@@ -259,7 +266,7 @@ def clear(node):
     wait_for(lambda: not node.api.request("GET", PODS, timeout=30)["items"], "the pods to go", 180)
 
 
-def admission(node, count=40):
+def admission(node, count=30):
     released, rates, latencies = queue.SimpleQueue(), {}, {}
 
     def watch():
@@ -274,6 +281,8 @@ def admission(node, count=40):
     starters = {name: start for name, start in plugins(node, release=True).items() if name != NVIDIA}
     for round_ in range(3):
         for name, start in starters.items():
+            if name == HAMI and round_:
+                continue  # its client's rate limit sets its pace, the same in every round
             process, ids = start(), MOCK_CARDS if name == HAMI else cards(node.machine)
             time.sleep(3)
             began = time.monotonic()
@@ -284,7 +293,7 @@ def admission(node, count=40):
             for number in range(count):
                 node.seen(f"p{number}")
             clear(node)
-            if name == HAMI and not round_:
+            if name == HAMI:
                 latencies[name] = allocate_samples(node, ids[0], count=7)[0]
                 while not released.empty():
                     released.get()

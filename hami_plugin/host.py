@@ -1,23 +1,21 @@
 """The machine's commands and files, as seen from wherever its root is mounted."""
 
 import asyncio
-import contextlib
 import os
 import shutil
-import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from hami_plugin.errors import CommandError, NotFound
 from hami_plugin.files import list_folder
-from hami_plugin.text import excerpt, integer
+from hami_plugin.processes import Answer, Process
+from hami_plugin.text import integer
 
 SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
-OUTPUT_LIMIT = 8 << 20
 CONCURRENT_CALLS = 16
+_TOP = Path("/")
 
 
 @dataclass(frozen=True)
@@ -28,31 +26,22 @@ class Tool:
     roots: tuple[str, ...] = ("/",)  # a driver container keeps its tools under a root of its own
 
 
-class Answer(NamedTuple):
-    status: int
-    stdout: str
-    stderr: str = ""
-
-    def describe(self) -> str:
-        """With the last two lines, which is where tools say why they gave up."""
-        lines = f"{self.stdout[-1000:]}\n{self.stderr[-1000:]}".split("\n")
-        return f"exit status {self.status}, {excerpt(' '.join([line for line in lines if line.strip()][-2:])[-200:])}"
-
-
 def resolve(root: Path, path: str) -> Path:
     """`path` under `root`, following symbolic links as a process confined to `root` would."""
-    current, pending, hops = root, path.split("/")[::-1], 0
+    top, parts, pending, hops = str(root).rstrip("/"), [""], path.split("/")[::-1], 0
     while pending:
         part = pending.pop()
         if part == "..":
-            current = current.parent if current != root else root
-        elif hops < 40 and os.path.islink(current / part):
-            target, hops = os.readlink(current / part), hops + 1
-            current = root if target.startswith("/") else current
+            parts = parts[:-1] or [""]
+        elif part in ("", "."):
+            continue
+        elif hops < 40 and os.path.islink(link := top + "/".join([*parts, part])):
+            target, hops = os.readlink(link), hops + 1
+            parts = [""] if target.startswith("/") else parts
             pending += target.split("/")[::-1]
         else:
-            current = current / part
-    return current
+            parts.append(part)
+    return Path(top + "/".join(parts) or "/")
 
 
 class Host:
@@ -61,11 +50,13 @@ class Host:
         self.timeout = timeout
         self.observe: Callable[[str, float, bool], None] = lambda tool, seconds, ok: None
         self._slots: dict[str, asyncio.Semaphore] = {}
-        self._killed: dict[str, list[asyncio.subprocess.Process]] = {}
+        self._environment, self._chroot = dict(os.environ), shutil.which("chroot") or "/usr/sbin/chroot"
+        self._located: dict[Tool, tuple[Path, str]] = {}
+        self._killed: dict[str, list[Process]] = {}
 
     def path(self, path: str) -> Path:
         """Where this process reaches a file of the host."""
-        return Path(path) if self.root == Path("/") else resolve(self.root, path)
+        return Path(path) if self.root == _TOP else resolve(self.root, path)
 
     def hardware_path(self, path: str) -> Path:
         """Like `path`, for what the kernel and the drivers provide."""
@@ -77,8 +68,8 @@ class Host:
 
     def read(self, path: str) -> str | None:
         try:
-            with self.hardware_path(path).open(errors="replace") as file:
-                return file.read(4096).strip()
+            with open(self.hardware_path(path), "rb", buffering=0) as file:
+                return file.read(4096).decode(errors="replace").strip()
         except (OSError, ValueError):
             return None
 
@@ -103,14 +94,17 @@ class Host:
 
     def locate(self, tool: Tool) -> tuple[Path, str]:
         """The root that a tool lives under, and its path there."""
+        if (found := self._located.get(tool)) and os.access(resolve(*found), os.X_OK):
+            return found
         searched = []
         for name in tool.roots:
             root = self.path(name)
-            own = [part for part in os.get_exec_path() if part.startswith("/")] if root == Path("/") else []
+            own = [part for part in os.get_exec_path() if part.startswith("/")] if root == _TOP else []
             for folder in dict.fromkeys([*own, *SYSTEM_PATH, *tool.homes]):
                 file = resolve(root, f"{folder}/{tool.name}")
                 if os.path.isfile(file) and os.access(file, os.X_OK):
-                    return root, f"{folder}/{tool.name}"
+                    self._located[tool] = root, f"{folder}/{tool.name}"
+                    return self._located[tool]
             searched.append(str(root))
         folders = ", ".join(["PATH", *tool.homes])
         raise NotFound(f"{tool.name} is not installed (looked in {folders} under {' and '.join(searched)})")
@@ -138,33 +132,21 @@ class Host:
         return answer.stdout
 
     async def execute(self, tool: Tool, arguments: Sequence[str], stdin: str) -> Answer:
-        stuck = self._killed[tool.name] = [p for p in self._killed.get(tool.name, ()) if p.returncode is None]
+        stuck = self._killed[tool.name] = [p for p in self._killed.get(tool.name, ()) if p.alive]
         if stuck:
             raise CommandError(f"an earlier call (pid {stuck[0].pid}) is stuck in the driver and cannot be killed")
         root, program = self.locate(tool)
-        command, env = [program, *arguments], {**os.environ, "LC_ALL": "C"}
-        if root != Path("/"):
-            command = [shutil.which("chroot") or "/usr/sbin/chroot", str(root), *command]
+        command, env = [program, *arguments], {**self._environment, "LC_ALL": "C"}
+        if root != _TOP:
+            command = [self._chroot, str(root), *command]
             env = {"PATH": ":".join(SYSTEM_PATH), "LC_ALL": "C"}
         if tool.libraries:
             env["LD_LIBRARY_PATH"] = ":".join(filter(None, [env.get("LD_LIBRARY_PATH"), *tool.libraries]))
-        pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(
-            *command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True
-        )
-        assert process.stdin and process.stdout and process.stderr
+        process = Process(command, env, stdin)
         try:
-            process.stdin.write(stdin.encode())
-            process.stdin.close()
-            stdout, stderr = await asyncio.gather(_drain(process.stdout), _drain(process.stderr))
-            return Answer(await process.wait(), stdout, stderr)
+            return await process.answer()
         except BaseException:
-            _kill_with_children(process.pid)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), 0.2)
             self._killed[tool.name].append(process)
-            # asyncio has no public way to close the pipes of a process whose output was left unread.
-            process._transport.close()  # type: ignore[attr-defined]
             raise
 
 
@@ -173,24 +155,3 @@ def pci_address(bus_id: str) -> str:
     parts = bus_id.lower().split(":")
     domain = parts[0].lstrip("0") if len(parts) == 3 else ""
     return ":".join([domain.zfill(4), *parts[-2:]])
-
-
-async def _drain(stream: asyncio.StreamReader) -> str:
-    data = bytearray()
-    while chunk := await stream.read(1 << 16):
-        data += chunk
-        if len(data) > OUTPUT_LIMIT:
-            raise CommandError(f"it printed more than {OUTPUT_LIMIT >> 20} MiB")
-    return data.decode(errors="replace")
-
-
-def _kill_with_children(pid: int) -> None:
-    import psutil  # only ever needed here, and slow to load
-
-    # The group holds children whose parent has gone; the tree holds those that left the group.
-    with contextlib.suppress(psutil.Error):
-        for child in psutil.Process(pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                child.kill()
-    with contextlib.suppress(OSError):
-        os.killpg(pid, signal.SIGKILL)

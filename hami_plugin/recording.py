@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from hami_plugin.errors import CommandError, ConfigError, NotFound, ParseError
-from hami_plugin.host import Answer, Host, Tool
+from hami_plugin.host import Host, Tool
+from hami_plugin.processes import Answer
 from hami_plugin.text import load_json
 
 FORMAT = 1

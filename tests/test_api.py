@@ -52,7 +52,7 @@ def test_f36_a_rotated_token_is_read_again_at_once_for_watches_too(scene):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")
-def test_f37_certificates_without_key_identifiers_are_accepted_and_still_verified(tmp_path):
+def test_f37_certificates_without_key_identifiers_are_accepted_and_still_verified(tmp_path, monkeypatch):
     def openssl(command):
         subprocess.run(["openssl", *command.split()], cwd=tmp_path, check=True, capture_output=True)
 
@@ -65,8 +65,11 @@ def test_f37_certificates_without_key_identifiers_are_accepted_and_still_verifie
         openssl(f"x509 -req -in {name}.csr -signkey {name}.key -extfile ca.ext -out {name}.pem")
     openssl("x509 -req -in server.csr -CA ca.pem -CAkey ca.key -set_serial 1 -extfile server.ext -out server.pem")
 
+    tokens = []
+
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            tokens.append(self.headers["Authorization"])
             self.wfile.write(b'HTTP/1.0 200 OK\r\nContent-Length: 12\r\n\r\n{"ok": true}')
 
     server, context = HTTPServer(("127.0.0.1", 0), Handler), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -94,6 +97,16 @@ def test_f37_certificates_without_key_identifiers_are_accepted_and_still_verifie
             get("other")
         with pytest.raises(ApiError, match="mismatch"):
             get("ca", **{"tls-server-name": "elsewhere.example"})
+        # The same with a pod's credentials, whose token is rotated under the client.
+        shutil.copy(tmp_path / "ca.pem", tmp_path / "ca.crt")
+        monkeypatch.setattr("hami_plugin.cluster.api.SERVICE_ACCOUNT", tmp_path)
+        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+        monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(server.server_port))
+        api = Api()
+        for token in ("first", "second"):
+            (tmp_path / "token").write_text(token)
+            api.request("GET", "/")
+        assert tokens == ["Bearer t", "Bearer first", "Bearer second"]
     finally:
         server.shutdown()
     assert not tls_context(True).verify_flags & ssl.VERIFY_X509_STRICT

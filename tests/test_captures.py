@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from hami_plugin.errors import CommandError, NotFound
-from hami_plugin.host import Answer, pci_address
+from hami_plugin.host import pci_address
+from hami_plugin.processes import Answer
 from hami_plugin.vendors.ascend import npu_smi
 from hami_plugin.vendors.matrix import parse_matrix
 from hami_plugin.vendors.neuron import neuron_ls

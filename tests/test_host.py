@@ -34,8 +34,7 @@ def test_f18_a_stuck_command_is_killed_with_its_children(tmp_path):
 
 def test_f18_calls_do_not_pile_up_behind_one_that_cannot_be_killed(tmp_path, monkeypatch):
     tool, host = program(tmp_path, f"echo >>{tmp_path}/calls; exec sleep 3"), Host(timeout=0.3)
-    monkeypatch.setattr("hami_plugin.host._kill_with_children", lambda pid: None)
-    monkeypatch.setattr("subprocess.Popen.kill", lambda process: None)
+    monkeypatch.setattr("hami_plugin.processes.kill_with_children", lambda pid: None)
 
     async def call_twice():
         return [(await asyncio.gather(host.run(tool), return_exceptions=True))[0] for _ in range(2)]

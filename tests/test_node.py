@@ -1,7 +1,9 @@
 """What the daemon shows on the Node, in its probes and in its Events."""
 
 import json
+import re
 import time
+from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -142,6 +144,13 @@ def test_metrics_and_json_logs(scene):
     assert (values["allocations_total", "served"], values["allocations_total", "refused"]) == (2, 1)
     assert (values["registrations_total", None], values["allocation_seconds_count", None]) == (1, 3)
     assert values["command_seconds_count", None] > 0 < values["api_requests_total", None]
+    root = Path(__file__).parents[1]
+    alerted = set(re.findall(r"hami_plugin_\w+", (root / "examples/alerts.yaml").read_text()))
+    exported = set(re.findall(r"^# TYPE (hami_plugin_\w+)(?<!_created) ", daemon.get("/metrics")[1], re.MULTILINE))
+    assert alerted <= exported
+    assert [
+        name for name in exported if name.removeprefix("hami_plugin_") not in (root / "docs/metrics.md").read_text()
+    ] == []
     assert daemon.get("/nothing")[0] == 404
     assert {json.loads(line)["level"] for line in node.log.splitlines()} == {"info", "warning"}
 

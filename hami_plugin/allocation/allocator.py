@@ -60,11 +60,12 @@ class Allocator:
         """Also the safe moment to ask the kubelet for its pods: inside Allocate that can hand an id out twice."""
         self._expected, self._calls, began = None, self._calls + 1, time.monotonic()
         try:
-            async with asyncio.timeout(2 * _PREFER_SECONDS), self._busy:
+            async with asyncio.timeout(4 * _PREFER_SECONDS), self._busy:
                 offer, who = self._stock.offers[resource], None
                 if offer.scheduled or (self._needs_identity(offer) and not self._cluster.trouble):
-                    with contextlib.suppress(Refusal):
-                        who = await self._identifier.identify(resource, size, time.monotonic() + _PREFER_SECONDS)
+                    with contextlib.suppress(Refusal, TimeoutError):
+                        async with asyncio.timeout(1.5 * _PREFER_SECONDS):
+                            who = await self._identifier.identify(resource, size, began + _PREFER_SECONDS)
                 ids = await self._preferred(self._stock.offers[resource], who, available, required, size)
         except (PluginError, TimeoutError):
             return []
@@ -72,7 +73,7 @@ class Allocator:
             log.exception("no preference for %s", resource)
             return []
         finally:
-            metrics.PREFERENCE_SECONDS.labels(resource).observe(time.monotonic() - began)
+            metrics.PREFERENCE_SECONDS.add(resource, amount=time.monotonic() - began)
         if who:
             self._expected = Expected(resource, frozenset(ids), who, time.monotonic())
         return ids
@@ -121,8 +122,8 @@ class Allocator:
             except Exception as error:
                 raise await self._refuse(offer, who, error) from None
             finally:
-                metrics.ALLOCATIONS.labels(resource, outcome).inc()
-                metrics.ALLOCATION_SECONDS.labels(resource).observe(time.monotonic() - began)
+                metrics.ALLOCATIONS.add(resource, outcome)
+                metrics.ALLOCATION_SECONDS.add(resource, amount=time.monotonic() - began)
 
     def _expected_for(self, offer: Offer, ids: Sequence[str]) -> Candidate | None:
         expected, self._expected = self._expected, None

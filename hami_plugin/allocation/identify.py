@@ -75,7 +75,9 @@ class Identifier:
             pod = await self._cluster.read_pod(candidate.pod.key)
         except ApiError as error:
             return None if error.status == 404 else candidate
-        return next(iter(matching.candidates([pod], evidence)), None)
+        # Judged again as a whole, since the watch may have caught up meanwhile.
+        found = matching.candidates(self._cluster.pods.items.values(), evidence)
+        return found[0] if len(found) == 1 and found[0].pod.uid == pod.uid else None
 
     def _readmitted(self, evidence: Evidence) -> list[Candidate]:
         deleted = [key for key in self._absent if evidence.listing and not evidence.listing[key]]

@@ -22,6 +22,7 @@ class Ledger:
         self._pod_folders = kubelet_dir / "pods"
         self._granted: dict[Key, tuple[Share, ...]] = {}  # outranks annotations, which can be edited later
         self._known: dict[Key, tuple[object, Offer, Hold]] = {}
+        self._census_holds: tuple[object, tuple[Hold, ...]] = None, ()
         self._gone: set[str] = set()  # uids in the checkpoint that the API is known to lack
 
     def record(self, claim: Claim) -> None:
@@ -70,7 +71,7 @@ class Ledger:
         for offer, pod, container in self._requests(self._stock.offers.values()):
             with contextlib.suppress(Refusal):
                 ids.update(share.device for share in self._stock.segment(offer, pod, container).shares)
-        return Held(frozenset(ids), self._pods.synced and bool(self._stock.offers))
+        return Held(frozenset(ids), self._pods.synced)
 
     def _requests(self, offers: Iterable[Offer]) -> Iterator[tuple[Offer, Pod, Container]]:
         scheduled = {offer.resource: offer for offer in offers if offer.scheduled}
@@ -131,12 +132,19 @@ class Ledger:
 
     def _census(self) -> Census:
         pods, entries = self._pods.items.values(), self._entries()
-        holds = [
-            replace(hold, response=entry.response)
-            if (entry := entries.get((hold.pod_uid, hold.container_name, hold.resource)))
-            else hold
-            for hold in self.holds()
-        ]
+        basis = list(pods), entries, self._stock.offers, len(self._granted)
+        if basis != self._census_holds[0]:  # an idle node is asked at every poll
+            self._census_holds = (
+                basis,
+                tuple(
+                    replace(hold, response=entry.response)
+                    if (entry := entries.get((hold.pod_uid, hold.container_name, hold.resource)))
+                    else hold
+                    for hold in self.holds()
+                ),
+            )
         # The kubelet keeps a pod's folder until its containers are gone, also after a forced delete.
         lingering = set(list_folder(self._pod_folders)) - {pod.uid for pod in pods}
-        return Census(frozenset(pod.uid for pod in pods if not pod.finished), frozenset(lingering), tuple(holds))
+        return Census(
+            frozenset(pod.uid for pod in pods if not pod.finished), frozenset(lingering), self._census_holds[1]
+        )

@@ -25,6 +25,10 @@ class Locks:
         cluster.nodes.listeners.append(self._wake.set)
         cluster.pods.listeners.append(self._wake.set)
 
+    def look_again(self) -> None:
+        """Which locks are ours to release depends on what is offered."""
+        self._wake.set()
+
     def _keys(self, pod: Pod | None = None) -> set[str]:
         offers = [offer for offer in self._stock.scheduled() if pod is None or pod.requesting(offer.resource)]
         return {key for offer in offers if (key := self._stock.dialect.rows[offer.vendor].lock)}
@@ -49,7 +53,7 @@ class Locks:
             try:
                 metadata = {"resourceVersion": str(node.version), "annotations": {key: None}}
                 await self._cluster.patch_node({"metadata": metadata})
-                metrics.LOCK_RELEASES.labels(cause).inc()
+                metrics.LOCK_RELEASES.add(cause)
                 return True
             except ApiError as error:
                 if error.status != 409:
@@ -62,7 +66,7 @@ class Locks:
         """For the outcomes that no Allocate call sees: a rejection, a deleted pod, a crash in between."""
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), 1 if self._seen else 5)
+                await asyncio.wait_for(self._wake.wait(), 1 if self._seen else None)
             await asyncio.sleep(0.1)  # most locks are gone by then
             self._wake.clear()
             node, now = self._cluster.node, time.monotonic()

@@ -6,15 +6,14 @@ import contextlib
 import re
 
 from hami_plugin.cli import node
-from hami_plugin.cli.clear_fault import leave_request
 from hami_plugin.cluster.api import STRATEGIC_PATCH, Api, node_path
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags, Option, boolean, text
-from hami_plugin.errors import KubeletError, PluginError
+from hami_plugin.errors import ConfigError, KubeletError, PluginError
 from hami_plugin.kubelet import sockets
 from hami_plugin.kubelet.checkpoint import CheckpointReader
 from hami_plugin.kubelet.pod_resources import PodResources
-from hami_plugin.model import Offer
+from hami_plugin.model import Held, Offer
 from hami_plugin.pods import Json, Node, Pod
 from hami_plugin.schedulers import registry
 from hami_plugin.schedulers.dialect import Row
@@ -28,52 +27,65 @@ OPTIONS = (FORGET, DRY_RUN, *node.OPTIONS)
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
     if flags[FORGET]:
-        if not flags[DRY_RUN]:
-            leave_request(flags, "forget", flags[FORGET])
-        print(
-            printable(f"{flags[FORGET]} is forgotten at the daemon's next poll or start, unless it is still present.")
-        )
+        _forget(flags)
         return 0
-    api, path = Api(flags[options.KUBECONFIG]), node_path(node.node_name(flags))
+    api = Api(flags[options.KUBECONFIG])
     with node.open_host(flags) as host:
         every = node.configured(flags, host)
         offers = node.survey(flags, every).offers
-    current, vendors = Node.parse(api.request("GET", path)), {steward.name for steward in every}
-    pods = [Pod.parse(raw) for raw in api.pages("/api/v1/pods", fieldSelector=f"spec.nodeName={current.name}")]
+    current = Node.parse(api.request("GET", node_path(node.node_name(flags))))
     if serving := _still_served(flags, offers, current):
         print(printable(f"Nothing was removed: {serving}. Stop that plugin on this node first."))
         return 1
-
+    vendors = {steward.name for steward in every}
     rows = [row for make in registry.DIALECTS.values() for vendor, row in make(flags).rows.items() if vendor in vendors]
-    keys = [key for key in current.annotations if any(_belongs(key, row, offers) for row in rows)]
-    alarms = [row.alarm for row in rows if row.alarm]
-    conditions = [alarm.condition for alarm in alarms if alarm.condition in current.conditions]
-    taints = [taint for taint in current.taints if taint.get("key") in [alarm.taint for alarm in alarms]]
-    routes = StateDirectory(flags[options.STATE_DIR], read_only=flags[DRY_RUN]).file("status-resources")
-    amounts = [name for name in routes.load().get("resources", ()) if name in current.capacity]
-    if users := [pod.key for pod in pods if not pod.finished and any(pod.requesting(name) for name in amounts)]:
-        print(
-            printable(f"Kept {', '.join(amounts)}: without it the kubelet would stop counting {', '.join(users[:5])}.")
-        )
-        amounts = []
-    if not flags[DRY_RUN]:
-        metadata = {"annotations": dict.fromkeys(keys), "resourceVersion": str(current.version) if taints else None}
-        patch: Json = {"metadata": {key: value for key, value in metadata.items() if value}}
-        api.request(
-            "PATCH",
-            path,
-            patch | ({"spec": {"taints": [t for t in current.taints if t not in taints]}} if taints else {}),
-        )
-        if conditions or amounts:
-            gone = [{"type": name, "$patch": "delete"} for name in conditions]
-            status = {"capacity": dict.fromkeys(amounts), "allocatable": dict.fromkeys(amounts), "conditions": gone}
-            api.request("PATCH", f"{path}/status", {"status": {k: v for k, v in status.items() if v}}, STRATEGIC_PATCH)
-        if amounts:
-            routes.save({})
-    removed = [*keys, *conditions, *(taint["key"] for taint in taints), *amounts]
+    removed = [*_clean_node(flags, api, current, rows, offers), *_clean_status(flags, api, current, rows)]
     verb = "Would remove" if flags[DRY_RUN] else "Removed"
     print("\n".join(printable(f"{verb} {name}") for name in removed) or "Nothing to remove.")
     return 0
+
+
+def _forget(flags: Flags) -> None:
+    vendor, device = node.remembered(flags, flags[FORGET])
+    vendor.forget(device.id)  # on a copy, to see whether it can be done
+    if any(each.id == device.id for each in vendor.describe(Held()).devices):
+        raise ConfigError(
+            f"{device.id} cannot be retired alone; the devices that it is part of or that follow it need it"
+        )
+    if not flags[DRY_RUN]:
+        StateDirectory(flags[options.STATE_DIR]).leave_request(vendor.name, "forget", device.id)
+    verb = "would be" if flags[DRY_RUN] else "is"
+    print(printable(f"{device.id} {verb} forgotten at the daemon's next poll or start, unless it is still present."))
+
+
+def _clean_node(flags: Flags, api: Api, current: Node, rows: list[Row], offers: list[Offer]) -> list[str]:
+    keys = [key for key in current.annotations if any(_belongs(key, row, offers) for row in rows)]
+    present = {taint.get("key") for taint in current.taints}
+    taints = [row.alarm.taint for row in rows if row.alarm and row.alarm.taint in present]
+    patch: Json = {"metadata": {"annotations": dict.fromkeys(keys)}}
+    if taints:
+        patch["metadata"]["resourceVersion"] = str(current.version)
+        patch["spec"] = {"taints": [taint for taint in current.taints if taint.get("key") not in taints]}
+    if (keys or taints) and not flags[DRY_RUN]:
+        api.request("PATCH", node_path(current.name), patch)
+    return keys + taints
+
+
+def _clean_status(flags: Flags, api: Api, current: Node, rows: list[Row]) -> list[str]:
+    conditions = [row.alarm.condition for row in rows if row.alarm and row.alarm.condition in current.conditions]
+    routes = StateDirectory(flags[options.STATE_DIR], read_only=flags[DRY_RUN]).file("status-resources")
+    amounts = list(routes.load().get("resources", ()))
+    pods = map(Pod.parse, api.pages("/api/v1/pods", fieldSelector=f"spec.nodeName={current.name}"))
+    if users := [pod.key for pod in pods if not pod.finished and any(map(pod.requesting, amounts))]:
+        print(printable(f"Kept {', '.join(amounts)}, which {', '.join(users[:5])} still use; run this again later."))
+        amounts = []
+    status: Json = {"conditions": [{"type": name, "$patch": "delete"} for name in conditions]} if conditions else {}
+    status |= {"capacity": dict.fromkeys(amounts), "allocatable": dict.fromkeys(amounts)} if amounts else {}
+    if status and not flags[DRY_RUN]:
+        api.request("PATCH", node_path(current.name) + "/status", {"status": status}, STRATEGIC_PATCH)
+        if amounts:
+            routes.save({})
+    return conditions + amounts
 
 
 def _belongs(key: str, row: Row, offers: list[Offer]) -> bool:

@@ -18,6 +18,8 @@ from hami_plugin.kubelet.checkpoint import CheckpointReader
 from hami_plugin.model import Device, Held, Inventory, Offer, Problem
 from hami_plugin.schedulers import registry
 from hami_plugin.state import StateDirectory
+from hami_plugin.text import excerpt
+from hami_plugin.vendors.base import Vendor
 from hami_plugin.vendors.registry import VENDORS
 
 OPTIONS: tuple[Option[Any], ...] = (
@@ -65,6 +67,16 @@ def configured(flags: Flags, host: Host, remembering: bool = True) -> list[Stewa
     for steward in found:
         steward.reconfigure(labels)
     return found
+
+
+def remembered(flags: Flags, device_id: str) -> tuple[Vendor, Device]:
+    with open_host(flags) as host:
+        for steward in configured(flags, host):
+            for device in steward.vendor.describe(Held()).devices:
+                if device_id in (device.id, *device.aliases):
+                    return steward.vendor, device
+    remedy = "take the id from `discover`, and check --state-dir"
+    raise ConfigError(f"the daemon knows no device {excerpt(device_id)}; {remedy}")
 
 
 class Survey(NamedTuple):

@@ -3,11 +3,15 @@
 import asyncio
 import contextlib
 import functools
+import importlib.util
 import json
+import os
 import ssl
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -19,6 +23,7 @@ from hami_plugin.text import printable
 MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 TIMEOUT = 4.0
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 def node_path(name: str) -> str:
@@ -39,6 +44,14 @@ def tls_context(verify: bool) -> ssl.SSLContext:
     return context
 
 
+def _client_package() -> Any:
+    """Loaded on first use, since it takes longer than all the rest of start-up, and without the top package's
+    `__init__`, which would load every other part of the library."""
+    if "kubernetes" not in sys.modules and (spec := importlib.util.find_spec("kubernetes")):
+        sys.modules["kubernetes"] = importlib.util.module_from_spec(spec)
+    return importlib.import_module("kubernetes.client")
+
+
 class Api:
     def __init__(self, kubeconfig: str = "", context: str | None = None) -> None:
         self._kubeconfig, self._context = kubeconfig, context
@@ -49,20 +62,14 @@ class Api:
     def _connect(self) -> Any:
         with self._connecting:
             if self._client is None:
-                # Loaded this late because it takes longer than all the rest of start-up.
-                from kubernetes import client, config
-
+                client = _client_package()
                 settings = client.Configuration()
                 try:
-                    if self._kubeconfig:
-                        config.load_kube_config(self._kubeconfig, self._context, settings, persist_config=False)
-                    else:
-                        config.load_incluster_config(settings)
-                except Exception as error:  # the loaders raise whatever a broken file makes them
+                    self._load_credentials(settings)
+                except Exception as error:  # the loader raises whatever a broken file makes it
                     source = self._kubeconfig or "the pod's service account"
-                    raise ApiError(
-                        f"no credentials from {source} ({printable(error, 200)}); set --kubeconfig"
-                    ) from None
+                    cause = printable(error, 200)
+                    raise ApiError(f"no credentials from {source} ({cause}); set --kubeconfig") from None
                 settings.retries, settings.keep_alive, settings.connection_pool_maxsize = False, True, 10
                 self._client = client.ApiClient(settings)
                 context = tls_context(settings.verify_ssl)
@@ -71,6 +78,22 @@ class Api:
                 self._client.rest_client.pool_manager.connection_pool_kw["ssl_context"] = context
             return self._client
 
+    def _load_credentials(self, settings: Any) -> None:
+        if self._kubeconfig:
+            from kubernetes.config import load_kube_config
+
+            load_kube_config(self._kubeconfig, self._context, settings, persist_config=False)
+            return
+
+        # The client's own loader keeps a rotated token for a minute, and brings 6 MiB of OIDC libraries along.
+        def read_token(settings: Any) -> None:
+            settings.api_key["BearerToken"] = "Bearer " + (SERVICE_ACCOUNT / "token").read_text().strip()
+
+        read_token(settings)
+        host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+        settings.host = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+        settings.ssl_ca_cert, settings.refresh_api_key_hook = str(SERVICE_ACCOUNT / "ca.crt"), read_token
+
     @contextlib.contextmanager
     def _open(self, method: str, path: str, body: Json | None, kind: str, timeout: float) -> Iterator[Any]:
         from urllib3.exceptions import HTTPError
@@ -78,7 +101,6 @@ class Api:
         for last_try in (False, True):
             client = self._connect()
             from kubernetes.client.exceptions import ApiException
-            from kubernetes.config import ConfigException
 
             headers = {"Accept": "application/json", "Content-Type": kind, "User-Agent": f"hami-plugin/{__version__}"}
             status = 0
@@ -89,16 +111,16 @@ class Api:
                     method, url, headers, body, None, (min(timeout, TIMEOUT), timeout)
                 ).response as response:
                     status = response.status
-                    metrics.API_REQUESTS.labels(method, status).inc()
+                    metrics.API_REQUESTS.add(method, status)
                     if status < 300:
                         yield response
                         return
                     if status != 401 or last_try:
                         raise ApiError(f"{method} {path.partition('?')[0]}: {_complaint(response.data)}", status)
-                self._client = None  # the token has been rotated; the client would read it again only after a minute
-            except (HTTPError, ApiException, ConfigException, OSError, ValueError) as error:
+                self._client = None  # the credentials may have been rotated, so they are read again
+            except (HTTPError, ApiException, OSError, ValueError) as error:
                 if not status:
-                    metrics.API_REQUESTS.labels(method, 0).inc()
+                    metrics.API_REQUESTS.add(method, 0)
                 raise ApiError(f"the API server did not answer ({printable(error, 200)})") from None
 
     def request(

@@ -4,10 +4,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
-from dataclasses import replace
-
-from prometheus_client import Metric
 
 from hami_plugin import __version__, metrics
 from hami_plugin.allocation.allocator import Allocator
@@ -20,20 +16,21 @@ from hami_plugin.cluster.api import Api
 from hami_plugin.cluster.view import Cluster
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
-from hami_plugin.daemon import gauges
+from hami_plugin.config.sources import read_sources
 from hami_plugin.daemon.oversize import Oversize
 from hami_plugin.daemon.poller import Poller
 from hami_plugin.daemon.probes import Probes
 from hami_plugin.daemon.problems import Reporter, absences
 from hami_plugin.daemon.publisher import Publisher
 from hami_plugin.daemon.registrar import Registrar
+from hami_plugin.daemon.snapshot import Snapshot, withdrawn
 from hami_plugin.daemon.steward import Steward, stewards
 from hami_plugin.daemon.tasks import Tasks
 from hami_plugin.errors import ApiError
 from hami_plugin.host import Host
 from hami_plugin.kubelet.checkpoint import CheckpointReader
 from hami_plugin.kubelet.pod_resources import PodResources
-from hami_plugin.model import Inventory, Offer, Problem
+from hami_plugin.model import Problem
 from hami_plugin.schedulers import registry
 from hami_plugin.state import StateDirectory
 
@@ -57,14 +54,15 @@ class Daemon:
         self._records = Records(stock, cluster, ledger, self._locks)
         identifier = Identifier(cluster, kubelet, self._checkpoint, ledger)
         self._allocator = Allocator(stock, cluster, ledger, identifier, self._records, flags)
+        self._snapshot = Snapshot(stock, ledger)
         self._pollers = {
-            each.name: Poller(each, ledger, functools.partial(self._may_act, each), self._publish) for each in every
+            each.name: Poller(each, self._snapshot, ledger, functools.partial(self._may_act, each), self._publish)
+            for each in every
         }
         self._registrar = Registrar(kubelet_dir, kubelet, stock, self._allocator, self._pollers, self._tasks)
         self._publisher, self._oversize = Publisher(cluster), Oversize(state.file("status-resources"))
         self._remembered_node = state.file("node")
         self._labels: dict[str, str] = self._remembered_node.load().get("labels", {})
-        self._inventories: dict[str, Inventory] = {}
         self._announced: dict[str, object] = {}
         self._publishing, self._stale = asyncio.Lock(), asyncio.Event()
         cluster.pods.listeners.append(self._stale.set)
@@ -81,7 +79,7 @@ class Daemon:
         self._tasks.start("following changes", self._follow)
         self._tasks.start("watching for rivals", self._registrar.watch)
         if self._flags[options.LISTEN] != "off":
-            probes = Probes(self._unhealthy, self._unready, self._gauges)
+            probes = Probes(self._unhealthy, self._unready, self._scrape)
             self._tasks.start("the probes", functools.partial(probes.serve, self._flags[options.LISTEN]))
         await stop.wait()
         # A pod whose Allocate is cut off fails for good, so one in flight is seen through.
@@ -94,6 +92,7 @@ class Daemon:
         """Loading the API client takes longer than all else, so the kubelet comes first."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._registrar.first_registered(), 0.5)
+        metrics.registry()
         self._cluster.start()
         self._tasks.start("publishing", self._publisher.run)
         self._tasks.start("releasing locks", self._locks.run)
@@ -103,80 +102,77 @@ class Daemon:
         if (node := self._cluster.node) and (node.labels != self._labels or not self._publisher.wants_anything):
             self._stale.set()
 
-    def _reconfigure(self) -> None:
-        if node := self._cluster.node:
+    def _reconfigure(self) -> bool:
+        if (node := self._cluster.node) and node.labels != self._labels:
             self._labels = dict(node.labels)
-            self._remembered_node.save({"labels": self._labels})
-        for poller in self._pollers.values():
-            if poller.steward.reconfigure(self._labels):
-                poller.prepared = False
+        files = functools.cache(functools.partial(read_sources, self._flags))
+        changed = [poller for poller in self._pollers.values() if poller.steward.reconfigure(self._labels, files)]
+        for poller in changed:
+            poller.reconfigured()
+        return bool(changed)
 
     async def _follow(self) -> None:
         """Pods, labels, rivals and config files change what is published, too."""
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stale.wait(), min(5, self._flags[options.POLL_INTERVAL]))
+                async with asyncio.timeout(min(5, self._flags[options.POLL_INTERVAL])):
+                    await self._stale.wait()
+            stale = self._stale.is_set()
             self._stale.clear()
-            self._reconfigure()
-            self._ledger.prune()
-            await self._publish()
+            if self._reconfigure() or stale:
+                self._ledger.prune()
+                self._snapshot.refresh()
+                await self._publish()
             if not self._cluster.trouble:
                 await self._records.catch_up()
                 with contextlib.suppress(ApiError):
-                    if self._ledger.has_strangers():
+                    if stale and self._ledger.has_strangers():
                         await self._ledger.refresh()
-            await asyncio.sleep(0.5 if self._cluster.node else 0.02)  # gathers a burst of pod events into one pass
-
-    def _take_stock(self) -> None:
-        for _ in range(1 if self._stock.offers else 2):  # what pods hold can be read only once there are offers
-            held = self._ledger.held()
-            self._inventories = {name: p.steward.inventory(held) for name, p in self._pollers.items() if p.scanned}
-            before = self._stock.offers
-            current = {offer.resource: offer for found in self._inventories.values() for offer in found.offers}
-            withdrawn = {resource: _withdrawn(offer) for resource, offer in before.items() if resource not in current}
-            # Unchanged offers keep their identity, which is what caches go by.
-            self._stock.offers = {r: before[r] if before.get(r) == o else o for r, o in (withdrawn | current).items()}
-        for name, found in self._inventories.items():
-            self._pollers[name].searching = not found.devices and not found.absence
+            if stale:
+                await asyncio.sleep(0.5 if self._publisher.in_step else 0.02)  # gathers a burst of pod events
 
     async def _may_act(self, steward: Steward) -> bool:
         """Whether the host and the devices are ours to change."""
-        self._take_stock()
-        await self._registrar.survey()
+        if not self._pollers[steward.name].prepared:
+            await self._registrar.survey()  # from then on it is kept current
         ours = [offer.resource for offer in self._stock.offers.values() if offer.vendor == steward.name]
-        present = bool(self._inventories[steward.name].devices)
+        present = bool(self._snapshot.inventories[steward.name].devices)
         return present and steward.sources is not None and self._stock.yielded.isdisjoint(ours)
 
     async def _publish(self) -> None:
+        """Both views, from one snapshot."""
         async with self._publishing:
-            self._take_stock()
+            if not self._snapshot.take_news():
+                return
             await self._registrar.survey()
-            offers, held_ids = list(self._stock.offers.values()), self._ledger.kubelet_ids()
+            offers, everyone = list(self._stock.offers.values()), self._snapshot.devices
+            held_ids = self._ledger.kubelet_ids()
             in_status = [offer for offer in offers if self._oversize.goes_to_status(offer)]
             ours = [offer for offer in in_status if offer.resource not in self._stock.yielded]
-            obstacles = [
-                p for offer in ours if (p := self._oversize.obstacle(offer, self._checkpoint.read(), held_ids))
-            ]
+            obstacles = self._oversize.obstacles(ours, self._checkpoint.read(), held_ids)
             blocked = {problem.vendor for problem in obstacles}
             advert = self._stock.dialect.advert(
-                _withdrawn(offer) if offer.vendor in blocked else offer for offer in self._stock.scheduled()
+                withdrawn(offer) if offer.vendor in blocked else offer for offer in self._stock.scheduled()
             )
             # Never 0: at its next restart the kubelet would kill the pods that use it.
             advert.capacity = {offer.resource: amount for offer in ours if (amount := sum(offer.tallies))}
             # Ids in use and the node's labels decide what is advertised, so both must have been seen.
             node = self._cluster.node
-            if self._cluster.pods.synced and node and node.labels == self._labels and self._publisher.want(advert):
+            if self._snapshot.informed and node and node.labels == self._labels and self._publisher.want(advert):
                 await asyncio.wait([asyncio.ensure_future(self._publisher.sync())], timeout=_ANNOTATION_HEAD_START)
-            everyone = [device for found in self._inventories.values() for device in found.devices]
             self._registrar.list([offer for offer in offers if offer not in in_status], held_ids, everyone)
+            self._remembered_node.save({"labels": self._labels})
             self._report(obstacles)
+            self._locks.look_again()
+            if obstacles:
+                self._snapshot.has_news = True  # they end without any event that we could hear of
 
     def _report(self, obstacles: list[Problem]) -> None:
-        complete = len(self._inventories) == len(self._pollers)
-        absent = absences(self._inventories, bool(self._flags[options.VENDORS])) if complete else []
-        problems = [problem for found in self._inventories.values() for problem in found.problems]
+        complete = len(self._snapshot.inventories) == len(self._pollers)
+        absent = absences(self._snapshot.inventories, bool(self._flags[options.VENDORS])) if complete else []
+        problems = [problem for found in self._snapshot.inventories.values() for problem in found.problems]
         self._reporter.update([*problems, *absent, *obstacles, *self._registrar.problems()])
-        for name, found in self._inventories.items():
+        for name, found in self._snapshot.inventories.items():
             steward = self._pollers[name].steward
             if found.offers and self._announced.get(name) != (settings := steward.view.effective):
                 self._announced[name] = settings
@@ -196,13 +192,8 @@ class Daemon:
             reasons += filter(None, [self._cluster.trouble or self._publisher.trouble or lagging])
         return list(dict.fromkeys(reasons))
 
-    def _gauges(self) -> Iterator[Metric]:
-        devices = [device for found in self._inventories.values() for device in found.devices]
-        yield from gauges.device_gauges(devices, self._ledger.holds())
-        yield from gauges.daemon_gauges(not self._unready(), self._registrar.registered(), self._reporter.current)
+    def _scrape(self) -> bytes:
+        from hami_plugin.daemon import gauges  # loads prometheus_client
 
-
-def _withdrawn(offer: Offer) -> Offer:
-    """Schedulers keep their old view when a list is empty or missing, so the devices stay, unusable."""
-    devices = tuple(replace(device, shares=0, fault="it is no longer offered") for device in offer.devices)
-    return replace(offer, devices=devices, tallies=(0,) * len(offer.tallies))
+        own = gauges.daemon_gauges(not self._unready(), self._registrar.registered(), self._reporter.current)
+        return bytes(gauges.Page(*own, *gauges.device_gauges(self._snapshot.devices, self._ledger.holds())))

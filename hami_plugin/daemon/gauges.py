@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from hami_plugin import __version__
+from hami_plugin import __version__, metrics
 from hami_plugin.model import Device, Hold, Problem
 from hami_plugin.text import printable
 
@@ -64,3 +65,16 @@ def daemon_gauges(ready: bool, registered: dict[str, bool], problems: Iterable[P
     for labels, count in Counter((problem.vendor or "", problem.code) for problem in problems).items():
         open_problems.add_metric(labels, count)
     yield from (build, readiness, resources, open_problems)
+
+
+class Page:
+    """These gauges together with the counters, in the text format."""
+
+    def __init__(self, *gauges: Metric) -> None:
+        self._gauges = gauges
+
+    def collect(self) -> Iterable[Metric]:
+        return (*metrics.registry().collect(), *self._gauges)
+
+    def __bytes__(self) -> bytes:
+        return generate_latest(self)

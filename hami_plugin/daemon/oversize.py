@@ -29,7 +29,10 @@ class Oversize:
             self._memory.save({"resources": sorted(self._resources)})
         return offer.resource in self._resources
 
-    def obstacle(self, offer: Offer, checkpoint: Checkpoint | None, held: Collection[str]) -> Problem | None:
+    def obstacles(self, offers: list[Offer], checkpoint: Checkpoint | None, held: Collection[str]) -> list[Problem]:
+        return [problem for offer in offers if (problem := self._obstacle(offer, checkpoint, held))]
+
+    def _obstacle(self, offer: Offer, checkpoint: Checkpoint | None, held: Collection[str]) -> Problem | None:
         """The kubelet does not let go of a name that a plugin served."""
         if offer.resource in held:
             cause = (

@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from hami_plugin.config import options
+from hami_plugin.daemon.snapshot import Snapshot
 from hami_plugin.daemon.steward import Steward
 from hami_plugin.errors import ApiError, Refusal
 from hami_plugin.vendors.base import Tenants
@@ -20,19 +21,20 @@ class Poller:
     def __init__(
         self,
         steward: Steward,
+        snapshot: Snapshot,
         tenants: Tenants,
         may_act: Callable[[], Awaitable[bool]],
         publish: Callable[[], Awaitable[None]],
     ) -> None:
         self.steward, self._vendor, self._tenants = steward, steward.vendor, tenants
-        self._may_act, self._publish = may_act, publish
+        self._snapshot, self._may_act, self._publish = snapshot, may_act, publish
         self._interval = steward.vendor.flags[options.POLL_INTERVAL]
         self._patience = 3 * self._interval + 20 * steward.vendor.flags[options.COMMAND_TIMEOUT]
         self._preparing: asyncio.Task[None] | None = None
         self._polled = time.monotonic()
+        self._hurried = asyncio.Event()
         self.scanned = False
         self.prepared = False
-        self.searching = False
 
     @property
     def stalled(self) -> bool:
@@ -42,22 +44,28 @@ class Poller:
     async def poll(self) -> None:
         while True:
             began = self._polled = time.monotonic()
+            self._hurried.clear()
             await self._vendor.scan()
-            self.scanned = True
+            found = self._snapshot.update(self.steward)
             if await self._may_act():
                 # Specs and libraries go out before the devices that need them, but a slow tool must not hide a fault.
                 await asyncio.wait([self.prepare()], timeout=0.3 if self.prepared else None)
             else:
                 self.prepared = False
             await self._publish()
-            pause = (
-                _CONFIRM_SECONDS
-                if self._vendor.health.recovering
-                else _SEARCH_SECONDS
-                if self.searching
-                else self._interval
-            )
-            await asyncio.sleep(max(0.02, began + min(pause, self._interval) - time.monotonic()))
+            self.scanned, pause = True, self._interval
+            if self._vendor.health.recovering:
+                pause = min(pause, _CONFIRM_SECONDS)
+            elif not found.devices and not found.absence:
+                pause = min(pause, _SEARCH_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(max(0.02, began + pause - time.monotonic())):
+                    await self._hurried.wait()
+
+    def reconfigured(self) -> None:
+        """New settings may need other things in place, which must not wait for the next poll."""
+        self.prepared = False
+        self._hurried.set()
 
     def prepare(self) -> asyncio.Task[None]:
         if self._preparing is None or self._preparing.done():
@@ -70,6 +78,8 @@ class Poller:
                 await self._vendor.prepare()
         except Exception:
             log.exception("preparing %s failed; please report this", self.steward.name)
+        if not self.prepared or self._snapshot.has_news:  # else the next poll shows the result
+            self._snapshot.update(self.steward)
         self.prepared = True
 
     async def tidy(self) -> None:

@@ -3,11 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-from prometheus_client import Metric, generate_latest
-
-from hami_plugin import metrics
 from hami_plugin.text import printable
 
 log = logging.getLogger(__name__)
@@ -18,12 +15,9 @@ class Probes:
         self,
         unhealthy: Callable[[], list[str]],
         unready: Callable[[], list[str]],
-        gauges: Callable[[], Iterable[Metric]],
+        scrape: Callable[[], bytes],
     ) -> None:
-        self._checks, self._gauges = {"/healthz": unhealthy, "/readyz": unready}, gauges
-
-    def collect(self) -> Iterable[Metric]:
-        return (*metrics.REGISTRY.collect(), *self._gauges())
+        self._checks, self._scrape = {"/healthz": unhealthy, "/readyz": unready}, scrape
 
     async def serve(self, address: str) -> None:
         """On the host's network an earlier instance holds the port during an upgrade, so a failure is retried."""
@@ -41,7 +35,7 @@ class Probes:
 
     def _page(self, path: str) -> tuple[str, bytes]:
         if path == "/metrics":
-            return "200 OK", generate_latest(self)
+            return "200 OK", self._scrape()
         if path not in self._checks:
             return "404 Not Found", b"try /metrics, /healthz or /readyz\n"
         reasons = self._checks[path]()

@@ -52,5 +52,5 @@ class Reporter:
         self._events.on_node(reason, message, warning)
 
     def notice(self, notice: Notice) -> None:
-        metrics.PARTITION_CHANGES.labels(notice.vendor, notice.action).inc()
+        metrics.PARTITION_CHANGES.add(notice.vendor, notice.action)
         self.tell(notice.action, notice.message)

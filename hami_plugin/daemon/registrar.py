@@ -52,9 +52,14 @@ class Registrar:
         return resource in self._endpoints and self._endpoints[resource].has_listed(ids)
 
     async def watch(self) -> None:
+        quiet = False
         while True:
-            await asyncio.sleep(0.2 if self._stock.yielded else 1)
-            await self.survey()
+            await asyncio.sleep(0.2 if self._stock.yielded else 2 if quiet else 0.5)
+            if not (quiet := self._rivals.settled()):
+                await self.survey()
+                self._rivals.remove_our_dead()
+                for endpoint in self._endpoints.values():
+                    endpoint.check_sockets()
 
     async def _may_register(self, resource: str) -> bool:
         await self.survey()
@@ -77,8 +82,9 @@ class Registrar:
                     resource, steers, self._folder, self._instance, self._handler, gate
                 )
                 self._tasks.start(f"serving {resource}", self._endpoints[resource].run)
-            if self._listed.get(resource) != (offer, in_use, everyone):
-                self._listed[resource] = offer, in_use, everyone
+            basis = (offer, in_use, everyone) if device_list.strays(offer, in_use) else offer
+            if self._listed.get(resource) != basis:  # building a list of 60,000 ids is slow
+                self._listed[resource] = basis
                 self._endpoints[resource].update(device_list.entries(offer, in_use, everyone))
 
     def registered(self) -> dict[str, bool]:

@@ -31,11 +31,11 @@ class Steward:
         self.vendor.configure(view)
         return view
 
-    def reconfigure(self, labels: Mapping[str, str]) -> bool:
-        """Whether other settings are in force than before."""
-        before, tried, self._tried = (self.sources, self.view.effective), self._tried, None
+    def reconfigure(self, labels: Mapping[str, str], read: Callable[[], tuple[Source, ...]] | None = None) -> bool:
+        """Whether anything has changed."""
+        before, tried, self._tried = (self.sources, self.view.effective, self.error), self._tried, None
         try:
-            sources = read_sources(self.vendor.flags)
+            sources = read() if read else read_sources(self.vendor.flags)
             self._tried = sources, labels
             if self._tried == tried:
                 return False
@@ -44,7 +44,7 @@ class Steward:
             self.error = str(error)
             if self.sources is None:
                 self._fall_back(labels)
-        return (self.sources, self.view.effective) != before
+        return (self.sources, self.view.effective, self.error) != before
 
     def _fall_back(self, labels: Mapping[str, str]) -> None:
         stored = self._last_good.load().get("sources")

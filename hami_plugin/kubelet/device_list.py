@@ -25,6 +25,17 @@ def encoded_size(offer: Offer, unit_scale: int = 1) -> int:
     return size
 
 
+def strays(offer: Offer, held: Collection[str]) -> set[str]:
+    """The held ids that the offer does not have."""
+    if offer.grain is not Grain.TALLY:
+        return set(held).difference(unit.id for unit in offer.units()) if held else set()
+    counts = {
+        offer.unit_format.format(id=d.id, number=""): n for d, n in zip(offer.devices, offer.tallies, strict=True)
+    }
+    split = ((each, each.rstrip("0123456789")) for each in held)
+    return {each for each, stem in split if each == stem or int(each[len(stem) :][:18]) >= counts.get(stem, 0)}
+
+
 def entries(offer: Offer, held: Collection[str], everyone: Sequence[Device]) -> Iterator[Listed]:
     """The offer's ids, plus those that pods hold: the kubelet kills a pod whose id is missing after a reboot.
 
@@ -34,11 +45,9 @@ def entries(offer: Offer, held: Collection[str], everyone: Sequence[Device]) -> 
     def listed(unit_id: str, device: Device | None) -> Listed:
         return Listed(unit_id, not device or device.healthy, device.numa_node if device and offer.numa_hints else None)
 
-    strays, displaced = set(held), set()
-    if strays:
-        strays.difference_update(unit.id for unit in offer.units())
+    displaced: set[str] = set()
     by_name = {name: device for device in everyone for name in (device.id, *device.aliases)}
-    for stray in sorted(strays):
+    for stray in sorted(strays(offer, held)):
         device = by_name.get(stray) or by_name.get(stray.rpartition("-")[0])
         if offer.grain is not Grain.TALLY and (device or offer.scheduled):
             alike = (u for u in offer.units() if (u.device.id == device.id if device else u.device.healthy))

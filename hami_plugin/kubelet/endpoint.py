@@ -1,7 +1,6 @@
 """Keeps one resource registered. First start, kubelet restart and recovery all take the same path."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import time
@@ -41,6 +40,7 @@ class Endpoint:
         self._serials = itertools.count()
         self._devices = self._earlier = messages.ListAndWatchResponse()
         self._service: Service | None = None
+        self._serving: tuple[Path, Signature] | None = None
         self._yielding = False
         self.ever_registered = asyncio.Event()
         self.trouble: str | None = "it has not registered yet"
@@ -60,6 +60,13 @@ class Endpoint:
         if self._yielding and not yielding and self._service:
             self._service.ended.set()
         self._yielding = yielding
+
+    def check_sockets(self) -> None:
+        """A lost socket or a new kubelet means the same as a lost stream."""
+        if self._service and self._serving:
+            path, kubelet = self._serving
+            if not path.exists() or signature(self._kubelet) != kubelet:
+                self._service.ended.set()
 
     async def run(self) -> None:
         failures = 0
@@ -103,11 +110,11 @@ class Endpoint:
                 ) from None
             await server.start()
             await self._register(path.name, service)
-            while path.exists() and signature(self._kubelet) == kubelet and not service.ended.is_set():
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(service.ended.wait(), 1)
+            self._serving = path, kubelet
+            self.check_sockets()
+            await service.ended.wait()
         finally:
-            self._service = None
+            self._service = self._serving = None
             await server.stop(None)
 
     async def _register(self, endpoint: str, service: Service) -> None:
@@ -129,5 +136,5 @@ class Endpoint:
             raise KubeletError("the kubelet took the registration but never read the devices")
         self.trouble = None
         self.ever_registered.set()
-        metrics.REGISTRATIONS.labels(self.resource).inc()
+        metrics.REGISTRATIONS.add(self.resource)
         log.info("registered %s with the kubelet, %d ids", self.resource, len(self._devices.devices))

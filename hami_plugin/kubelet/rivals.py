@@ -31,10 +31,18 @@ class Rivals:
         self._folder, self._instance, self._kubelet = folder, instance, kubelet
         self._lock = asyncio.Lock()
         self._seen: tuple[list[PluginSocket], Signature | None, int] = [], None, 0
-        self._changed = -float("inf")
+        self._folder_seen: Signature | None = None
+        self._changed = self._folder_changed = -float("inf")
         self._idle_since: dict[str, float] = {}
         self._dormant: set[tuple[str, Signature | None]] = set()
         self.current: dict[str, Rival] = {}
+
+    def settled(self) -> bool:
+        """Nobody else serves anything, and no socket has come or gone lately. Costs one `stat`."""
+        folder = signature(self._folder)
+        if folder != self._folder_seen:
+            self._folder_seen, self._folder_changed = folder, time.monotonic()
+        return not self.current and time.monotonic() - max(self._changed, self._folder_changed) > _SETTLING_SECONDS
 
     async def survey(self, offers: Iterable[Offer], listed_by_us: Callable[[str, list[str]], bool]) -> None:
         async with self._lock:
@@ -42,7 +50,6 @@ class Rivals:
             found, kubelet = sockets.others(self._folder, self._instance), signature(self._folder / sockets.KUBELET)
             if (seen := (found, kubelet, len(offers))) != self._seen:
                 self._seen, self._changed = seen, now
-            self._remove_our_dead(found)
             live = [s for s in found if s.live and (s.name, signature(self._folder / s.name)) not in self._dormant]
             served = None
             unsettled = self.current or now - self._changed < _SETTLING_SECONDS
@@ -83,8 +90,9 @@ class Rivals:
             return Rival(" or ".join(strangers))
         return None
 
-    def _remove_our_dead(self, found: list[PluginSocket]) -> None:
-        for each in found:
+    def remove_our_dead(self) -> None:
+        """The sockets of earlier instances that were killed."""
+        for each in self._seen[0]:
             if each.tag and not each.live and each.instance < self._instance:
                 with contextlib.suppress(OSError):
                     if time.time() - (self._folder / each.name).stat().st_mtime > 1:  # not one that is about to listen

@@ -18,7 +18,8 @@ from pathlib import Path
 
 from hami_plugin.errors import ConfigError, NotFound
 from hami_plugin.files import write_atomically
-from hami_plugin.host import Answer, Host, Tool
+from hami_plugin.host import Host, Tool
+from hami_plugin.processes import Answer
 from hami_plugin.simulation import neuron_ls, npu_smi, nvidia_smi, profiles
 from hami_plugin.simulation.profiles import State
 

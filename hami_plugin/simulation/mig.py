@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hami_plugin.host import Answer
+from hami_plugin.processes import Answer
 from hami_plugin.simulation.profiles import State, uuid_of
 
 

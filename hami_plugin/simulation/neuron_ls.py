@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from hami_plugin.host import Answer
+from hami_plugin.processes import Answer
 from hami_plugin.simulation.profiles import State
 
 FAULTS = ("ecc", "lost")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hami_plugin.host import Answer
+from hami_plugin.processes import Answer
 from hami_plugin.simulation.profiles import State
 
 FAULTS = ("Warning", "Alarm", "Critical", "UNKNOWN", "lost")

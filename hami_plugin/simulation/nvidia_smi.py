@@ -3,7 +3,8 @@
 import json
 from collections.abc import Sequence
 
-from hami_plugin.host import Answer, pci_address
+from hami_plugin.host import pci_address
+from hami_plugin.processes import Answer
 from hami_plugin.simulation import mig
 from hami_plugin.simulation.profiles import State
 

@@ -28,7 +28,7 @@ class Tenants(Protocol):
         """Costs no request; None while the API server is out of reach."""
 
     async def fresh(self) -> Census:
-        """Required before destroying anything. Raises ApiError."""
+        """Required before destroying a partition. Raises ApiError."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +111,10 @@ class Vendor(abc.ABC):
             for device in devices
         )
 
+    def clear_fault(self, device_id: str) -> None:
+        """Drops faults that are held although the hardware no longer shows them."""
+        return
+
     async def prepare(self) -> None:
         """Puts in place what grants refer to. Runs before registering and at each poll, never beside a rival."""
         return
@@ -126,6 +130,8 @@ class Vendor(abc.ABC):
     async def scan(self) -> None:
         for device_id in self.context.state.take_requests(self.name, "forget"):
             self.forget(device_id)
+        for device_id in self.context.state.take_requests(self.name, "clear"):
+            self.clear_fault(device_id)
         try:
             self.health.observe(await self.probe())
             self._failure = None

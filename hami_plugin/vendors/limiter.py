@@ -1,5 +1,6 @@
 """A preloaded limiter library on the host, and the folders that its containers write to."""
 
+import asyncio
 import hashlib
 import logging
 import os
@@ -120,13 +121,13 @@ class Caches:
         return [match[0] for match in matches if match and census.ended(match[1])]
 
     async def tidy(self, tenants: Tenants) -> None:
-        census, now = tenants.cached(), time.monotonic()
+        census, now = tenants.cached() if self._host.path(self._path).is_dir() else None, time.monotonic()
         if census is None:
             return
         self._ended_since = {name: self._ended_since.get(name, now) for name in self._ended(census)}
-        due = {name for name, since in self._ended_since.items() if now - since >= self._grace}
-        if due:
-            for name in due.intersection(self._ended(await tenants.fresh())):
-                shutil.rmtree(self._host.path(self._path) / name, ignore_errors=True)
+        for name, since in self._ended_since.items():
+            if now - since >= self._grace:
+                # In a thread, since a container may have filled it with any number of files.
+                await asyncio.to_thread(shutil.rmtree, self._host.path(self._path) / name, ignore_errors=True)
                 self._ended_since[name] = now  # should it resist, try again after another grace period
                 log.debug("removed the cache folder %s", name)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import json
 import random
+import re
 import statistics
 import threading
 import time
@@ -273,4 +274,4 @@ def classify(message):
     ):
         if words in message:
             return kind
-    return "failed by the kubelet while no plugin was registered"
+    return "failed by the kubelet: " + re.sub(r"\S*[/\d]\S*", "_", message.removeprefix("Pod was rejected: "))[:90]

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from hami_plugin.errors import ParseError
@@ -48,7 +48,7 @@ class Chips:
         self._listed: set[str] = set()
 
     def facts(self) -> list[dict[str, Any]]:
-        return [asdict(chip) for chip in self.in_order()]
+        return [vars(chip) for chip in self.in_order()]
 
     def in_order(self) -> list[Chip]:
         by_logic = all(chip.logic is not None for chip in self.by_key.values())

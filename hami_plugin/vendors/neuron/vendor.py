@@ -1,7 +1,7 @@
 """Neuron devices and their cores, as two resources over one set of hardware."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from hami_plugin.config.flags import Option, one_of
@@ -48,7 +48,7 @@ class Neuron(Vendor):
         self._json_flags = list(neuron_ls.JSON_FLAGS)
 
     def facts(self) -> dict[str, Any]:
-        return {"devices": [asdict(entry) for entry in self._entries]}
+        return {"devices": [vars(entry) for entry in self._entries]}
 
     def configure(self, config: ConfigView) -> None:
         self._resources = read_resources(config)
@@ -79,6 +79,7 @@ class Neuron(Vendor):
         known = {entry.index: entry for entry in self._entries}
         present = {entry.index: entry for entry in listed}
         for entry in listed:
+            entry.model = entry.model or (known[entry.index].model if entry.index in known else None)
             entry.model = entry.model or self.host.read(f"{SYSFS}/neuron{entry.index}/info/architecture/instance_type")
             if entry.numa_node is None:
                 entry.numa_node = self.host.numa_node(entry.bus_id)

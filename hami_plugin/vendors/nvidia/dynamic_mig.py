@@ -7,7 +7,7 @@ removed after it is destroyed, so a crash between any two steps leaves nothing t
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from hami_plugin.config import options
@@ -62,7 +62,7 @@ class DynamicMig:
 
     def _write(self, entry: Entry, keep: bool = True, must: bool = False) -> None:
         others = [other for other in self._journal() if (other.gpu, other.start) != (entry.gpu, entry.start)]
-        self._file.save({"instances": [asdict(each) for each in ([*others, entry] if keep else others)]}, must)
+        self._file.save({"instances": [vars(each) for each in ([*others, entry] if keep else others)]}, must)
 
     async def read_capabilities(self, gpu: Gpu) -> None:
         if gpu.uuid not in self._fresh:

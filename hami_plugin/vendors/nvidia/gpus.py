@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from hami_plugin.errors import CommandError, ParseError
@@ -70,7 +70,7 @@ class Gpus:
         self._listed: set[str] = set()
 
     def facts(self) -> dict[str, Any]:
-        return {"gpus": [asdict(gpu) for gpu in self.in_order()], "xids": self.xids.facts()}
+        return {"gpus": [vars(gpu) for gpu in self.in_order()], "xids": self.xids.facts()}
 
     def in_order(self) -> list[Gpu]:
         return sorted(self.by_uuid.values(), key=lambda gpu: (gpu.index, gpu.uuid))
@@ -98,7 +98,8 @@ class Gpus:
             raise ParseError(f"nvidia-smi printed no GPU with an index and a UUID: {excerpt(table.rows[0])}")
         arrived, self._listed = set(faults) - self._listed, set(faults)
         self.unidentified = sorted(set(table.lost) - {gpu.address for gpu in self.by_uuid.values()})
-        await asyncio.gather(self._read_remapping(table), self._read_fixed_facts(arrived))
+        remapping = self._read_remapping(table)
+        await (asyncio.gather(remapping, self._read_fixed_facts(arrived)) if arrived else remapping)
         self.xids.read()
         return {uuid: self._fault(gpu, faults.get(uuid, nvidia_smi.LOST)) for uuid, gpu in self.by_uuid.items()}
 
@@ -153,8 +154,6 @@ class Gpus:
         self._remap_failed = {row[key] for row in rows if row[_REMAP] == "Yes" or amount(row[_REMAP])}
 
     async def _read_fixed_facts(self, arrived: set[str]) -> None:
-        if not arrived:
-            return
         for uuid in arrived:
             self.by_uuid[uuid].numa_node = self._host.numa_node(self.by_uuid[uuid].bus_id)
         queries = [self._vendor.read_detail("minors", "the GPUs' minor numbers are unknown", self._read_minors)]

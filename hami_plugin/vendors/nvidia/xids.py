@@ -11,7 +11,7 @@ from hami_plugin.text import integer
 APPLICATION_XIDS = frozenset((13, 31, 43, 45, 68, 109))
 # Priorities 0 to 7 are the kernel's own; what a process writes to the log gets a higher one.
 _RECORD = re.compile(r"[0-7],([0-9]{1,18}),[^;]{0,200};(NVRM: .*)")
-_XID = re.compile(r"NVRM: Xid \((?:PCI:)?([0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2})[^)]{0,4}\): ([0-9]{1,5})")
+_XID = re.compile(r"NVRM: Xid \((?:PCI:)?([0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2})[^)]{0,40}\): ([0-9]{1,5})")
 
 
 def is_fatal(xid: int, ignored: str, fatal: str) -> bool:
