@@ -17,6 +17,7 @@ from hami_plugin.cluster.view import Cluster
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.config.sources import read_sources
+from hami_plugin.daemon.heap import Heap
 from hami_plugin.daemon.oversize import Oversize
 from hami_plugin.daemon.poller import Poller
 from hami_plugin.daemon.probes import Probes
@@ -43,7 +44,7 @@ class Daemon:
         self._flags, node_name, kubelet_dir = flags, flags[options.NODE_NAME], flags[options.KUBELET_DIR]
         host.observe = metrics.observe_command
         state, dialect = StateDirectory(flags[options.STATE_DIR], host.identity()), registry.chosen(flags)
-        self._tasks = Tasks()
+        self._tasks, self._heap = Tasks(), Heap()
         self._cluster = cluster = Cluster(Api(flags[options.KUBECONFIG]), node_name)
         self._reporter = Reporter(cluster.events)
         every = stewards(flags, host, state, dialect, node_name, self._reporter.notice)
@@ -129,7 +130,10 @@ class Daemon:
                     if stale and self._ledger.has_strangers():
                         await self._ledger.refresh()
             if stale:
-                await asyncio.sleep(0.5 if self._publisher.in_step else 0.02)  # gathers a burst of pod events
+                starting = not self._snapshot.informed
+                await asyncio.sleep(0.02 if starting else 0.5)  # gathers a burst of pod events into one pass
+                if not starting:
+                    self._heap.trim()
 
     async def _may_act(self, steward: Steward) -> bool:
         """Whether the host and the devices are ours to change."""

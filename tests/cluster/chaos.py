@@ -106,7 +106,7 @@ class Chaos:
                 if time.monotonic() > self.running[name][1] or status["phase"] == "Failed":
                     self.end(name)
             elif status["phase"] == "Failed":
-                self.outcomes[classify(status.get("message", ""))] += 1
+                self.outcomes[classify(status)] += 1
                 self.end(name)
             elif seen := self.node.output(name):
                 got = seen.env | {"files": " ".join(seen.neuron_files)}
@@ -264,7 +264,9 @@ class Chaos:
         ]
 
 
-def classify(message):
+def classify(status):
+    ended = [each["state"].get("terminated", {}) for each in status.get("containerStatuses", ())]
+    message = status.get("message") or " ".join(f"{each.get('reason')} {each.get('message')}" for each in ended)
     for words, kind in (
         ("is held by", "refused: overbooked"),
         ("would hold", "refused: overbooked"),
@@ -274,4 +276,4 @@ def classify(message):
     ):
         if words in message:
             return kind
-    return "failed by the kubelet: " + re.sub(r"\S*[/\d]\S*", "_", message.removeprefix("Pod was rejected: "))[:90]
+    return "failed by the kubelet: " + re.sub(r"\S*[/\d]\S*", "_", message.removeprefix("Pod was rejected: "))[:200]
