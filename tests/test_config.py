@@ -75,6 +75,7 @@ def test_json_indented_with_tabs(discover):
         (CLEAN.replace("commonWord: Ascend910B3", "commonWord: a/b"), "commonWord is 'a/b'"),
         (CLEAN + "vnpus: []", "repeats the key 'vnpus'"),
         ("vnpus: [", "not valid YAML or JSON"),
+        ("vnpus:\n\tconfigs: []", "replace the tabs there"),
         (b"\xff\x00", "not UTF-8"),
         ("a: " + "[" * 33 + "]" * 33, "nested more than 32 levels"),
         ("#" * (1 << 20) + "\n", "larger than 1 MiB"),
@@ -164,6 +165,14 @@ def test_a_bad_edit_keeps_the_last_good_config_also_across_a_restart(scene):
     daemon.stop()
     node.start(*arguments)
     assert len(node.kubelet.healthy(B3)) == 64
+
+
+def test_a_file_that_has_become_empty_does_not_uncover_hidden_cards(bench):
+    npu = bench("910b3", node="nodes: [{name: node-1, filterDevices: {index: [0]}}]")
+    npu.scan()
+    for content, shares in (("", 0), ("{}", 4)):
+        (npu.folder / "node.yaml").write_text(content)
+        assert npu.restart().scan().devices[0].shares == shares
 
 
 def test_a_config_broken_at_the_first_start_offers_nothing_for_that_vendor_until_mended(scene):

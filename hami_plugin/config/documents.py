@@ -81,7 +81,17 @@ def read_yaml(text: str, name: str, max_depth: int, max_values: int) -> Iterator
             if values > max_values:
                 raise ConfigError(f"{name} holds more than {max_values} values once aliases are expanded; shorten it")
     except (yaml.YAMLError, UnicodeError) as error:
-        raise ConfigError(f"{name} is not valid YAML or JSON: {printable(' '.join(str(error).split()), 300)}") from None
+        raise ConfigError(f"{name} is not valid YAML or JSON: {_explain(error, text)}") from None
+
+
+def _explain(error: Exception, text: str) -> str:
+    mark = getattr(error, "problem_mark", None)
+    if mark is None:
+        return printable(" ".join(str(error).split()), 300)
+    lines = text.split("\n", mark.line + 1)[max(0, mark.line - 1) : mark.line + 1]
+    unseen = [what for char, what in (("\t", "tabs"), ("\xa0", "no-break spaces")) if char in "".join(lines)]
+    hint = f"; replace the {' and '.join(unseen)} there with plain spaces" if unseen else ""
+    return f"line {mark.line + 1}, {excerpt(''.join(lines[-1:]))}: {getattr(error, 'problem', '')}{hint}"
 
 
 def _mapping(items: list[Any], name: str, start: Any) -> dict[str, Any]:

@@ -39,12 +39,21 @@ class Steward:
             self._tried = sources, labels
             if self._tried == tried:
                 return False
+            self._check_not_emptied(sources)
             self.view, self.sources, self.error = self._apply(sources, labels), sources, None
         except ConfigError as error:
             self.error = str(error)
             if self.sources is None:
                 self._fall_back(labels)
         return (self.sources, self.view.effective, self.error) != before
+
+    def _check_not_emptied(self, sources: tuple[Source, ...]) -> None:
+        """A file that has lost all of its content is a failed write far more often than a wish for defaults."""
+        earlier = self.sources or map(Source._make, self._last_good.load().get("sources") or ())
+        filled = {source.path for source in earlier if source.text.strip()}
+        for source in sources:
+            if source.path in filled and not source.text.strip():
+                raise ConfigError(f"{source.path} has become empty; write {{}} in it if that is meant")
 
     def _fall_back(self, labels: Mapping[str, str]) -> None:
         stored = self._last_good.load().get("sources")
