@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hami_plugin.simulation.stage import wait_for
-from tests.support.pods import B3, GPU, cards, gpu_pod
+from tests.support.pods import B3, GPU, cards, gpu_pod, pod
 from tests.support.stage import patched
 
 REGISTER, HANDSHAKE = "hami.io/node-register-Ascend910B3", "hami.io/node-handshake-Ascend910B3"
@@ -111,6 +111,21 @@ def test_f26_a_late_driver_is_told_from_absent_hardware_and_waited_for(scene):
     node.machine.set_mood("nvidia-smi", "ok")
     daemon.wait_until_ready()
     assert len(node.kubelet.healthy(GPU)) == 10
+
+
+def test_chips_that_come_up_late_are_never_published_half_known(scene):
+    node = scene("910b3")
+    node.machine.set_mood("npu-smi", "fail")
+    daemon = node.start(ready=False)
+    wait_for(lambda: node.events("DriverUnreachable"))
+    with node.machine.edit() as state:
+        state["moods"], state["delay"] = {}, 1
+    while daemon.get("/readyz")[0] != 200 and len(node.api.changes) < 600:
+        node.bind(pod("noise", {}))
+        time.sleep(0.05)
+    published = {item["metadata"]["annotations"].get(REGISTER) for kind, _, item in node.api.changes if kind == "nodes"}
+    assert published - {None} == {node.annotations[REGISTER]}
+    assert "PhysicalIdUnknown" not in node.log
 
 
 def test_events_are_rationed_when_a_fault_flaps(scene):

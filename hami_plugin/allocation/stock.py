@@ -22,6 +22,9 @@ class Stock:
     def scheduled(self) -> list[Offer]:
         return [offer for offer in self.offers.values() if offer.scheduled and offer.resource not in self.yielded]
 
+    def yields(self, vendor: str) -> bool:
+        return any(self.offers[resource].vendor == vendor for resource in self.yielded)
+
     def units(self, offer: Offer) -> dict[str, Unit]:
         if offer.resource not in self._units or self._units[offer.resource][0] is not offer:
             self._units[offer.resource] = offer, {unit.id: unit for unit in offer.units()}

@@ -139,9 +139,8 @@ class Daemon:
         """Whether the host and the devices are ours to change."""
         if not self._pollers[steward.name].prepared:
             await self._registrar.survey()  # from then on it is kept current
-        ours = [offer.resource for offer in self._stock.offers.values() if offer.vendor == steward.name]
         present = bool(self._snapshot.inventories[steward.name].devices)
-        return present and steward.sources is not None and self._stock.yielded.isdisjoint(ours)
+        return present and steward.sources is not None and not self._stock.yields(steward.name)
 
     async def _publish(self) -> None:
         """Both views, from one snapshot."""
@@ -152,7 +151,7 @@ class Daemon:
             offers, everyone = list(self._stock.offers.values()), self._snapshot.devices
             held_ids = self._ledger.kubelet_ids()
             in_status = [offer for offer in offers if self._oversize.goes_to_status(offer)]
-            ours = [offer for offer in in_status if offer.resource not in self._stock.yielded]
+            ours = [offer for offer in in_status if not self._stock.yields(offer.vendor)]
             obstacles = self._oversize.obstacles(ours, self._checkpoint.read(), held_ids)
             blocked = {problem.vendor for problem in obstacles}
             advert = self._stock.dialect.advert(

@@ -39,7 +39,8 @@ class Snapshot:
         """After a change of pods or settings."""
         self._held, self.has_news = self._ledger.held(), True
         for steward in self._stewards.values():
-            self.update(steward)
+            if not steward.vendor.settling:  # its poll will bring it up to date
+                self.update(steward)
 
     def update(self, steward: Steward) -> Inventory:
         """After a probe."""

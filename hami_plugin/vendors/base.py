@@ -60,6 +60,7 @@ class Vendor(abc.ABC):
         self._failure: CommandError | ParseError | None = None
         self._on_bus: bool | None = None
         self._unread: dict[str, tuple[Callable[[], Awaitable[None]], str | None]] = {}
+        self.settling = False  # a probe has met new devices and knows them only by half
         self.recall(stored.get("facts", {}))
 
     @abc.abstractmethod
@@ -138,6 +139,8 @@ class Vendor(abc.ABC):
         except (CommandError, ParseError) as error:
             self.health.miss(str(error))
             self._failure = error
+        finally:
+            self.settling = False
 
     def inventory(self, held: Held) -> Inventory:
         found = self.describe(held)

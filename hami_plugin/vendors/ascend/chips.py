@@ -69,6 +69,7 @@ class Chips:
         self.usage = {key: Usage(row.used_mib, row.busy_percent) for key, row in rows.items()}
         arrived, self._listed = set(rows) - self._listed, set(rows)
         if arrived:
+            self._vendor.settling = True
             await self._read_fixed_facts([self.by_key[key] for key in rows if key in arrived])
         self._assume_physical_ids()
         faults: dict[str, str | None] = dict.fromkeys(self.by_key, "npu-smi no longer lists it")

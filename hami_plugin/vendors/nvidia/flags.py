@@ -56,14 +56,15 @@ FATAL_XIDS = Option(
     "fatal-xids", text, "", "XIDs that are fatal although listed as ignored, or all", ("DP_ENABLE_HEALTHCHECKS",)
 )
 
+_IGNORED = "accepted for upstream's sake, without effect"
 # Accepted so that upstream's arguments work as they are. Each gives the value we behave as, and why no other.
 NOT_HONOURED: dict[Option[str], str] = {
-    _upstream("fail-on-init-error", text, "false", "accepted"): "the daemon stays up and retries a failing driver",
-    _upstream("device-discovery-strategy", text, "auto", "accepted"): "GPUs are always found through nvidia-smi",
-    _upstream("driver-root-ctr-path", text, "", "accepted", "CONTAINER_DRIVER_ROOT"): "use --host-root",
-    _upstream("kubelet-socket", text, "/var/lib/kubelet/device-plugins/kubelet.sock", "accepted"): "use --kubelet-dir",
-    _upstream("enable-topology-score", text, "true", "accepted"): "link scores are always published",
-    Option("v", text, "0", "accepted", spellings=("-v",)): "use --log-level",
+    _upstream("fail-on-init-error", text, "false", _IGNORED): "the daemon stays up and retries a failing driver",
+    _upstream("device-discovery-strategy", text, "auto", _IGNORED): "GPUs are always found through nvidia-smi",
+    _upstream("driver-root-ctr-path", text, "", _IGNORED, "CONTAINER_DRIVER_ROOT"): "use --host-root",
+    _upstream("kubelet-socket", text, "/var/lib/kubelet/device-plugins/kubelet.sock", _IGNORED): "use --kubelet-dir",
+    _upstream("enable-topology-score", text, "true", _IGNORED): "link scores are always published",
+    Option("v", text, "0", _IGNORED, spellings=("-v",)): "use --log-level",
 }
 
 ALL: tuple[Option[Any], ...] = (

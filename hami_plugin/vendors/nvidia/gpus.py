@@ -98,7 +98,7 @@ class Gpus:
             raise ParseError(f"nvidia-smi printed no GPU with an index and a UUID: {excerpt(table.rows[0])}")
         arrived, self._listed = set(faults) - self._listed, set(faults)
         self.unidentified = sorted(set(table.lost) - {gpu.address for gpu in self.by_uuid.values()})
-        remapping = self._read_remapping(table)
+        self._vendor.settling, remapping = bool(arrived), self._read_remapping(table)
         await (asyncio.gather(remapping, self._read_fixed_facts(arrived)) if arrived else remapping)
         self.xids.read()
         return {uuid: self._fault(gpu, faults.get(uuid, nvidia_smi.LOST)) for uuid, gpu in self.by_uuid.items()}
