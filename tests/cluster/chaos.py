@@ -186,7 +186,7 @@ class Chaos:
         self.machine.set_fault(vendor, index, None if self.faulty[vendor] is None else VIEWS[vendor][3])
 
     def break_things(self, lifetimes):
-        """The last third spares the daemon's process, so that a leak in it would show."""
+        """The last 60% spares the daemon's process, so that a leak in it would show."""
         chance = random.Random(self.seed + 1)
         gentle = [
             self.restart_kubelet,
@@ -197,7 +197,7 @@ class Chaos:
         ]
         fatal = [self.kill_daemon, self.fill_the_state_directory, self.corrupt_the_state_directory]
         while not self.done.is_set() or not self.faults:
-            kinds = gentle if self.outcomes.total() > lifetimes * 2 // 3 and self.faults else gentle + fatal
+            kinds = gentle if self.outcomes.total() > lifetimes * 0.4 and self.faults else gentle + fatal
             for fault in chance.sample(kinds, len(kinds)):
                 self.faults[fault.__name__] += 1
                 fault(chance)
@@ -255,13 +255,10 @@ class Chaos:
             raise errors[0]
 
     def growth(self):
-        """Medians of memory, threads and descriptors, early and late in the last daemon's life."""
+        """Medians of memory, threads and descriptors in each quarter of the last daemon's life."""
         last = [sample[1:] for sample in self.samples if sample[0] == self.samples[-1][0]]
-        quarter = max(1, len(last) // 4)
-        return [
-            [statistics.median(column) for column in zip(*part, strict=True)]
-            for part in (last[quarter : 2 * quarter], last[-quarter:])
-        ]
+        quarters = (last[len(last) * i // 4 : len(last) * (i + 1) // 4] or last for i in range(4))
+        return [[round(statistics.median(column), 1) for column in zip(*part, strict=True)] for part in quarters]
 
 
 def classify(status):

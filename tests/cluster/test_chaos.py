@@ -7,10 +7,10 @@ def test_chaos(node):
     lifetimes = int(os.environ.get("CHAOS_LIFETIMES", 80))
     chaos = Chaos(node, int(os.environ.get("CHAOS_SEED", 1)))
     chaos.run(lifetimes)
-    early, late = chaos.growth()
+    _, early, _, late = quarters = chaos.growth()  # the first quarter is its warm-up
     print(f"\npods: {dict(chaos.outcomes)}\nfaults: {dict(chaos.faults)}")
     print(f"slowest to settle: {sorted(chaos.settling)[-3:]}\nlongest lock: {max(chaos.locks, default=0):.1f} s")
-    print(f"MiB, threads and descriptors of the last daemon: early {early}, late {late}")
+    print(f"MiB, threads and descriptors of the last daemon, by quarter of its life: {quarters}")
     assert chaos.violations == []
     assert "Traceback" not in (node.folder / "log").read_text()
     assert len(chaos.faults) == 8
