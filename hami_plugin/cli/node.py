@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,6 +43,8 @@ def open_host(flags: Flags, keep: bool = False) -> Iterator[Host]:
     if not simulated:
         yield Host(root, timeout)
         return
+    import tempfile
+
     from hami_plugin.simulation.machine import Machine, SimulatedHost
 
     kept = flags[options.STATE_DIR] / "simulated"
