@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hami_plugin.errors import CommandError, NotFound
-from hami_plugin.files import list_folder
+from hami_plugin.files import list_folder, recurring_path
 from hami_plugin.processes import Answer, Process
 from hami_plugin.text import integer
 
@@ -41,7 +41,7 @@ def resolve(root: Path, path: str) -> Path:
             pending += target.split("/")[::-1]
         else:
             parts.append(part)
-    return Path(top + "/".join(parts) or "/")
+    return recurring_path(top + "/".join(parts) or "/")
 
 
 class Host:
@@ -56,7 +56,7 @@ class Host:
 
     def path(self, path: str) -> Path:
         """Where this process reaches a file of the host."""
-        return Path(path) if self.root == _TOP else resolve(self.root, path)
+        return recurring_path(path) if self.root == _TOP else resolve(self.root, path)
 
     def hardware_path(self, path: str) -> Path:
         """Like `path`, for what the kernel and the drivers provide."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hami_plugin.config import documents, options
 from hami_plugin.config.flags import Flags
 from hami_plugin.errors import ConfigError
+from hami_plugin.files import recurring_path
 
 SHARED_NAMES = ("device-config.yaml",)
 PER_NODE_NAMES = ("config.json", "node-config.yaml")
@@ -30,7 +31,8 @@ def read_sources(flags: Flags) -> tuple[Source, ...]:
     ):
         for path in paths:
             try:
-                files = [path / name for name in names if (path / name).exists()] if path.is_dir() else [path]
+                inside = [recurring_path(f"{path}/{name}") for name in names]
+                files = [file for file in inside if file.exists()] if path.is_dir() else [path]
                 sources += [Source(str(file), is_per_node, _read(file)) for file in files]
             except OSError as error:
                 raise ConfigError(f"cannot read {path}: {error.strerror}; check the path and its mount") from None

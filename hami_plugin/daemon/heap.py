@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import gc
-import sys
 import time
 
 _M_ARENA_MAX = -8
@@ -23,10 +22,6 @@ class Heap:
         gc.collect()
         if self._trimmed is None:
             gc.freeze()  # what is left now is modules, which later collections need not walk
-            # pathlib's churn doubles CPython's table of interned strings once, by 1 MiB. Better now than
-            # at some later time, where it would look like a leak.
-            for number in range(50_000):
-                sys.intern(f"-{number}")
         with contextlib.suppress(AttributeError):
             self._libc.malloc_trim(0)
         self._trimmed = time.monotonic()

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import os
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
@@ -40,7 +41,7 @@ class Endpoint:
         self._serials = itertools.count()
         self._devices = self._earlier = messages.ListAndWatchResponse()
         self._service: Service | None = None
-        self._serving: tuple[Path, Signature] | None = None
+        self._serving: tuple[str, Signature] | None = None
         self._yielding = False
         self.ever_registered = asyncio.Event()
         self.trouble: str | None = "it has not registered yet"
@@ -65,7 +66,7 @@ class Endpoint:
         """A lost socket or a new kubelet means the same as a lost stream."""
         if self._service and self._serving:
             path, kubelet = self._serving
-            if not path.exists() or signature(self._kubelet) != kubelet:
+            if not os.path.exists(path) or signature(self._kubelet) != kubelet:
                 self._service.ended.set()
 
     async def run(self) -> None:
@@ -97,7 +98,8 @@ class Endpoint:
         return kubelet
 
     async def _serve(self, kubelet: Signature) -> None:
-        path = self._folder / sockets.name_for(self.resource, self._instance, next(self._serials))
+        name = sockets.name_for(self.resource, self._instance, next(self._serials))
+        path = f"{self._folder}/{name}"
         service = self._service = Service(self.resource, self._steers, self._handler, self._devices)
         server = grpc.aio.server(options=[("grpc.max_receive_message_length", 64 << 20)])
         services.add_DevicePluginServicer_to_server(service, server)
@@ -109,7 +111,7 @@ class Endpoint:
                     f"cannot listen in {self._folder}; it must be writable, and its path short"
                 ) from None
             await server.start()
-            await self._register(path.name, service)
+            await self._register(name, service)
             self._serving = path, kubelet
             self.check_sockets()
             await service.ended.wait()

@@ -5,6 +5,7 @@ A rival is never sent a request: opening a stream on upstream's plugins would st
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -47,10 +48,10 @@ class Rivals:
     async def survey(self, offers: Iterable[Offer], listed_by_us: Callable[[str, list[str]], bool]) -> None:
         async with self._lock:
             offers, now = list(offers), time.monotonic()
-            found, kubelet = sockets.others(self._folder, self._instance), signature(self._folder / sockets.KUBELET)
+            found, kubelet = sockets.others(self._folder, self._instance), self._signature(sockets.KUBELET)
             if (seen := (found, kubelet, len(offers))) != self._seen:
                 self._seen, self._changed = seen, now
-            live = [s for s in found if s.live and (s.name, signature(self._folder / s.name)) not in self._dormant]
+            live = [s for s in found if s.live and (s.name, self._signature(s.name)) not in self._dormant]
             served = None
             unsettled = self.current or now - self._changed < _SETTLING_SECONDS
             if unsettled and any(s.tag is None for s in live):
@@ -64,6 +65,9 @@ class Rivals:
                 starting = kubelet is None or 0 <= time.time() - kubelet[2] / 1e9 < _SETTLING_SECONDS
                 if rival := rival or (before.get(offer.resource) if starting else None):
                     self.current[offer.resource] = rival
+
+    def _signature(self, name: str) -> Signature | None:
+        return signature(f"{self._folder}/{name}")
 
     def _judge(
         self,
@@ -82,7 +86,7 @@ class Rivals:
             self._idle_since.pop(offer.resource, None)
         elif time.monotonic() - self._idle_since.setdefault(offer.resource, time.monotonic()) > DORMANT_SECONDS:
             # The kubelet dropped it, and upstream's plugins never register again by themselves.
-            self._dormant |= {(name, signature(self._folder / name)) for name in named}
+            self._dormant |= {(name, self._signature(name)) for name in named}
             return None
         if named:
             return Rival(", ".join(named))
@@ -95,5 +99,6 @@ class Rivals:
         for each in self._seen[0]:
             if each.tag and not each.live and each.instance < self._instance:
                 with contextlib.suppress(OSError):
-                    if time.time() - (self._folder / each.name).stat().st_mtime > 1:  # not one that is about to listen
-                        (self._folder / each.name).unlink()
+                    path = f"{self._folder}/{each.name}"
+                    if time.time() - os.stat(path).st_mtime > 1:  # not one that is about to listen
+                        os.unlink(path)

@@ -1,8 +1,11 @@
 """The sockets in the kubelet's plugin folder: naming ours, and telling who else is there."""
 
+import contextlib
 import fnmatch
+import os
 import re
 import socket
+import stat
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,7 +26,7 @@ def name_for(resource: str, instance: int, serial: int) -> str:
     return f"hami-plugin-{_tag(resource)}-{instance:x}-{serial}.sock"
 
 
-def accepts(path: Path) -> bool:
+def accepts(path: Path | str) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:
@@ -54,6 +57,7 @@ def others(folder: Path, instance: int = -1) -> list[PluginSocket]:
     for name in list_folder(folder):
         ours = _OURS.fullmatch(name)
         owner = int(ours[2], 16) if ours else 0
-        if name != KUBELET and owner != instance and (folder / name).is_socket():
-            found.append(PluginSocket(name, ours[1] if ours else None, owner, accepts(folder / name)))
+        with contextlib.suppress(OSError):  # gone meanwhile
+            if name != KUBELET and owner != instance and stat.S_ISSOCK(os.stat(path := f"{folder}/{name}").st_mode):
+                found.append(PluginSocket(name, ours[1] if ours else None, owner, accepts(path)))
     return found

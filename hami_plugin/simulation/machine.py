@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hami_plugin.errors import ConfigError, NotFound
-from hami_plugin.files import write_atomically
+from hami_plugin.files import recurring_path, write_atomically
 from hami_plugin.host import Host, Tool
 from hami_plugin.processes import Answer
 from hami_plugin.simulation import neuron_ls, npu_smi, nvidia_smi, profiles
@@ -145,7 +145,7 @@ class SimulatedHost(Host):
         machine.read()
 
     def hardware_path(self, path: str) -> Path:
-        return self.machine.root / path.lstrip("/")
+        return recurring_path(f"{self.machine.root}/{path.lstrip('/')}")
 
     def device_file(self, path: str) -> str:
         return "/dev/null"  # the runtime insists on a real device

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hami_plugin.errors import Refusal
-from hami_plugin.files import Signature, list_folder, signature, write_atomically
+from hami_plugin.files import Signature, list_folder, recurring_path, signature, write_atomically
 from hami_plugin.host import Host
 from hami_plugin.model import Census, Claim
 from hami_plugin.vendors.base import Tenants
@@ -43,7 +43,7 @@ class Limiter:
         builds = self._host.path(f"{self._home}/hami-plugin")
         return (
             self._newest(self._sources)
-            or self._newest([builds / name for name in list_folder(builds)])
+            or self._newest([recurring_path(f"{builds}/{name}") for name in list_folder(builds)])
             or self._newest([self._host.path(self._home)])
         )
 
@@ -68,7 +68,12 @@ class Limiter:
             self._error = f"it could not be installed ({error}); point --hook-path at a writable folder"
 
     def _newest(self, folders: Sequence[Path]) -> Path | None:
-        files = [folder / name for folder in folders for name in list_folder(folder) if name.startswith(self._library)]
+        files = [
+            recurring_path(f"{folder}/{name}")
+            for folder in folders
+            for name in list_folder(folder)
+            if name.startswith(self._library)
+        ]
         usable = [file for file in files if file.is_file() and file.stat().st_size]
         return max(usable, key=lambda file: (file.stat().st_mtime_ns, file.name), default=None)
 
@@ -91,13 +96,13 @@ class Limiter:
 
 def make_shared_folder(host: Host, path: str) -> None:
     """Containers run as any user, so the folder is open to all."""
-    folder = host.path(os.path.dirname(path)) / os.path.basename(path)
+    folder = os.path.join(host.path(os.path.dirname(path)), os.path.basename(path))
     try:
-        if folder.is_symlink():
+        if os.path.islink(folder):
             raise OSError("it is a symbolic link")
-        folder.mkdir(parents=True, exist_ok=True)
-        if folder.stat().st_mode & 0o777 != 0o777:
-            folder.chmod(0o777)
+        os.makedirs(folder, exist_ok=True)
+        if os.stat(folder).st_mode & 0o777 != 0o777:
+            os.chmod(folder, 0o777)
     except OSError as error:
         raise Refusal(
             f"the folder {path} cannot be made on the node ({error}); check the disk and --hook-path"
@@ -112,9 +117,12 @@ class Caches:
         self._ended_since: dict[str, float] = {}
 
     def fresh_folder(self, claim: Claim) -> str:
-        shutil.rmtree(self._host.path(self._path) / claim.folder, ignore_errors=True)
+        self._remove(claim.folder)
         make_shared_folder(self._host, f"{self._path}/{claim.folder}")
         return f"{self._path}/{claim.folder}"
+
+    def _remove(self, name: str) -> None:
+        shutil.rmtree(os.path.join(self._host.path(self._path), name), ignore_errors=True)
 
     def _ended(self, census: Census) -> list[str]:
         matches = map(_POD_FOLDER.fullmatch, list_folder(self._host.path(self._path)))
@@ -128,6 +136,6 @@ class Caches:
         for name, since in self._ended_since.items():
             if now - since >= self._grace:
                 # In a thread, since a container may have filled it with any number of files.
-                await asyncio.to_thread(shutil.rmtree, self._host.path(self._path) / name, ignore_errors=True)
+                await asyncio.to_thread(self._remove, name)
                 self._ended_since[name] = now  # should it resist, try again after another grace period
                 log.debug("removed the cache folder %s", name)
