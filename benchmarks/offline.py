@@ -78,7 +78,7 @@ def inspection():
 
     for form, dump in (("JSON", lambda value: json.dumps(value, indent=4)), ("YAML", as_yaml)):
         seconds = []
-        for nodes in (500, 1000):
+        for nodes in (500, 1000, 2000):
             with tempfile.NamedTemporaryFile("w") as file:
                 file.write(dump(_cluster(nodes)))
                 file.flush()
@@ -90,8 +90,8 @@ def inspection():
                 )
                 seconds.append(time.perf_counter() - began)
         value = " / ".join(f"{each:.1f}" for each in seconds) + " s"
-        holds = seconds[1] <= 10 and seconds[1] < 2.5 * seconds[0]
-        row(f"`inspect -f`, {form}: 500 / 1,000 nodes of 20 pods", value, "10 s at 1,000; linear", holds)
+        holds = seconds[1] <= 10 and seconds[2] < 2.5 * seconds[1]
+        row(f"`inspect -f`, {form}: 500 / 1,000 / 2,000 nodes of 20 pods", value, "10 s at 1,000; linear", holds)
 
 
 SECTIONS = {"choice": choice, "discovery": discovery, "inspect": inspection}

@@ -82,7 +82,7 @@ def others(results, show):
 
 def startup(node):
     starters, seconds, memory, again = plugins(node), {}, {}, {}
-    for _ in range(7):
+    for _ in range(9):
         for name, start in starters.items():
             log, began = KubeletLog(node), time.time()
             process = start()
@@ -97,7 +97,7 @@ def startup(node):
     for name in starters.keys() - {FLOOR}:
         process = starters[name]()
         time.sleep(2)
-        for _ in range(5):
+        for _ in range(7):
             control("stop-kubelet")
             log = KubeletLog(node)
             control("restart-kubelet")
