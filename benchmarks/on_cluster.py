@@ -33,9 +33,10 @@ def plugins(node, release=False):
     """Each starts a plugin that serves 8 GPUs in 10 shares, and returns its process."""
     node.simulate("a100")
     floor = [sys.executable, str(Path(__file__).with_name("floor.py")), *(["--release"] if release else [])]
+    config = node.write("config.json", {"nodeconfig": []})  # a deployed daemon has one, and loads YAML for it
     starters = {
         FLOOR: lambda: node.spawn("floor", *floor),
-        OURS: lambda: node.start(None, "--poll-interval=10", ready=False).process,
+        OURS: lambda: node.start(None, "--poll-interval=10", f"--node-config-file={config}", ready=False).process,
     }
     for name, variable, start in (
         (HAMI, "HAMI_NVIDIA_PLUGIN", upstream.start_hami_plugin),
@@ -82,7 +83,7 @@ def others(results, show):
 
 def startup(node):
     starters, seconds, memory, again = plugins(node), {}, {}, {}
-    for _ in range(9):
+    for _ in range(25):
         for name, start in starters.items():
             log, began = KubeletLog(node), time.time()
             process = start()
