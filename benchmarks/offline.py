@@ -90,7 +90,7 @@ def inspection():
                 )
                 seconds.append(time.perf_counter() - began)
         value = " / ".join(f"{each:.1f}" for each in seconds) + " s"
-        holds = seconds[1] <= 10 and seconds[2] < 2.5 * seconds[1]
+        holds = seconds[1] <= 10 and seconds[1] < 2.5 * seconds[0] and seconds[2] < 2.5 * seconds[1]
         row(f"`inspect -f`, {form}: 500 / 1,000 / 2,000 nodes of 20 pods", value, "10 s at 1,000; linear", holds)
 
 
