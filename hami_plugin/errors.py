@@ -36,6 +36,11 @@ class ApiError(PluginError):
         super().__init__(message)
         self.status = status
 
+    @property
+    def denied(self) -> bool:
+        """The server understood the request and will say no again: RBAC, a webhook, a policy or a size limit."""
+        return self.status in (400, 403, 413, 422)
+
 
 class Refusal(PluginError):
     """A container cannot be served safely. The message ends up in its pod's status."""

@@ -4,9 +4,12 @@ pathlib interns every part of a path. Python 3.12 never frees those, and elsewhe
 that is made anew each time stays a string, and one that comes up at every poll goes through `recurring_path`.
 """
 
+import asyncio
 import contextlib
+import fcntl
 import functools
 import os
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 Signature = tuple[int, int, int]  # inode, size, change time in ns
@@ -48,3 +51,20 @@ def list_folder(path: Path) -> list[str]:
         return sorted(os.listdir(path))
     except OSError:
         return []
+
+
+@contextlib.asynccontextmanager
+async def locked(folder: Path) -> AsyncIterator[None]:
+    """Keeps out other tasks, and the other daemon during an upgrade."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                await asyncio.sleep(0.02)
+        yield
+    finally:
+        os.close(descriptor)

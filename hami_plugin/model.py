@@ -126,6 +126,9 @@ class Problem:
     device: str | None = None
     blocking: bool = False  # the node does not do its job, so the daemon is not ready
 
+    def __str__(self) -> str:
+        return f"{self.vendor}: {self.message}" if self.vendor else self.message
+
 
 @dataclass(frozen=True)
 class Inventory:

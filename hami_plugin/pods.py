@@ -31,6 +31,10 @@ def _extended(resources: Json | None) -> dict[str, int]:
     return {name: quantity(amount) for name, amount in (resources or {}).items() if "/" in name}
 
 
+def _exit_code(state: Json | None) -> int | None:
+    return integer(str(((state or {}).get("terminated") or {}).get("exitCode")))
+
+
 class Role(enum.Enum):
     INIT = "init container"
     SIDECAR = "sidecar"
@@ -44,6 +48,7 @@ class Container:
     limits: Mapping[str, int]
     env: Mapping[str, str] = field(default_factory=dict)
     done: bool = False  # a plain init container that has completed
+    rerun: bool = False  # one that had completed and runs again, as after a reboot
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,11 +79,7 @@ class Pod:
     def parse(cls, raw: Json) -> "Pod":
         metadata, spec, status = raw["metadata"], raw.get("spec") or {}, raw.get("status") or {}
         annotations = {k: v for k, v in (metadata.get("annotations") or {}).items() if k != _LAST_APPLIED}
-        completed = {
-            entry.get("name")
-            for entry in status.get("initContainerStatuses") or ()
-            if str(((entry.get("state") or {}).get("terminated") or {}).get("exitCode")) == "0"
-        }
+        init_statuses = {entry.get("name"): entry for entry in status.get("initContainerStatuses") or ()}
         containers = []
         for section in ("initContainers", "containers"):
             for entry in spec.get(section) or ():
@@ -89,8 +90,11 @@ class Pod:
                 if section == "initContainers":
                     role = Role.SIDECAR if entry.get("restartPolicy") == "Always" else Role.INIT
                 env = {item["name"]: item.get("value") or "" for item in entry.get("env") or ()}
-                done = role is Role.INIT and entry["name"] in completed
-                containers.append(Container(entry["name"], role, limits, env, done))
+                progress = init_statuses.get(entry["name"], {}) if role is Role.INIT else {}
+                done = _exit_code(progress.get("state")) == 0
+                # The record of the earlier run may have been collected; that of a failed one is always kept.
+                rerun = bool(integer(str(progress.get("restartCount")))) and not _exit_code(progress.get("lastState"))
+                containers.append(Container(entry["name"], role, limits, env, done, rerun and not done))
         return cls(
             namespace=metadata.get("namespace") or "default",
             name=metadata["name"],
@@ -117,6 +121,7 @@ class Node:
     conditions: Mapping[str, str]  # message by type
     taints: tuple[Json, ...]
     has_allocatable: bool  # false for an excerpt of a Node, or one whose kubelet has never reported
+    uid: str = ""
 
     @property
     def key(self) -> str:
@@ -135,4 +140,5 @@ class Node:
             conditions={entry["type"]: entry.get("message") or "" for entry in status.get("conditions") or ()},
             taints=tuple((raw.get("spec") or {}).get("taints") or ()),
             has_allocatable=bool(status.get("allocatable")),
+            uid=metadata.get("uid") or "",
         )

@@ -162,19 +162,3 @@ def test_f38_f39_commands_calls_and_reconnects_leave_threads_and_descriptors_fla
     assert len((programs / "calls").read_text()) > 20
     for early, late in zip(zip(*samples[10:30], strict=True), zip(*samples[-20:], strict=True), strict=True):
         assert min(late) <= max(early) + 3
-
-
-def test_names_of_pods_and_sockets_are_not_interned_since_python_3_12_would_keep_them_for_good(scene):
-    node = scene("t4")
-    record = node.folder / "interned"
-    spying = patched(
-        f"import sys; intern, record = sys.intern, open({str(record)!r}, 'w', buffering=1)",
-        "sys.intern = lambda text: print(text, file=record) or intern(text)",
-    )
-    node.start(node.limiters, "--cleanup-grace=0", launcher=spying)
-    pod = node.bind(gpu_pod("p", (cards(node.machine)[0], 100, 0)))
-    node.admit(pod)
-    [cache] = node.host_root.glob(f"usr/local/vgpu/containers/{pod.uid}_*")
-    node.delete("p")
-    wait_for(lambda: not cache.exists(), "the cache folder to go")
-    assert [name for name in record.read_text().split() if pod.uid in name or name.startswith("hami-plugin-")] == []

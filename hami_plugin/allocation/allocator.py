@@ -6,12 +6,12 @@ import hashlib
 import logging
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 from hami_plugin import metrics
 from hami_plugin.allocation import checks, steering
-from hami_plugin.allocation.identify import Identifier
+from hami_plugin.allocation.identify import Identifier, Unidentified
 from hami_plugin.allocation.ledger import Ledger
 from hami_plugin.allocation.matching import Candidate
 from hami_plugin.allocation.records import Records
@@ -24,16 +24,18 @@ from hami_plugin.model import Claim, Grain, Grant, Offer, Share
 from hami_plugin.text import printable
 
 log = logging.getLogger(__name__)
-_PREFER_SECONDS = 2.0
+_OPTIONAL_SECONDS = 2.0  # for what only improves an answer
+_WAITING_PART = 0.8  # of the time allowed; the rest is for making the grant
 _STATUS_LAG = 1.0  # the kubelet frees a finished pod's ids a moment before the API shows it finished
 
 
 class Expected(NamedTuple):
-    """Whom the last preference was for. The kubelet's Allocate follows it with no other pod in between."""
+    """What the last preference found out. The kubelet's Allocate follows it with no other pod in between."""
 
     resource: str
+    size: int
     ids: frozenset[str]
-    who: Candidate
+    who: Candidate | Refusal
     at: float
 
 
@@ -47,6 +49,8 @@ class Allocator:
         self._expected: Expected | None = None
         self._busy = asyncio.Lock()
         self._calls = 0
+        self.until_prepared: Callable[[str], Awaitable[None]]
+        self.on_faulty_device: Callable[[str], Awaitable[None]]
 
     async def idle(self) -> None:
         """Returns after a lull, so that a pod is not cut off between two of its calls."""
@@ -58,24 +62,26 @@ class Allocator:
 
     async def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
         """Also the safe moment to ask the kubelet for its pods: inside Allocate that can hand an id out twice."""
-        self._expected, self._calls, began = None, self._calls + 1, time.monotonic()
+        self._expected = None
+        self._calls += 1
+        began = time.monotonic()
+        who: Candidate | Refusal | None = None
+        ids: list[str] = []
         try:
-            async with asyncio.timeout(4 * _PREFER_SECONDS), self._busy:
-                offer, who = self._stock.offers[resource], None
-                if offer.scheduled or (self._needs_identity(offer) and not self._cluster.trouble):
-                    with contextlib.suppress(Refusal, TimeoutError):
-                        async with asyncio.timeout(1.5 * _PREFER_SECONDS):
-                            who = await self._identifier.identify(resource, size, began + _PREFER_SECONDS)
-                ids = await self._preferred(self._stock.offers[resource], who, available, required, size)
-        except (PluginError, TimeoutError):
-            return []
+            async with asyncio.timeout(self._budget + 2 * _OPTIONAL_SECONDS), self._busy:
+                try:
+                    who = await self._identify(self._stock.offers[resource], size, in_preference=True)
+                except Refusal as refusal:
+                    who = refusal
+                known = who if isinstance(who, Candidate) else None
+                ids = await self._preferred(self._stock.offers[resource], known, available, required, size)
+        except (PluginError, TimeoutError) as error:
+            log.debug("no preference for %s, and Allocate will say why: %r", resource, error)
         except Exception:
             log.exception("no preference for %s", resource)
-            return []
-        finally:
-            metrics.PREFERENCE_SECONDS.add(resource, amount=time.monotonic() - began)
-        if who:
-            self._expected = Expected(resource, frozenset(ids), who, time.monotonic())
+        metrics.PREFERENCE_SECONDS.add(resource, amount=time.monotonic() - began)
+        if who is not None:
+            self._expected = Expected(resource, size, frozenset(ids), who, time.monotonic())
         return ids
 
     def _needs_identity(self, offer: Offer) -> bool:
@@ -95,24 +101,27 @@ class Allocator:
             shares = self._stock.assigned(offer, self._stock.segment(offer, *who), size)
             return list(dict.fromkeys([*required, *steering.follow(offer, shares, free, kept), *available]))[:size]
         if offer.grain is not Grain.SHARE and self._ledger.has_strangers():
-            with contextlib.suppress(ApiError):
-                await self._ledger.refresh()
+            with contextlib.suppress(ApiError, TimeoutError):
+                await asyncio.wait_for(self._ledger.refresh(), _OPTIONAL_SECONDS)
         others = checks.concurrent(self._ledger.holds(offer.vendor), *(who or (None, None)))
         elsewhere = [share for hold in others if hold.resource != offer.resource for share in hold.shares]
         taken = {(share.device, slot) for share in elsewhere for slot in share.slots}
         return steering.pick(offer, free, kept, size, taken, self._pack)
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> Grant:
-        offer, began, self._calls = self._stock.offers[resource], time.monotonic(), self._calls + 1
+        offer = self._stock.offers[resource]
+        began = time.monotonic()
+        self._calls += 1
         if offer.grain is Grain.TALLY:
             return Grant()
-        who, outcome = self._expected_for(offer, ids), "refused"
+        who = None
+        outcome = "refused"
         async with self._busy:
             try:
                 async with asyncio.timeout_at(began + self._budget):
-                    deadline = began + self._budget * 0.8
-                    who = who or await self._identify(offer, len(ids), deadline)
-                    claim, grant = await self._serve_when_free(resource, ids, who, deadline)
+                    who = await self._whose(offer, ids)
+                    await self.until_prepared(offer.vendor)
+                    claim, grant = await self._serve_when_free(resource, ids, who, began + self._budget * _WAITING_PART)
                 self._ledger.record(claim)
                 if who and offer.scheduled:
                     await self._records.served(offer, who.pod, self._stock.segment(offer, *who), grant)
@@ -125,25 +134,42 @@ class Allocator:
                 metrics.ALLOCATIONS.add(resource, outcome)
                 metrics.ALLOCATION_SECONDS.add(resource, amount=time.monotonic() - began)
 
+    async def _whose(self, offer: Offer, ids: Sequence[str]) -> Candidate | None:
+        """Without a scheduler the ids are the devices themselves, and a name is only a help."""
+        try:
+            return self._expected_for(offer, ids) or await self._identify(offer, len(ids), in_preference=False)
+        except Refusal:
+            if offer.scheduled:
+                raise
+            return None
+
     def _expected_for(self, offer: Offer, ids: Sequence[str]) -> Candidate | None:
         expected, self._expected = self._expected, None
-        if expected is None or expected.resource != offer.resource or time.monotonic() - expected.at > 1:
+        if expected is None or (expected.resource, expected.size) != (offer.resource, len(ids)):
             return None
+        if time.monotonic() - expected.at > 1:
+            return None
+        if isinstance(expected.who, Refusal):
+            raise expected.who
         return expected.who if expected.ids == set(ids) or not offer.scheduled else None
 
-    async def _identify(self, offer: Offer, count: int, deadline: float) -> Candidate | None:
+    async def _identify(self, offer: Offer, count: int, in_preference: bool) -> Candidate | None:
+        now = time.monotonic()
         if offer.scheduled:
-            return await self._identifier.identify(offer.resource, count, deadline)
-        if self._needs_identity(offer) and not self._cluster.trouble:
-            # Here the ids are the devices themselves, so the kubelet must not be asked, and a name is only a help.
-            with contextlib.suppress(Refusal):
-                return await self._identifier.identify(offer.resource, count, 0, may_list=False)
-        return None
+            return await self._identifier.identify(offer.resource, count, now + self._budget * _WAITING_PART)
+        if not self._needs_identity(offer) or self._cluster.trouble:
+            return None
+        deadline = now + min(_OPTIONAL_SECONDS, self._budget / 4)
+        return await self._identifier.identify(
+            offer.resource, count, deadline, may_list=in_preference, trust_watch=False
+        )
 
     async def _serve_when_free(
         self, resource: str, ids: Sequence[str], who: Candidate | None, deadline: float
     ) -> tuple[Claim, Grant]:
+        """A conflict counts only once a list of the pods that is younger than it still shows it."""
         first_conflict = None
+        confirmed = False
         while True:
             claim = self._claim(self._stock.offers[resource], ids, who)
             try:
@@ -151,14 +177,11 @@ class Allocator:
                 checks.check_free(claim, self._ledger.holds(claim.offer.vendor))
                 return claim, await self._stock.vendors[claim.offer.vendor].grant(claim, self._ledger)
             except Conflict as conflict:
-                if first_conflict is not None:
-                    lag = 0 if claim.offer.scheduled else _STATUS_LAG
-                    if time.monotonic() > (deadline if conflict.passing else min(deadline, first_conflict + lag)):
-                        raise
-                    await asyncio.sleep(0.25)
                 first_conflict = first_conflict or time.monotonic()
-                with contextlib.suppress(ApiError):
-                    await self._ledger.refresh()
+                if time.monotonic() > deadline or (confirmed and not conflict.passing):
+                    raise
+                lag = 0 if claim.offer.scheduled else _STATUS_LAG
+                confirmed = await self._ledger.catch_up(first_conflict + lag, deadline)
 
     def _claim(self, offer: Offer, ids: Sequence[str], who: Candidate | None) -> Claim:
         if not ids:
@@ -190,13 +213,18 @@ class Allocator:
         reason = str(error)
         if isinstance(error, TimeoutError):
             reason = f"it could not be served within {self._budget:g} s; see the daemon's log, and create the pod again"
+        elif isinstance(error, Unidentified):
+            reason = f"it could not be served within {self._budget:g} s, because {error}; create the pod again"
         elif not isinstance(error, PluginError):
             log.exception("Allocate failed")
             reason = f"the daemon failed ({error!r}); please report this"
         subject = f"{who.container.role.value} {who.container.name} of {who.pod.key}" if who else "a container"
         message = printable(f"hami-plugin refuses {offer.resource} to {subject}: {reason}", 1000)
         log.warning("%s", message)
+        if isinstance(error, checks.FaultyDevice):
+            await self.on_faulty_device(error.device)
         if who:
+            self._ledger.record_refusal(who.pod)
             self._cluster.events.on_pod(who.pod, "AllocationRefused", message)
             if offer.scheduled:
                 await self._records.refused(offer, who.pod)

@@ -9,10 +9,18 @@ from hami_plugin.model import Claim, Device, Hold
 from hami_plugin.pods import Container, Pod, Role
 
 
+class FaultyDevice(Refusal):
+    """A container was sent to a device that is unhealthy."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(f"its device {device.id} is unhealthy ({device.fault}); create the pod again")
+        self.device = device.id
+
+
 def check_devices(claim: Claim) -> None:
     for share, device in zip(claim.shares, claim.devices, strict=True):
         if device.fault:
-            raise Refusal(f"its device {device.id} is unhealthy ({device.fault}); create the pod again")
+            raise FaultyDevice(device)
         if share.memory_mib > device.offered_memory_mib:
             raise Refusal(
                 f"it is assigned {share.memory_mib} MiB of {device.id}, which holds {device.offered_memory_mib}"
@@ -52,6 +60,8 @@ def check_free(claim: Claim, holds: Sequence[Hold]) -> None:
                 cause = (
                     "the scheduler booked it twice" if claim.offer.scheduled else "both resources count the same cores"
                 )
+                if claim.offer.scheduled and hold.container and hold.container.rerun:
+                    raise _rerun_conflict(hold, f"core {taken[0]} of {device.id}")
                 raise Conflict(
                     f"core {taken[0]} of {device.id} is held by {holder}: {cause}; create the pod again",
                     passing=bool(hold.pod and hold.pod.terminating),
@@ -60,20 +70,38 @@ def check_free(claim: Claim, holds: Sequence[Hold]) -> None:
             _check_memory(claim, device, [(hold, theirs.memory_mib) for hold, theirs in here])
 
 
+def _rerun_conflict(hold: Hold, what: str) -> Conflict:
+    holder = hold.pod.key if hold.pod else hold.pod_uid
+    return Conflict(
+        f"{what} is held by the init container {hold.container_name} of {holder}, which runs again although the "
+        "scheduler stopped counting it when it first completed; create the pod again when that has finished",
+        passing=True,
+    )
+
+
 def _check_memory(claim: Claim, device: Device, amounts: list[tuple[Hold, int]]) -> None:
+    mine = sum(share.memory_mib for share in claim.shares if share.device == device.id)
+    used = _memory_by_pod(claim, mine, amounts)
+    if used.total() <= device.offered_memory_mib:
+        return
+    reruns = [hold for hold, _ in amounts if hold.container and hold.container.rerun]
+    counted = [(hold, amount) for hold, amount in amounts if hold not in reruns]
+    if _memory_by_pod(claim, mine, counted).total() <= device.offered_memory_mib:
+        raise _rerun_conflict(reruns[0], f"its memory on {device.id}")
+    raise Conflict(
+        f"with its {mine} MiB, {device.id} would hold {used.total()} of {device.offered_memory_mib} MiB "
+        f"(pods {', '.join(list(used)[:5])}); the assignment did not come from the scheduler or was booked twice"
+    )
+
+
+def _memory_by_pod(claim: Claim, mine: int, amounts: list[tuple[Hold, int]]) -> Counter[str]:
     """Counts no more than schedulers do: a pod's largest init container or its regular ones, whichever is more."""
     peak: Counter[str] = Counter()
     total: Counter[str] = Counter()
-    mine = sum(share.memory_mib for share in claim.shares if share.device == device.id)
     for pod, container, amount in (*((h.pod, h.container, n) for h, n in amounts), (claim.pod, claim.container, mine)):
-        if pod and container and (pod is claim.pod or not pod.terminating):
+        if pod and container and (not pod.terminating or (claim.pod and pod.uid == claim.pod.uid)):
             if container.role is Role.REGULAR:
                 total[pod.key] += amount
             else:
                 peak[pod.key] = max(peak[pod.key], amount)
-    used = peak | total
-    if used.total() > device.offered_memory_mib:
-        raise Conflict(
-            f"with its {mine} MiB, {device.id} would hold {used.total()} of {device.offered_memory_mib} MiB "
-            f"(pods {', '.join(list(used)[:5])}); the assignment did not come from the scheduler or was booked twice"
-        )
+    return peak | total

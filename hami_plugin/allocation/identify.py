@@ -1,6 +1,11 @@
-"""Gathers the evidence for `matching`, and waits until it points at one container."""
+"""Gathers the evidence for `matching`, and waits until it points at one container.
+
+Invariant: the pod that is returned was read from the API server after the call began, or the kubelet's records tie its
+uid to the listed name. The one exception is a live watch while every request fails; see `_vouched_for`.
+"""
 
 import asyncio
+import contextlib
 import logging
 import time
 
@@ -11,80 +16,125 @@ from hami_plugin.cluster.view import Cluster
 from hami_plugin.errors import ApiError, KubeletError, Refusal
 from hami_plugin.kubelet.checkpoint import CheckpointReader
 from hami_plugin.kubelet.pod_resources import PodResources
+from hami_plugin.pods import Pod
 
 log = logging.getLogger(__name__)
-_WATCH_LAG = 0.05
+_MOST_SINGLE_READS = 4  # beyond that one list is cheaper
+_SINGLE_READ_SECONDS = 1.0
 _PATIENCE_WITHOUT_LISTING = 1.5  # queued pods never drop out, so only a lagging status is worth waiting for
+WATCH_QUIET_SECONDS = 3.0  # a pod is admitted as it arrives, so a watch that was quiet for longer has missed it
+
+
+class Unidentified(Refusal):
+    """The API server did not say in time which pod has the name that the kubelet is admitting."""
 
 
 class Identifier:
-    def __init__(self, cluster: Cluster, kubelet: PodResources, checkpoint: CheckpointReader, ledger: Ledger) -> None:
-        self._cluster, self._kubelet, self._checkpoint, self._ledger = cluster, kubelet, checkpoint, ledger
-        self._absent: set[str] = set()  # listed by the kubelet, and known to be missing from the API
+    """Names the container that the kubelet's nameless call is for."""
 
-    async def identify(self, resource: str, count: int, deadline: float, may_list: bool = True) -> Candidate:
+    def __init__(self, cluster: Cluster, kubelet: PodResources, checkpoint: CheckpointReader, ledger: Ledger) -> None:
+        self._cluster = cluster
+        self._pods = cluster.pods
+        self._kubelet = kubelet
+        self._checkpoint = checkpoint
+        self._ledger = ledger
+        self._absent: set[str] = set()  # listed by the kubelet, and missing from the last list of the API's
+
+    async def identify(
+        self, resource: str, count: int, deadline: float, may_list: bool = True, trust_watch: bool = True
+    ) -> Candidate:
+        began = time.monotonic()
         evidence = await self._gather(resource, count, may_list)
-        pods, began = self._cluster.pods, time.monotonic()
-        reread = not await self._mirror_covers(evidence)
+        if found := await self._read_open_names(evidence):
+            return found
         while True:
-            limit, found = deadline, []
-            try:
-                if reread:
-                    await pods.refresh()
-                    self._absent = set(evidence.listing or ()) - set(pods.items)
-                found = matching.candidates(pods.items.values(), evidence)
-                if len(found) == 1 and (confirmed := found[0] if reread else await self._confirm(found[0], evidence)):
-                    return confirmed
-                if not found and reread and len(found := self._readmitted(evidence)) == 1:
-                    return found[0]
-                doubt = self._doubt(found, evidence)
+            limit = deadline
+            if self._pods.listed_at >= began:
+                remaining = self._judge_fresh_copy(evidence)
+                if len(remaining) == 1:
+                    return remaining[0]
                 if evidence.listing is None:
                     limit = min(deadline, began + _PATIENCE_WITHOUT_LISTING)
-            except ApiError as error:
-                doubt = f"the pod cannot be identified, because {error}; create it again"
-                await asyncio.sleep(0.2)
-            if time.monotonic() > limit and reread:
-                raise Refusal(doubt)
-            reread = len(found) < 2 or time.monotonic() > limit or not await pods.changed(0.15)
+                if time.monotonic() >= limit:
+                    raise Refusal(self._doubt(remaining, evidence))
+            elif trust_watch and (found := self._vouched_for(evidence, began, time.monotonic() >= deadline)):
+                return found
+            elif time.monotonic() >= deadline:
+                cause = self._pods.list_error or self._pods.error or "the API server is too slow"
+                raise Unidentified(f"the API server did not confirm which pod it is ({cause})")
+            await self._pods.news(limit)
 
     async def _gather(self, resource: str, count: int, may_list: bool) -> Evidence:
-        asked = asyncio.create_task(self._kubelet.pods(resource)) if may_list else None
-        await asyncio.sleep(0)  # lets the kubelet work while the checkpoint is parsed
-        checkpoint, listing = self._checkpoint.read(force=True), None
+        listing = None
         try:
-            listing = await asked if asked else None
+            listing = await self._kubelet.pods(resource) if may_list else None
         except KubeletError as error:
             log.warning("pod resources cannot be asked, so only a lone waiting pod can be served: %s", error)
+        checkpoint = self._checkpoint.read(force=True)
+        admitted = self._ledger.admitted_uids()
         if checkpoint is None:
-            return Evidence(resource, count, listing, lambda p, c: self._ledger.has_granted(p, c, resource), False)
-        return Evidence(resource, count, listing, lambda p, c: (p.uid, c.name, resource) in checkpoint.entries, True)
+            return Evidence(
+                resource, count, listing, lambda p, c: self._ledger.has_granted(p, c, resource), False, admitted
+            )
+        entries = checkpoint.entries
+        return Evidence(resource, count, listing, lambda p, c: (p.uid, c.name, resource) in entries, True, admitted)
 
-    async def _mirror_covers(self, evidence: Evidence) -> bool:
-        pods = self._cluster.pods
-        if evidence.listing is None or not pods.synced:
-            return False
-        until = time.monotonic() + _WATCH_LAG
-        while evidence.listing.keys() - pods.items.keys() - self._absent - {pod.key for pod in pods.deleted}:
-            if not await pods.changed(until - time.monotonic()):
-                return False
-        return True
+    async def _read_open_names(self, evidence: Evidence) -> Candidate | None:
+        """The usual case, in one round trip."""
+        names = matching.open_names(self._pods.items, evidence)
+        if not self._pods.synced or len(names) > _MOST_SINGLE_READS:
+            return None
+        with contextlib.suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(_SINGLE_READ_SECONDS):
+                pods = await asyncio.gather(*map(self._read_if_here, names))
+            found = matching.candidates(filter(None, pods), evidence)
+            return found[0] if len(found) == 1 else None
+        return None
 
-    async def _confirm(self, candidate: Candidate, evidence: Evidence) -> Candidate | None:
-        """The copy may be stale. If the API server is down it has to do, since it knew every listed pod."""
+    async def _read_if_here(self, name: str) -> Pod | None:
         try:
-            pod = await self._cluster.read_pod(candidate.pod.key)
+            pod = await self._cluster.read_pod(name)
         except ApiError as error:
-            return None if error.status == 404 else candidate
-        # Judged again as a whole, since the watch may have caught up meanwhile.
-        found = matching.candidates(self._cluster.pods.items.values(), evidence)
-        return found[0] if len(found) == 1 and found[0].pod.uid == pod.uid else None
+            if error.status != 404:
+                raise
+            return None
+        return pod if pod.node == self._cluster.node_name else None
 
-    def _readmitted(self, evidence: Evidence) -> list[Candidate]:
-        deleted = [key for key in self._absent if evidence.listing and not evidence.listing[key]]
-        found = matching.candidates(self._cluster.pods.items.values(), evidence, started=True)
-        if not found or deleted or (evidence.listing is None and not evidence.authoritative):
-            raise Refusal(f"no pod on this node is waiting for {evidence.resource}; it was probably deleted meanwhile")
-        return found
+    def _judge_fresh_copy(self, evidence: Evidence) -> list[Candidate]:
+        self._absent = set(evidence.listing or ()) - set(self._pods.items)
+        if found := matching.candidates(self._pods.items.values(), evidence):
+            return found
+        unknown = sorted(name for name in self._absent if evidence.listing and not evidence.listing[name])
+        readmitted = matching.candidates(self._pods.items.values(), evidence, started=True)
+        if readmitted and not unknown and (evidence.listing is not None or evidence.authoritative):
+            return readmitted
+        raise Refusal(self._why_nobody(unknown, evidence))
+
+    def _why_nobody(self, unknown: list[str], evidence: Evidence) -> str:
+        # The kubelet appends the node's name to a static pod's, and makes its mirror only after admitting it.
+        deleted = {pod.key for pod in self._pods.deleted}
+        if static := [name for name in unknown if name.endswith(f"-{self._cluster.node_name}") and name not in deleted]:
+            return (
+                f"{static[0]} is a static pod, which no scheduler assigns devices to; "
+                "create it through the API server, or run this node with --scheduler none"
+            )
+        return f"no pod on this node is waiting for {evidence.resource}; it was probably deleted meanwhile"
+
+    def _vouched_for(self, evidence: Evidence, began: float, out_of_time: bool) -> Candidate | None:
+        """The copy's lone candidate, while no request gets through.
+
+        A watch does not say how far behind it is. So it gets all the time there is to bring a namesake, unless the
+        kubelet's own records settle the uid.
+        """
+        found = matching.candidates(self._pods.items.values(), evidence)
+        explained = self._pods.items.keys() | self._absent | {pod.key for pod in self._pods.deleted}
+        if len(found) != 1 or not explained.issuperset(evidence.listing or ()):
+            return None
+        if matching.looks_replaced(found[0], evidence, lambda p, c: self._ledger.has_answered(p, c, evidence.resource)):
+            return None
+        watch_is_live = not self._pods.error and self._pods.watched_at >= began - WATCH_QUIET_SECONDS
+        settled = matching.is_the_listed_one(found[0].pod, evidence) or (out_of_time and watch_is_live)
+        return found[0] if settled else None
 
     def _doubt(self, found: list[Candidate], evidence: Evidence) -> str:
         if any(each.pod.started for each in found):

@@ -1,6 +1,7 @@
 """Who holds what on this node. Nothing is stored: it is derived from the kubelet's and the API's records."""
 
 import contextlib
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,7 @@ class Ledger:
         self._stock, self._pods, self._checkpoint = stock, cluster.pods, checkpoint
         self._pod_folders = kubelet_dir / "pods"
         self._granted: dict[Key, tuple[Share, ...]] = {}  # outranks annotations, which can be edited later
+        self._refused: set[str] = set()  # uids
         self._known: dict[Key, tuple[object, Offer, Hold]] = {}
         self._census_holds: tuple[object, tuple[Hold, ...]] = None, ()
         self._gone: set[str] = set()  # uids in the checkpoint that the API is known to lack
@@ -30,6 +32,16 @@ class Ledger:
             key = claim.pod.uid, claim.container.name, claim.offer.resource
             self._granted[key] = claim.shares
             self._known.pop(key, None)
+
+    def record_refusal(self, pod: Pod) -> None:
+        self._refused.add(pod.uid)
+
+    def has_answered(self, pod: Pod, container: Container, resource: str) -> bool:
+        return pod.uid in self._refused or self.has_granted(pod, container, resource)
+
+    def admitted_uids(self) -> frozenset[str]:
+        """The kubelet makes a pod's folder after admitting it, and keeps it until the containers are gone."""
+        return frozenset(list_folder(self._pod_folders))
 
     def has_granted(self, pod: Pod, container: Container, resource: str) -> bool:
         return (pod.uid, container.name, resource) in self._granted
@@ -45,6 +57,15 @@ class Ledger:
         recorded = {uid for uid, _, _ in self._entries()}
         await self._pods.refresh()
         self._gone = recorded - {pod.uid for pod in self._pods.items.values()}
+
+    async def catch_up(self, since: float, until: float) -> bool:
+        """Waits for news of the pods, and says whether all that happened before `since` is known."""
+        recorded = {uid for uid, _, _ in self._entries()}
+        asked_at = time.monotonic()
+        await self._pods.news(until)
+        if self._pods.listed_at >= asked_at:
+            self._gone = recorded - {pod.uid for pod in self._pods.items.values()}
+        return self._pods.listed_at >= since
 
     def _live_entries(self) -> Iterator[tuple[Entry, Pod | None]]:
         """The kubelet frees ids lazily. A uid that we do not know yet counts as live."""
@@ -121,6 +142,7 @@ class Ledger:
     def prune(self) -> None:
         live = {pod.uid for pod in self._pods.items.values() if not pod.finished}
         self._granted = {key: shares for key, shares in self._granted.items() if key[0] in live}
+        self._refused &= live
         self._known = {key: known for key, known in self._known.items() if key[0] in live}
 
     def cached(self) -> Census | None:
@@ -143,8 +165,7 @@ class Ledger:
                     for hold in self.holds()
                 ),
             )
-        # The kubelet keeps a pod's folder until its containers are gone, also after a forced delete.
-        lingering = set(list_folder(self._pod_folders)) - {pod.uid for pod in pods}
+        lingering = self.admitted_uids() - {pod.uid for pod in pods}
         return Census(
             frozenset(pod.uid for pod in pods if not pod.finished), frozenset(lingering), self._census_holds[1]
         )

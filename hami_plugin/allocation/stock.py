@@ -17,10 +17,15 @@ class Stock:
         self.dialect, self.vendors = dialect, vendors
         self.offers: dict[str, Offer] = {}  # by resource
         self.yielded: frozenset[str] = frozenset()  # resources that someone else serves
+        self.contested: frozenset[str] = frozenset()  # those of them where that is another program
         self._units: dict[str, tuple[Offer, dict[str, Unit]]] = {}
 
     def scheduled(self) -> list[Offer]:
         return [offer for offer in self.offers.values() if offer.scheduled and offer.resource not in self.yielded]
+
+    def uncontested(self) -> list[Offer]:
+        """With those that another instance of this daemon serves, since a call may be under way as it takes over."""
+        return [offer for offer in self.offers.values() if offer.scheduled and offer.resource not in self.contested]
 
     def yields(self, vendor: str) -> bool:
         return any(self.offers[resource].vendor == vendor for resource in self.yielded)

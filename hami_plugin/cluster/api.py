@@ -9,6 +9,7 @@ import os
 import ssl
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,12 +19,17 @@ from urllib.parse import quote, urlencode
 from hami_plugin import __version__, metrics
 from hami_plugin.errors import ApiError
 from hami_plugin.pods import Json
-from hami_plugin.text import printable
+from hami_plugin.text import integer, printable
 
 MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
-TIMEOUT = 4.0
+JSON_PATCH = "application/json-patch+json"
+CONNECT_SECONDS = 4.0
+READ_SECONDS = 10.0
+WRITE_SECONDS = 35.0  # an admission webhook may take 30, and the API server gives up just before this
+_LONGEST_RETRY_AFTER = 60
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+Body = Json | list[Json] | None
 
 
 def node_path(name: str) -> str:
@@ -33,6 +39,12 @@ def node_path(name: str) -> str:
 def pod_path(key: str) -> str:
     namespace, _, name = key.partition("/")
     return f"/api/v1/namespaces/{quote(namespace, safe='')}/pods/{quote(name, safe='')}"
+
+
+def _traffic(method: str, path: str) -> tuple[str, str]:
+    """What a Retry-After applies to. A limit on Events must not hold back the writes that pods wait for."""
+    parts = path.partition("?")[0].split("/")
+    return method, "".join(parts[5:6] if parts[3:4] == ["namespaces"] else parts[3:4])
 
 
 def tls_context(verify: bool) -> ssl.SSLContext:
@@ -57,7 +69,8 @@ class Api:
         self._kubeconfig, self._context = kubeconfig, context
         self._client: Any = None
         self._connecting = threading.Lock()
-        self._threads = ThreadPoolExecutor(8, "api")
+        self._threads = ThreadPoolExecutor(16, "api")
+        self._not_before: dict[tuple[str, str], float] = {}
 
     def _connect(self) -> Any:
         with self._connecting:
@@ -70,7 +83,7 @@ class Api:
                     source = self._kubeconfig or "the pod's service account"
                     cause = printable(error, 200)
                     raise ApiError(f"no credentials from {source} ({cause}); set --kubeconfig") from None
-                settings.retries, settings.keep_alive, settings.connection_pool_maxsize = False, True, 10
+                settings.retries, settings.keep_alive, settings.connection_pool_maxsize = False, True, 18
                 self._client = client.ApiClient(settings)
                 context = tls_context(settings.verify_ssl)
                 if settings.verify_ssl and not settings.ssl_ca_cert:
@@ -95,7 +108,7 @@ class Api:
         settings.ssl_ca_cert, settings.refresh_api_key_hook = str(SERVICE_ACCOUNT / "ca.crt"), read_token
 
     @contextlib.contextmanager
-    def _open(self, method: str, path: str, body: Json | None, kind: str, timeout: float) -> Iterator[Any]:
+    def _open(self, method: str, path: str, body: Body, kind: str, timeout: float) -> Iterator[Any]:
         from urllib3.exceptions import HTTPError
 
         for last_try in (False, True):
@@ -108,13 +121,16 @@ class Api:
                 headers |= {auth["key"]: auth["value"] for auth in client.configuration.auth_settings().values()}
                 url = client.configuration.host + path
                 with client.call_api(
-                    method, url, headers, body, None, (min(timeout, TIMEOUT), timeout)
+                    method, url, headers, body, None, (min(timeout, CONNECT_SECONDS), timeout)
                 ).response as response:
                     status = response.status
                     metrics.API_REQUESTS.add(method, status)
                     if status < 300:
                         yield response
                         return
+                    if status == 429 or "Retry-After" in response.headers:
+                        pause = min(integer(response.headers.get("Retry-After")) or 1, _LONGEST_RETRY_AFTER)
+                        self._not_before[_traffic(method, path)] = time.monotonic() + pause
                     if status != 401 or last_try:
                         raise ApiError(f"{method} {path.partition('?')[0]}: {_complaint(response.data)}", status)
                 self._client = None  # the credentials may have been rotated, so they are read again
@@ -123,22 +139,27 @@ class Api:
                     metrics.API_REQUESTS.add(method, 0)
                 raise ApiError(f"the API server did not answer ({printable(error, 200)})") from None
 
-    def request(
-        self, method: str, path: str, body: Json | None = None, kind: str = "", timeout: float = TIMEOUT
-    ) -> Json:
+    def _pause(self, method: str, path: str) -> float:
+        """How long the API server has asked us to stay away."""
+        return max(0, self._not_before.get(_traffic(method, path), 0) - time.monotonic())
+
+    def request(self, method: str, path: str, body: Body = None, kind: str = "", timeout: float = 0) -> Json:
+        time.sleep(self._pause(method, path))
         kind = kind or (MERGE_PATCH if method == "PATCH" else "application/json")
+        timeout = timeout or (READ_SECONDS if method == "GET" else WRITE_SECONDS)
         with self._open(method, path, body, kind, timeout) as response:
             answer: Json = json.loads(response.data, object_hook=_without_managed_fields)
             return answer
 
-    async def call(
-        self, method: str, path: str, body: Json | None = None, kind: str = "", timeout: float = TIMEOUT
-    ) -> Json:
-        request = functools.partial(self.request, method, path, body, kind, timeout)
+    async def call(self, method: str, path: str, body: Body = None, kind: str = "") -> Json:
+        while pause := self._pause(method, path):
+            await asyncio.sleep(pause)  # here, so that a caller who gives up ties up no thread
+        request = functools.partial(self.request, method, path, body, kind)
         return await asyncio.get_running_loop().run_in_executor(self._threads, request)
 
     def watch(self, path: str, silence: float) -> Iterator[Json]:
         """The events of one watch request. `silence` is the longest wait for the next."""
+        time.sleep(self._pause("GET", path))
         with self._open("GET", path, None, "application/json", silence) as response:
             pending = b""
             for chunk in response.stream(1 << 16):

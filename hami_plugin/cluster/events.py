@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import logging
 import time
 from datetime import UTC, datetime
 
@@ -10,6 +11,7 @@ from hami_plugin.errors import ApiError
 from hami_plugin.pods import Json, Pod
 from hami_plugin.text import printable
 
+log = logging.getLogger(__name__)
 BURST = 30
 REFILL_SECONDS = 10.0
 _BACKLOG = 100
@@ -56,7 +58,9 @@ class Events:
         await asyncio.gather(*map(self._send, self._queues))
 
     async def _send(self, kind: str) -> None:
-        queue, earliest = self._queues[kind], 0.0
+        queue = self._queues[kind]
+        earliest = 0.0
+        last_status = None
         while True:
             await self._waiting[kind].wait()
             await asyncio.sleep(max(0, earliest - time.monotonic()))
@@ -64,7 +68,13 @@ class Events:
             try:
                 namespace = event["involvedObject"].get("namespace", "default")
                 await self._api.call("POST", f"/api/v1/namespaces/{namespace}/events", event)
+                last_status = None
             except ApiError as error:
+                if error.denied and error.status != last_status:
+                    log.warning(
+                        "%s Events are lost, so see this log instead; allow `create` on events: %s", kind, error
+                    )
+                last_status = error.status
                 if not 400 <= error.status < 500 or error.status == 429:
                     await asyncio.sleep(3)
                     continue

@@ -1,9 +1,14 @@
-"""A local copy of this node, or of its pods, kept current by a watch."""
+"""A local copy of this node, or of its pods, kept current by a watch.
+
+Invariant: the copy holds every change up to `_complete_through`, and single objects may be newer. So whatever arrives
+with an older version (a slow list, a late reply, a lagging event) is dropped, and nothing deleted comes back.
+"""
 
 import asyncio
 import collections
 import contextlib
 import logging
+import math
 import random
 import threading
 import time
@@ -20,38 +25,75 @@ T = TypeVar("T", Pod, Node)
 log = logging.getLogger(__name__)
 SILENCE_SECONDS = 100  # the API server sends a bookmark about once a minute
 _LONGEST_BACK_OFF = 3.0
+_PAUSE_AFTER_LIST = 0.15
+_PAUSE_AFTER_FAILED_LIST = 1.0
 
 
 class Mirror(Generic[T]):
+    """The objects that one field selector picks, by key."""
+
     def __init__(self, api: Api, path: str, selector: str, parse: Callable[[Json], T]) -> None:
-        self._api, self._path, self._selector = api, path, selector
+        self._api = api
+        self._path = path
+        self._selector = selector
         self._parse: Callable[[Json], T] = parse
         self.items: dict[str, T] = {}
-        self.synced = False  # has been complete at some time
-        self.error: str | None = "the API server has not been reached yet"
-        self.heard = 0.0
+        self.error: str | None = "the API server has not been reached yet"  # of the watch
+        self.list_error: str | None = None
+        self.heard = 0.0  # when anything last arrived
+        self.watched_at = -math.inf  # when the watch last brought a change
+        self.listed_at = -math.inf  # the copy is known to hold everything that happened before this moment
         self.listeners: list[Callable[[], None]] = []
-        self.deleted: collections.deque[T] = collections.deque(maxlen=32)
-        self._listed_version = 0
+        self.deleted: collections.deque[T] = collections.deque(maxlen=128)
+        self._complete_through = 0
         self._changed = asyncio.Event()
-        self._thread: threading.Thread | None = None
+        self._listing: asyncio.Task[None] | None = None
+        self._next_list = 0.0
+
+    @property
+    def synced(self) -> bool:
+        """It has been complete at some time."""
+        return self.listed_at > -math.inf
 
     def start(self) -> None:
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._follow, args=(asyncio.get_running_loop(),), daemon=True)
-            self._thread.start()
+        threading.Thread(target=self._follow, args=(asyncio.get_running_loop(),), daemon=True).start()
 
     def _url(self, **query: object) -> str:
         return f"{self._path}?{urlencode({'fieldSelector': self._selector, **query})}"
 
     async def refresh(self) -> None:
         """Reads past the watch, for decisions that a stale copy could make wrong."""
-        self._replace(*self._listing(await self._api.call("GET", self._url())), authoritative=False)
+        asked_at, known_through = time.monotonic(), self._complete_through
+        self._take_list(*self._parse_list(await self._api.call("GET", self._url())), asked_at, known_through)
+
+    async def news(self, until: float) -> None:
+        """Waits for the watch or for a list, whichever comes first. Lists go one at a time, and are paced."""
+        if self._listing is None or self._listing.done():
+            self._listing = asyncio.create_task(self._paced_refresh())
+        change = asyncio.create_task(self._changed.wait())
+        try:
+            await asyncio.wait(
+                [change, self._listing], timeout=max(0, until - time.monotonic()), return_when=asyncio.FIRST_COMPLETED
+            )
+        finally:
+            change.cancel()
+
+    async def _paced_refresh(self) -> None:
+        await asyncio.sleep(max(0, self._next_list - time.monotonic()))
+        try:
+            await self.refresh()
+            self.list_error = None
+        except ApiError as error:
+            self.list_error = str(error)
+        finally:
+            self._next_list = time.monotonic() + (_PAUSE_AFTER_FAILED_LIST if self.list_error else _PAUSE_AFTER_LIST)
 
     def put(self, raw: Json) -> T:
         """Takes in an object that a request returned, which may be ahead of the watch."""
         item = self._parse(raw)
-        self._apply(item, False)
+        if self._is_news(item):
+            self._store(item)
+        self._announce()
         return item
 
     async def changed(self, timeout: float) -> bool:
@@ -59,30 +101,46 @@ class Mirror(Generic[T]):
             return await asyncio.wait_for(self._changed.wait(), timeout)
         return False
 
-    def _listing(self, answer: Json) -> tuple[list[T], int]:
+    def _parse_list(self, answer: Json) -> tuple[list[T], int]:
         return list(map(self._parse, answer.get("items") or ())), integer(answer["metadata"]["resourceVersion"]) or 0
 
-    def _replace(self, items: list[T], version: int, authoritative: bool) -> None:
-        if authoritative or version >= self._listed_version:
-            newer = {} if authoritative else {key: item for key, item in self.items.items() if item.version > version}
-            self.items = {item.key: item for item in items} | newer
-            self._listed_version, self.synced = version, True
-            self._announce()
-
-    def _apply(self, item: T, deleted: bool) -> None:
+    def _is_news(self, item: T) -> bool:
         known = self.items.get(item.key)
-        if item.version > self._listed_version and (known is None or item.version >= known.version):
+        return item.version > self._complete_through and (known is None or item.version >= known.version)
+
+    def _store(self, item: T) -> None:
+        if (known := self.items.get(item.key)) and known.uid != item.uid:
+            self.deleted.append(known)
+        self.items[item.key] = item
+
+    def _take_list(self, items: list[T], version: int, asked_at: float, known_through: int) -> None:
+        restored = version < known_through  # only a store that was restored from a backup goes back
+        if restored or version > self._complete_through or not self.synced:
+            before = self.items
+            newer = {} if restored else {key: item for key, item in before.items() if item.version > version}
+            self.items = {item.key: item for item in items} | newer
+            uids = {item.uid for item in self.items.values()}
+            self.deleted.extend(item for item in before.values() if item.uid not in uids)
+            self._complete_through = version
+        self.listed_at = max(self.listed_at, asked_at)
+        self._announce()
+
+    def _take_event(self, item: T, deleted: bool) -> None:
+        if self._is_news(item):
             if deleted:
                 self.items.pop(item.key, None)
                 self.deleted.append(item)
-            elif not any(gone.key == item.key and gone.version >= item.version for gone in self.deleted):
-                self.items[item.key] = item
+            else:
+                self._store(item)
+        self._complete_through = max(self._complete_through, item.version)
+        self.watched_at = time.monotonic()
         self._announce()
 
     def _set_error(self, error: str | None) -> None:
         if error and not self.error:
             log.warning("lost the watch on %s: %s", self._path, error)
-        changed, self.error = bool(error) != bool(self.error), error
+        changed = bool(error) != bool(self.error)
+        self.error = error
         if changed:
             self._announce()
 
@@ -94,35 +152,38 @@ class Mirror(Generic[T]):
             listener()
 
     def _follow(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Runs in a thread of its own. After any failure it lists again, since events may have been missed."""
-        tell, delay = loop.call_soon_threadsafe, 0.1
+        """Runs in a thread of its own, which no failure ends. After one it lists again, since events may be missed."""
+        delay = 0.1
         while not loop.is_closed():
             began = time.monotonic()
             try:
-                items, version = self._listing(self._api.request("GET", self._url(), timeout=20))
-                tell(self._replace, items, version, version < self._listed_version and bool(self.error))
-                tell(self._set_error, None)
-                del items
+                version = self._list_for_watch(loop)
                 while True:
-                    version = self._watch(version, tell)
-            except ApiError as error:
-                if error.status != 410:
-                    tell(self._set_error, str(error))
-            except (KeyError, TypeError, AttributeError) as error:
-                tell(self._set_error, f"the API server's answer has an unknown form ({error!r})")
-            except RuntimeError:
-                return  # the loop has closed
+                    version = self._watch(version, loop)
+            except Exception as error:
+                cause = str(error) if isinstance(error, ApiError) else f"its answer could not be used ({error!r})"
+                if not (isinstance(error, ApiError) and error.status == 410):
+                    with contextlib.suppress(RuntimeError):  # the loop has closed
+                        loop.call_soon_threadsafe(self._set_error, cause)
             delay = 0.1 if time.monotonic() - began > 30 else min(_LONGEST_BACK_OFF, delay * 2)
             time.sleep(delay * random.uniform(0.5, 1))
 
-    def _watch(self, version: int, tell: Callable[..., object]) -> int:
-        began, seconds = time.monotonic(), random.randint(600, 1200)
+    def _list_for_watch(self, loop: asyncio.AbstractEventLoop) -> int:
+        asked_at, known_through = time.monotonic(), self._complete_through
+        items, version = self._parse_list(self._api.request("GET", self._url(), timeout=60))
+        loop.call_soon_threadsafe(self._take_list, items, version, asked_at, known_through)
+        loop.call_soon_threadsafe(self._set_error, None)
+        return version
+
+    def _watch(self, version: int, loop: asyncio.AbstractEventLoop) -> int:
+        began = time.monotonic()
+        seconds = random.randint(600, 1200)
         url = self._url(watch="true", allowWatchBookmarks="true", resourceVersion=version, timeoutSeconds=seconds)
         for event in self._api.watch(url, SILENCE_SECONDS):
             if event["type"] == "ERROR":
                 raise ApiError(str(event["object"].get("message")), event["object"].get("code") or 0)
             version = integer(event["object"]["metadata"]["resourceVersion"]) or version
             if event["type"] != "BOOKMARK":
-                tell(self._apply, self._parse(event["object"]), event["type"] == "DELETED")
+                loop.call_soon_threadsafe(self._take_event, self._parse(event["object"]), event["type"] == "DELETED")
         time.sleep(max(0, 1 - (time.monotonic() - began)))  # a server that ends every watch at once
         return version

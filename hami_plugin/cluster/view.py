@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
-from hami_plugin.cluster.api import Api, node_path, pod_path
+from hami_plugin.cluster.api import JSON_PATCH, Api, Body, node_path, pod_path
 from hami_plugin.cluster.events import Events
 from hami_plugin.cluster.mirror import Mirror
+from hami_plugin.errors import ApiError
 from hami_plugin.pods import Json, Node, Pod
 
 
@@ -29,13 +30,34 @@ class Cluster:
         return self.nodes.error or self.pods.error or missing
 
     async def read_node(self) -> Node:
-        return self.nodes.put(await self.api.call("GET", node_path(self.node_name), timeout=2))
+        return self.nodes.put(await self.api.call("GET", node_path(self.node_name)))
 
-    async def patch_node(self, patch: Json, subresource: str = "", kind: str = "") -> Node:
+    async def patch_node(self, patch: Body, subresource: str = "", kind: str = "") -> Node:
         return self.nodes.put(await self.api.call("PATCH", node_path(self.node_name) + subresource, patch, kind))
 
+    async def swap_annotation(self, key: str, old: str | None, new: str | None) -> bool:
+        """Changes it only if it still has the old value. A condition on the version would fail at any other write."""
+        path = "/metadata/annotations/" + key.replace("~", "~0").replace("/", "~1")
+        change = {"op": "remove", "path": path} if new is None else {"op": "add", "path": path, "value": new}
+        try:
+            await self.patch_node([{"op": "test", "path": path, "value": old}, change], kind=JSON_PATCH)
+        except ApiError as error:
+            if error.status != 422 or (await self.read_node()).annotations.get(key) == old:
+                raise
+            return False
+        return True
+
+    async def check_may_write(self) -> None:
+        """Raises ApiError unless the Node and pods can be patched. Authorisation comes before the 404."""
+        await self.api.call("PATCH", node_path(self.node_name) + "?dryRun=All", {})
+        try:
+            await self.api.call("PATCH", pod_path("default/hami-plugin-access-check") + "?dryRun=All", {})
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
     async def read_pod(self, key: str) -> Pod:
-        return self._keep(await self.api.call("GET", pod_path(key), timeout=2))
+        return self._keep(await self.api.call("GET", pod_path(key)))
 
     async def annotate_pod(self, pod: Pod, annotations: Mapping[str, str]) -> Pod:
         """The uid makes the patch fail on a namesake."""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import time
 
 from hami_plugin import __version__, metrics
 from hami_plugin.allocation.allocator import Allocator
@@ -31,12 +32,14 @@ from hami_plugin.errors import ApiError
 from hami_plugin.host import Host
 from hami_plugin.kubelet.checkpoint import CheckpointReader
 from hami_plugin.kubelet.pod_resources import PodResources
+from hami_plugin.kubelet.rivals import Kin
 from hami_plugin.model import Problem
 from hami_plugin.schedulers import registry
 from hami_plugin.state import StateDirectory
 
 log = logging.getLogger(__name__)
 _ANNOTATION_HEAD_START = 0.6  # the scheduler must hear of a fault first, but an API outage must not hide it
+_TAKEOVER_SECONDS = 5  # a shorter wait for the first probe and the first answers is no news
 
 
 class Daemon:
@@ -52,16 +55,26 @@ class Daemon:
         self._checkpoint, kubelet = CheckpointReader(kubelet_dir), PodResources(kubelet_dir)
         self._ledger = ledger = Ledger(stock, cluster, self._checkpoint, kubelet_dir)
         self._locks = Locks(stock, cluster)
-        self._records = Records(stock, cluster, ledger, self._locks)
+        self._records = Records(stock, cluster, ledger, self._locks, state.file("outcomes"))
         identifier = Identifier(cluster, kubelet, self._checkpoint, ledger)
         self._allocator = Allocator(stock, cluster, ledger, identifier, self._records, flags)
         self._snapshot = Snapshot(stock, ledger)
         self._pollers = {
-            each.name: Poller(each, self._snapshot, ledger, functools.partial(self._may_act, each), self._publish)
+            each.name: Poller(
+                each,
+                self._snapshot,
+                ledger,
+                functools.partial(self._may_act, each),
+                functools.partial(self._may_tidy, each),
+                self._publish,
+            )
             for each in every
         }
         self._registrar = Registrar(kubelet_dir, kubelet, stock, self._allocator, self._pollers, self._tasks)
-        self._publisher, self._oversize = Publisher(cluster), Oversize(state.file("status-resources"))
+        self._publisher, self._oversize = (
+            Publisher(cluster, lambda: self._stale.set()),
+            Oversize(state.file("status-resources")),
+        )
         self._remembered_node = state.file("node")
         self._labels: dict[str, str] = self._remembered_node.load().get("labels", {})
         self._announced: dict[str, object] = {}
@@ -69,6 +82,13 @@ class Daemon:
         cluster.pods.listeners.append(self._stale.set)
         cluster.nodes.listeners.append(self._node_changed)
         self._registrar.on_change = self._stale.set
+        self._registrar.why_unfit = self._why_unfit
+        self._allocator.until_prepared = lambda vendor: self._pollers[vendor].until_prepared()
+        self._allocator.on_faulty_device = self._fault_cost_a_pod
+        self._began = time.monotonic()
+        self._leaving = False
+        self._cost_a_pod: set[str] = set()
+        self._write_trouble: str | None = "it has not tried to write to the API server yet"
 
     async def run(self, stop: asyncio.Event) -> None:
         log.info("hami-plugin %s on %s, scheduler %s", __version__, self._cluster.node_name, self._stock.dialect.name)
@@ -83,11 +103,50 @@ class Daemon:
             probes = Probes(self._unhealthy, self._unready, self._scrape)
             self._tasks.start("the probes", functools.partial(probes.serve, self._flags[options.LISTEN]))
         await stop.wait()
-        # A pod whose Allocate is cut off fails for good, so one in flight is seen through.
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._allocator.idle(), self._flags[options.ALLOCATE_TIMEOUT])
+        if self._registrar.has_peer():
+            async with self._locks.holding_off_pods():
+                await self._drain()
+                async with self._publishing:
+                    self._leaving = True
+                await self._registrar.leave_to_peer()
+        else:
+            await self._drain()
         await self._tasks.stop()
         log.info("stopped")
+
+    async def _drain(self) -> None:
+        """A pod whose Allocate is cut off fails for good, so one in flight is seen through."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._allocator.idle(), self._flags[options.ALLOCATE_TIMEOUT])
+
+    def _why_unfit(self, vendor: str) -> str | None:
+        """What would keep this daemon from serving a vendor's pods."""
+        poller = self._pollers[vendor]
+        if not poller.scanned or not poller.prepared:
+            return "the first probe is not done"
+        if blocking := [p.message for p in self._snapshot.inventories[vendor].problems if p.blocking]:
+            return blocking[0]
+        if any(offer.vendor == vendor for offer in self._stock.uncontested()):
+            return self._cluster.trouble or self._write_trouble
+        return None
+
+    async def _check_access(self) -> None:
+        """Only beside an earlier instance is there a choice to make."""
+        while self._write_trouble and self._registrar.peers():
+            try:
+                await self._cluster.check_may_write()
+                self._write_trouble = None
+            except ApiError as error:
+                self._write_trouble = str(error)
+                self._stale.set()
+                await asyncio.sleep(2)
+
+    async def _fault_cost_a_pod(self, device: str) -> None:
+        """A scheduler that cannot see the fault must be stopped before the pod's replacement gets to it."""
+        if device not in self._cost_a_pod:
+            self._cost_a_pod.add(device)
+            self._snapshot.has_news = True
+            await self._publish()
 
     async def _join_cluster(self) -> None:
         """Loading the API client takes longer than all else, so the kubelet comes first."""
@@ -95,6 +154,7 @@ class Daemon:
             await asyncio.wait_for(self._registrar.first_registered(), 0.5)
         metrics.registry()
         self._cluster.start()
+        self._tasks.start("checking access", self._check_access)
         self._tasks.start("publishing", self._publisher.run)
         self._tasks.start("releasing locks", self._locks.run)
         self._tasks.start("sending events", self._cluster.events.run)
@@ -124,8 +184,9 @@ class Daemon:
                 self._ledger.prune()
                 self._snapshot.refresh()
                 await self._publish()
+            if self._stock.scheduled():
+                self._records.resume()
             if not self._cluster.trouble:
-                await self._records.catch_up()
                 with contextlib.suppress(ApiError):
                     if stale and self._ledger.has_strangers():
                         await self._ledger.refresh()
@@ -140,12 +201,16 @@ class Daemon:
         if not self._pollers[steward.name].prepared:
             await self._registrar.survey()  # from then on it is kept current
         present = bool(self._snapshot.inventories[steward.name].devices)
-        return present and steward.sources is not None and not self._stock.yields(steward.name)
+        waiting = steward.name in self._registrar.left_to(Kin.PREDECESSOR)  # preparing shows whether it can serve
+        return present and steward.sources is not None and (waiting or not self._stock.yields(steward.name))
+
+    def _may_tidy(self, steward: Steward) -> bool:
+        return not self._stock.yields(steward.name)
 
     async def _publish(self) -> None:
         """Both views, from one snapshot."""
         async with self._publishing:
-            if not self._snapshot.take_news():
+            if self._leaving or not self._snapshot.take_news():
                 return
             await self._registrar.survey()
             offers, everyone = list(self._stock.offers.values()), self._snapshot.devices
@@ -154,9 +219,9 @@ class Daemon:
             ours = [offer for offer in in_status if not self._stock.yields(offer.vendor)]
             obstacles = self._oversize.obstacles(ours, self._checkpoint.read(), held_ids)
             blocked = {problem.vendor for problem in obstacles}
-            advert = self._stock.dialect.advert(
-                withdrawn(offer) if offer.vendor in blocked else offer for offer in self._stock.scheduled()
-            )
+            self._cost_a_pod &= {device.id for device in everyone if device.fault}
+            shown = [withdrawn(offer) if offer.vendor in blocked else offer for offer in self._stock.scheduled()]
+            advert = self._stock.dialect.advert(shown, self._cost_a_pod)
             # Never 0: at its next restart the kubelet would kill the pods that use it.
             advert.capacity = {offer.resource: amount for offer in ours if (amount := sum(offer.tallies))}
             # Ids in use and the node's labels decide what is advertised, so both must have been seen.
@@ -167,14 +232,19 @@ class Daemon:
             self._remembered_node.save({"labels": self._labels})
             self._report(obstacles)
             self._locks.look_again()
-            if obstacles:
+            if obstacles or self._registrar.left_to(Kin.PREDECESSOR):
                 self._snapshot.has_news = True  # they end without any event that we could hear of
 
     def _report(self, obstacles: list[Problem]) -> None:
         complete = len(self._snapshot.inventories) == len(self._pollers)
         absent = absences(self._snapshot.inventories, bool(self._flags[options.VENDORS])) if complete else []
         problems = [problem for found in self._snapshot.inventories.values() for problem in found.problems]
-        self._reporter.update([*problems, *absent, *obstacles, *self._registrar.problems()])
+        problems += [
+            Problem("TakeoverDelayed", f"the earlier daemon keeps serving, because this one cannot: {why}", vendor)
+            for vendor in self._registrar.left_to(Kin.PREDECESSOR)
+            if (why := self._why_unfit(vendor)) and time.monotonic() - self._began > _TAKEOVER_SECONDS
+        ]
+        self._reporter.update([*problems, *absent, *obstacles, *self._registrar.problems(), *self._publisher.problems])
         for name, found in self._snapshot.inventories.items():
             steward = self._pollers[name].steward
             if found.offers and self._announced.get(name) != (settings := steward.view.effective):
@@ -186,10 +256,14 @@ class Daemon:
 
     def _unready(self) -> list[str]:
         reasons = [f"{name}: the first probe is not done" for name, p in self._pollers.items() if not p.scanned]
-        reasons += [f"{p.vendor}: {p.message}" for p in self._reporter.current if p.blocking]
+        reasons += [str(p) for p in self._reporter.current if p.blocking]
+        reasons += [
+            f"{vendor}: the earlier daemon keeps serving: {self._why_unfit(vendor) or 'this one is taking over'}"
+            for vendor in self._registrar.left_to(Kin.PREDECESSOR)
+        ]
         reasons += self._registrar.troubles()
         if not self._stock.offers:
-            reasons += ["no device is offered", *(f"{p.vendor}: {p.message}" for p in self._reporter.current)]
+            reasons += ["no device is offered", *map(str, self._reporter.current)]
         elif self._stock.scheduled():
             lagging = None if self._publisher.in_step else "the Node does not show the devices yet"
             reasons += filter(None, [self._cluster.trouble or self._publisher.trouble or lagging])

@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable
 from hami_plugin.config import options
 from hami_plugin.daemon.snapshot import Snapshot
 from hami_plugin.daemon.steward import Steward
-from hami_plugin.errors import ApiError, Refusal
+from hami_plugin.errors import ApiError
+from hami_plugin.model import Held
 from hami_plugin.vendors.base import Tenants
 
 log = logging.getLogger(__name__)
@@ -24,10 +25,12 @@ class Poller:
         snapshot: Snapshot,
         tenants: Tenants,
         may_act: Callable[[], Awaitable[bool]],
+        may_tidy: Callable[[], bool],
         publish: Callable[[], Awaitable[None]],
     ) -> None:
         self.steward, self._vendor, self._tenants = steward, steward.vendor, tenants
         self._snapshot, self._may_act, self._publish = snapshot, may_act, publish
+        self._may_tidy = may_tidy
         self._interval = steward.vendor.flags[options.POLL_INTERVAL]
         self._patience = 3 * self._interval + 20 * steward.vendor.flags[options.COMMAND_TIMEOUT]
         self._preparing: asyncio.Task[None] | None = None
@@ -42,6 +45,9 @@ class Poller:
         return time.monotonic() - self._polled > self._patience
 
     async def poll(self) -> None:
+        if self._vendor.describe(Held()).devices and not self.scanned:
+            self._snapshot.update(self.steward)  # from what is remembered, since pods fail while a slow CLI is awaited
+            await self._publish()
         while True:
             began = self._polled = time.monotonic()
             self._hurried.clear()
@@ -49,11 +55,12 @@ class Poller:
             found = self._snapshot.update(self.steward)
             if await self._may_act():
                 # Specs and libraries go out before the devices that need them, but a slow tool must not hide a fault.
-                await asyncio.wait([self.prepare()], timeout=0.3 if self.prepared else None)
+                await asyncio.wait([self.prepare()], timeout=0.3)
             else:
                 self.prepared = False
+            self.scanned = True
             await self._publish()
-            self.scanned, pause = True, self._interval
+            pause = self._interval
             if self._vendor.health.recovering:
                 pause = min(pause, _CONFIRM_SECONDS)
             elif not found.devices and not found.absence:
@@ -72,20 +79,24 @@ class Poller:
             self._preparing = asyncio.create_task(self._prepare())
         return self._preparing
 
+    async def until_prepared(self) -> None:
+        if not self.prepared:
+            await asyncio.shield(self.prepare())
+
     async def _prepare(self) -> None:
         try:
-            with contextlib.suppress(Refusal):  # told to the pod that it concerns, should it last
-                await self._vendor.prepare()
+            await self.steward.prepare()
         except Exception:
             log.exception("preparing %s failed; please report this", self.steward.name)
-        if not self.prepared or self._snapshot.has_news:  # else the next poll shows the result
+        if not self._vendor.settling:
             self._snapshot.update(self.steward)
         self.prepared = True
 
     async def tidy(self) -> None:
         while True:
             await asyncio.sleep(self._interval)
-            await self._vendor.retry_detail()
-            if self.prepared and await self._may_act():
+            if self.scanned:
+                await self._vendor.retry_detail()
+            if self.scanned and self.prepared and self._may_tidy():
                 with contextlib.suppress(ApiError):
                     await self._vendor.tidy(self._tenants)

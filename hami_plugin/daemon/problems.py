@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from hami_plugin import metrics
 from hami_plugin.cluster.events import Events
@@ -10,7 +11,7 @@ from hami_plugin.vendors.base import Notice
 
 log = logging.getLogger(__name__)
 # Their messages quote whatever a failing CLI prints, which must not count as news each time.
-_KNOWN_BY_CODE = ("DriverUnreachable", "DeviceUnhealthy", "QueryFailed")
+_KNOWN_BY_CODE = ("DriverUnreachable", "DeviceUnhealthy", "QueryFailed", "TakeoverDelayed")
 
 
 def _identity(problem: Problem) -> tuple[object, ...]:
@@ -42,10 +43,10 @@ class Reporter:
             if key[:3] not in remaining and problem.code == "DeviceUnhealthy":
                 self.tell("DeviceRecovered", f"{problem.vendor}: {problem.device} is no longer faulty")
             elif key[:3] not in remaining:
-                self.tell("ProblemResolved", f"{problem.vendor}: no longer the case: {problem.message}")
+                self.tell("ProblemResolved", str(replace(problem, message=f"no longer the case: {problem.message}")))
         for key, problem in self._current.items():
             if key not in before:
-                self.tell(problem.code, f"{problem.vendor}: {problem.message}", warning=True)
+                self.tell(problem.code, str(problem), warning=True)
 
     def tell(self, reason: str, message: str, warning: bool = False) -> None:
         log.log(logging.WARNING if warning else logging.INFO, "%s: %s", reason, message)

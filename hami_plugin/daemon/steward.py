@@ -7,7 +7,7 @@ from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.config.sources import Source, read_sources
 from hami_plugin.config.view import ConfigView
-from hami_plugin.errors import ConfigError
+from hami_plugin.errors import ConfigError, Refusal
 from hami_plugin.host import Host
 from hami_plugin.model import Held, Inventory
 from hami_plugin.schedulers.dialect import Dialect
@@ -24,6 +24,7 @@ class Steward:
         self._tried: object = None
         self.sources: tuple[Source, ...] | None = None  # in force; None while nothing may be offered
         self.error: str | None = None
+        self._unprepared: str | None = None
         self.view = self._apply((), {})  # so that the hardware can be described whatever the files say
 
     def _apply(self, sources: tuple[Source, ...], labels: Mapping[str, str]) -> ConfigView:
@@ -64,6 +65,13 @@ class Steward:
             except ConfigError:
                 return
 
+    async def prepare(self) -> None:
+        try:
+            await self.vendor.prepare()
+            self._unprepared = None
+        except Refusal as refusal:
+            self._unprepared = str(refusal)
+
     def summary(self) -> str:
         files = [source.path for source in self.sources or ()]
         used = [file for file in files if any(each.origin.startswith(file) for each in self.view.effective)]
@@ -80,6 +88,8 @@ class Steward:
             message = f"nothing is offered until the config is mended, as there is no earlier good copy: {self.error}"
             devices = tuple(replace(device, shares=0) for device in found.devices)
             return Inventory(self.name, devices, (), (problem("ConfigInvalid", message, blocking=True),))
+        if self._unprepared:
+            problems.append(problem("NodeNotPrepared", f"pods are refused, because {self._unprepared}", blocking=True))
         if self.error:
             problems.append(problem("ConfigInvalid", f"the last good config stays in force: {self.error}"))
         self._last_good.save({"sources": self.sources})

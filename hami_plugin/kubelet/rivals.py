@@ -5,9 +5,10 @@ A rival is never sent a request: opening a stream on upstream's plugins would st
 
 import asyncio
 import contextlib
+import enum
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,11 +21,20 @@ from hami_plugin.model import Offer
 
 DORMANT_SECONDS = 30
 _SETTLING_SECONDS = 3
+_REGISTERING_SECONDS = 0.5  # a daemon has no socket for a moment between two registrations
+
+
+class Kin(enum.Enum):
+    """Who the other party is."""
+
+    STRANGER = enum.auto()
+    SUCCESSOR = enum.auto()  # a newer instance of this daemon
+    PREDECESSOR = enum.auto()  # an older one, which keeps serving until this one can
 
 
 class Rival(NamedTuple):
     sockets: str
-    successor: bool = False  # a newer instance of this daemon
+    kin: Kin = Kin.STRANGER
 
 
 class Rivals:
@@ -45,7 +55,10 @@ class Rivals:
             self._folder_seen, self._folder_changed = folder, time.monotonic()
         return not self.current and time.monotonic() - max(self._changed, self._folder_changed) > _SETTLING_SECONDS
 
-    async def survey(self, offers: Iterable[Offer], listed_by_us: Callable[[str, list[str]], bool]) -> None:
+    async def survey(
+        self, offers: Iterable[Offer], listed_by_us: Callable[[str, list[str]], bool], unfit: Collection[str] = ()
+    ) -> None:
+        """`unfit` are the resources that this daemon must not take from an earlier instance yet."""
         async with self._lock:
             offers, now = list(offers), time.monotonic()
             found, kubelet = sockets.others(self._folder, self._instance), self._signature(sockets.KUBELET)
@@ -61,10 +74,21 @@ class Rivals:
             before, self.current = self.current, {}
             for offer in offers:
                 rival = self._judge(offer, live, strangers, served, listed_by_us)
+                if rival is None and offer.resource in unfit:
+                    rival = self._predecessor(offer, live, before.get(offer.resource))
                 # A starting kubelet deletes every socket; the rival gets a moment to come back.
                 starting = kubelet is None or 0 <= time.time() - kubelet[2] / 1e9 < _SETTLING_SECONDS
-                if rival := rival or (before.get(offer.resource) if starting else None):
+                earlier = before.get(offer.resource) if starting else None
+                if earlier and earlier.kin is Kin.PREDECESSOR and offer.resource not in unfit:
+                    earlier = None
+                if rival := rival or earlier:
                     self.current[offer.resource] = rival
+
+    def _predecessor(self, offer: Offer, live: list[PluginSocket], before: Rival | None) -> Rival | None:
+        if older := [s.name for s in live if s.is_ours_for(offer.resource)]:
+            return Rival(older[0], Kin.PREDECESSOR)
+        between_sockets = time.monotonic() - self._changed < _REGISTERING_SECONDS
+        return before if before and before.kin is Kin.PREDECESSOR and between_sockets else None
 
     def _signature(self, name: str) -> Signature | None:
         return signature(f"{self._folder}/{name}")
@@ -79,7 +103,7 @@ class Rivals:
     ) -> Rival | None:
         instances = [s for s in live if s.is_ours_for(offer.resource)]
         if newer := [s.name for s in instances if s.instance > self._instance]:
-            return Rival(newer[0], successor=True)
+            return Rival(newer[0], Kin.SUCCESSOR)
         ids = (served or {}).get(offer.resource)
         named = [s.name for s in live if s.matches(offer.rival_sockets)]
         if ids or served is None or not named:

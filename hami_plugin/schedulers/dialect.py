@@ -19,6 +19,7 @@ class Alarm(NamedTuple):
     condition: str
     taint: str
     taints: bool
+    taints_after_loss: bool = False  # once the fault has cost a pod
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Row:
     # Reads the pod's further annotations into the segments, or makes them when `allocated` is missing.
     complete: Callable[[Offer, Pod, list[Segment]], list[Segment]] = lambda offer, pod, found: found
     write_back: Callable[[Pod, Segment, Grant], dict[str, str]] = lambda pod, segment, grant: {}
+    optional: frozenset[str] = frozenset()  # the extras that the scheduler can do without
 
 
 @dataclass
@@ -49,8 +51,9 @@ class Advert:
     annotations: dict[str, str] = field(default_factory=dict)
     handshakes: set[str] = field(default_factory=set)
     conditions: dict[str, str | None] = field(default_factory=dict)  # None: must be absent
-    taints: dict[str, bool] = field(default_factory=dict)
+    taints: dict[str, bool] = field(default_factory=dict)  # one that is missing here stays as it is
     capacity: dict[str, int] = field(default_factory=dict)
+    optional: set[str] = field(default_factory=set)  # annotations to leave out rather than lose the others
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,8 @@ class Dialect:
     def terms(self, vendor: str) -> Terms:
         return self.rows[vendor].terms if vendor in self.rows else Terms()
 
-    def advert(self, offers: Iterable[Offer]) -> Advert:
+    def advert(self, offers: Iterable[Offer], cost_a_pod: Collection[str] = ()) -> Advert:
+        """`cost_a_pod` are the devices whose present fault has made a pod fail."""
         advert = Advert()
         for offer in offers:
             if not offer.scheduled:
@@ -71,12 +75,16 @@ class Dialect:
             row = self.rows[offer.vendor]
             advert.annotations[row.register.format(word=offer.word)] = row.encode(offer)
             advert.annotations |= {key: write(offer) for key, write in row.extras.items()}
+            advert.optional |= row.optional
             if row.handshake:
                 advert.handshakes.add(row.handshake.format(word=offer.word))
             if row.alarm:
                 faults = "; ".join(f"{device.id}: {device.fault}" for device in offer.devices if device.fault)
                 advert.conditions[row.alarm.condition] = faults[:1000] or None
-                advert.taints[row.alarm.taint] = bool(faults) and row.alarm.taints
+                if not faults or not row.alarm.taints_after_loss:
+                    advert.taints[row.alarm.taint] = bool(faults) and row.alarm.taints
+                elif any(device.id in cost_a_pod for device in offer.devices):
+                    advert.taints[row.alarm.taint] = True
         return advert
 
     def assignment(self, offer: Offer, siblings: Collection[str], pod: Pod, container: Container) -> Segment:

@@ -25,7 +25,12 @@ REGISTER_FORMAT = Option(
     "json",
     "NVIDIA encoding: json (HAMi 2.8 on), legacy (2.5 to 2.7), legacy7 (2.4)",
 )
-FAULT_TAINT = Option("neuron-fault-taint", boolean, False, "taint the node NoSchedule while a Neuron device is faulty")
+FAULT_TAINT: Option[bool | None] = Option(
+    "neuron-fault-taint",
+    boolean,
+    None,
+    "taint the node NoSchedule as soon as a Neuron device is faulty, or never; unset: once the fault has cost a pod",
+)
 
 
 def registered(device: Device, type_name: str) -> Registered:
@@ -93,6 +98,7 @@ ASCEND = Row(
 
 
 def dialect(flags: Flags) -> Dialect:
+    taint = flags[FAULT_TAINT]
     neuron = Row(
         terms=Terms(scheduled=True),
         domain="hami.io",
@@ -100,7 +106,7 @@ def dialect(flags: Flags) -> Dialect:
         encode=_neuron_register,
         decode=registers.decode_json,
         allocated="hami.io/aws-neuron-devices-allocated",
-        alarm=Alarm("NeuronDeviceFault", "hami-plugin.io/neuron-fault", flags[FAULT_TAINT]),
+        alarm=Alarm("NeuronDeviceFault", "hami-plugin.io/neuron-fault", bool(taint), taints_after_loss=taint is None),
         on_success={"NEURON_ALLOCATED": "true"},
         complete=details.neuron,
     )
@@ -115,6 +121,7 @@ def dialect(flags: Flags) -> Dialect:
         to_allocate="hami.io/vgpu-devices-to-allocate",
         lock=LOCK,
         extras={SCORES: _scores},
+        optional=frozenset([SCORES]),
         complete=details.mig,
         write_back=details.write_mig,
     )

@@ -26,6 +26,21 @@ def merge(target: Json, patch: Json) -> None:
             target[key] = value
 
 
+def _as_merge_patch(item: Json, operations: list[Json]) -> Json | None:
+    """Of a JSON patch on keys of objects; None when one of its tests fails."""
+    patch: Json = {}
+    for operation in operations:
+        *parents, key = (part.replace("~1", "/").replace("~0", "~") for part in operation["path"].split("/")[1:])
+        actual, changed = item, patch
+        for parent in parents:
+            actual, changed = actual.get(parent, {}), changed.setdefault(parent, {})
+        if operation["op"] != "test":
+            changed[key] = operation.get("value")
+        elif (actual.get(key) or None) != operation["value"]:
+            return None
+    return patch
+
+
 class ApiServer:
     def __init__(self, node_name: str) -> None:
         self.node_name = node_name
@@ -106,12 +121,12 @@ class _Handler(BaseHTTPRequestHandler):
             self._watch(kind, int(query["resourceVersion"][0]))
         else:
             with api.lock:
-                answer = self._answer(kind, name, body)
+                answer = self._answer(kind, name, body, "dryRun" in query)
             self._reply(*answer)
 
     do_GET = do_PATCH = do_POST = _serve
 
-    def _answer(self, kind: str, name: str, body: Json) -> tuple[int, Json]:
+    def _answer(self, kind: str, name: str, body: Any, dry_run: bool) -> tuple[int, Json]:
         api = self._api
         if kind == "events":
             api.events.append(body)
@@ -120,10 +135,12 @@ class _Handler(BaseHTTPRequestHandler):
             return 200, {"metadata": {"resourceVersion": str(len(api.changes))}, "items": [*api.objects[kind].values()]}
         if not (item := api.objects[kind].get(name)):
             return 404, {"message": f"{name} not found"}
+        if isinstance(body, list) and (body := _as_merge_patch(item, body)) is None:
+            return 422, {"message": "the server rejected our request due to an error in our request"}
         given, actual = body.get("metadata", {}), item["metadata"]
         if any(given.get(key, actual[key]) != actual[key] for key in ("uid", "resourceVersion")):
             return 409, {"message": "the object has been modified"}
-        return 200, api.patch(kind, name, body) if self.command == "PATCH" else item
+        return 200, api.patch(kind, name, body) if self.command == "PATCH" and not dry_run else item
 
     def _reply(self, status: int, body: Json) -> None:
         data = json.dumps(body).encode()

@@ -157,6 +157,8 @@ class Kubelet:
 
     def release(self, uid: str) -> None:
         self.pods.pop(uid, None)
+        with contextlib.suppress(FileNotFoundError):
+            (self.folder / "pods" / uid).rmdir()
         self.served = [each for each in self.served if each.pod.uid != uid]
 
     def write_checkpoint(self) -> None:

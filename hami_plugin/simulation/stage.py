@@ -108,6 +108,7 @@ class Stage:
         except Rejected:
             self.set_phase(pod, "Failed")
             raise
+        (self.kubelet.folder / "pods" / pod.uid).mkdir(parents=True, exist_ok=True)
         self.set_phase(pod, "Running")
         return served
 

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from hami_plugin.errors import Refusal
 from hami_plugin.files import Signature, list_folder, recurring_path, signature, write_atomically
-from hami_plugin.host import Host
 from hami_plugin.model import Census, Claim
 from hami_plugin.vendors.base import Tenants
+from hami_plugin.vendors.folders import Place, make_shared_folder
 
 log = logging.getLogger(__name__)
 _POD_FOLDER = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})_.+")
@@ -31,8 +31,11 @@ class Installed(NamedTuple):
 class Limiter:
     """Each build gets a folder named for its content, so no file that a container has mapped ever changes."""
 
-    def __init__(self, host: Host, library: str, home: str, mounted_at: str, sources: Sequence[Path]) -> None:
-        self._host, self._library, self._home, self._sources = host, library, home, sources
+    def __init__(self, home: Place, library: str, mounted_at: str, sources: Sequence[Path]) -> None:
+        self._host = home.host
+        self._home = home
+        self._library = library
+        self._sources = sources
         self._preload = f"{mounted_at}/{library}\n".encode()
         self._source: tuple[Path, Signature | None] | None = None
         self._installed: Installed | None = None
@@ -40,12 +43,9 @@ class Limiter:
 
     def source(self) -> Path | None:
         """A source if there is one, else our newest build, else what upstream's plugin left."""
-        builds = self._host.path(f"{self._home}/hami-plugin")
-        return (
-            self._newest(self._sources)
-            or self._newest([recurring_path(f"{builds}/{name}") for name in list_folder(builds)])
-            or self._newest([self._host.path(self._home)])
-        )
+        homes = [self._host.path(f"{home}/hami-plugin") for home in (self._home.usual, self._home.spare)]
+        builds = [home / name for home in homes for name in list_folder(home)]
+        return self._newest(self._sources) or self._newest(builds) or self._newest([self._host.path(self._home.usual)])
 
     def install(self) -> None:
         self._error = None
@@ -54,7 +54,7 @@ class Limiter:
             if source is None or ((source, signature(source)) == self._source and self.current()):
                 return
             content = source.read_bytes()
-            folder = f"{self._home}/hami-plugin/{hashlib.sha256(self._preload + content).hexdigest()[:16]}"
+            folder = f"{self._home.path}/hami-plugin/{hashlib.sha256(self._preload + content).hexdigest()[:16]}"
             installed = Installed(folder, f"{folder}/{self._library}", f"{folder}/{_PRELOAD}")
             for path, data in ((installed.library, content), (installed.preload, self._preload)):
                 target = self._host.path(path)
@@ -83,7 +83,7 @@ class Limiter:
         return None
 
     def why_missing(self) -> str:
-        cause = self._error or f"it is not in {self._home}; give the daemon a --limiter-source that holds it"
+        cause = self._error or f"it is not in {self._home.usual}; give the daemon a --limiter-source that holds it"
         return f"the limiter {self._library} is missing: {cause}"
 
     def require(self) -> Installed:
@@ -94,44 +94,37 @@ class Limiter:
         raise Refusal(f"its share would run without limits, because {self.why_missing()}")
 
 
-def make_shared_folder(host: Host, path: str) -> None:
-    """Containers run as any user, so the folder is open to all."""
-    folder = os.path.join(host.path(os.path.dirname(path)), os.path.basename(path))
-    try:
-        if os.path.islink(folder):
-            raise OSError("it is a symbolic link")
-        os.makedirs(folder, exist_ok=True)
-        if os.stat(folder).st_mode & 0o777 != 0o777:
-            os.chmod(folder, 0o777)
-    except OSError as error:
-        raise Refusal(
-            f"the folder {path} cannot be made on the node ({error}); check the disk and --hook-path"
-        ) from None
-
-
 class Caches:
     """One folder per container, named as upstream's monitor expects."""
 
-    def __init__(self, host: Host, path: str, grace: float) -> None:
-        self._host, self._path, self._grace = host, path, grace
+    def __init__(self, place: Place, grace: float) -> None:
+        self._host = place.host
+        self._place = place
+        self._grace = grace
         self._ended_since: dict[str, float] = {}
 
     def fresh_folder(self, claim: Claim) -> str:
-        self._remove(claim.folder)
-        make_shared_folder(self._host, f"{self._path}/{claim.folder}")
-        return f"{self._path}/{claim.folder}"
+        path = f"{self._place.path}/{claim.folder}"
+        self._remove(path)
+        make_shared_folder(self._host, path)
+        return path
 
-    def _remove(self, name: str) -> None:
-        shutil.rmtree(os.path.join(self._host.path(self._path), name), ignore_errors=True)
+    def _remove(self, path: str) -> None:
+        shutil.rmtree(self._host.path(os.path.dirname(path)) / os.path.basename(path), ignore_errors=True)
 
     def _ended(self, census: Census) -> list[str]:
-        matches = map(_POD_FOLDER.fullmatch, list_folder(self._host.path(self._path)))
-        return [match[0] for match in matches if match and census.ended(match[1])]
+        return [
+            f"{parent}/{match[0]}"
+            for parent in (self._place.usual, self._place.spare)
+            for match in map(_POD_FOLDER.fullmatch, list_folder(self._host.path(parent)))
+            if match and census.ended(match[1])
+        ]
 
     async def tidy(self, tenants: Tenants) -> None:
-        census, now = tenants.cached() if self._host.path(self._path).is_dir() else None, time.monotonic()
+        census = tenants.cached()
         if census is None:
             return
+        now = time.monotonic()
         self._ended_since = {name: self._ended_since.get(name, now) for name in self._ended(census)}
         for name, since in self._ended_since.items():
             if now - since >= self._grace:

@@ -43,10 +43,11 @@ class Chaos:
         self.violations, self.settling, self.locks, self.samples = [], [], [], []
         self.faulty = dict.fromkeys(VIEWS)
         self.all_up_since, self.done = None, threading.Event()
+        self.link, self.to_replace, self.replaced = node.proxy(), [], 0
         self.start_daemon()
 
     def start_daemon(self):
-        arguments = f"--poll-interval={POLL_SECONDS}", "--command-timeout=2", "--cleanup-grace=5"
+        arguments = f"--poll-interval={POLL_SECONDS}", "--command-timeout=2", "--cleanup-grace=5", self.link.argument
         self.daemon = self.node.start(None, *arguments, ready=False)
         self.all_up_since = time.monotonic()
 
@@ -98,17 +99,21 @@ class Chaos:
             if name not in pods:
                 del self.bookings[name]
                 self.leaving.discard(name)
+                if chance.random() < 0.3:
+                    self.to_replace.append(name)
             elif name in self.leaving:
                 continue
             elif name in self.running:
                 if status["phase"] == "Failed":
                     self.violations.append(f"{name} ran and was then failed: {status.get('message')}")
-                if time.monotonic() > self.running[name][1] or status["phase"] == "Failed":
+                if time.monotonic() > self.running[name][1] and chance.random() < 0.2 and not self.done.is_set():
+                    self.replace_at_once(name, chance)
+                elif time.monotonic() > self.running[name][1] or status["phase"] == "Failed":
                     self.end(name)
             elif status["phase"] == "Failed":
                 self.outcomes[classify(status)] += 1
                 self.end(name)
-            elif seen := self.node.output(name):
+            elif seen := self.node.output(name, uid=pods[name]["metadata"]["uid"]):
                 got = seen.env | {"files": " ".join(seen.neuron_files)}
                 if not booking.expected.items() <= got.items():
                     self.violations.append(f"{name} expected {booking.expected} and got {got}")
@@ -121,6 +126,15 @@ class Chaos:
         self.running.pop(name, None)
         self.node.api.request("DELETE", pod_path(f"default/{name}"))
         self.leaving.add(name)
+
+    def replace_at_once(self, name, chance):
+        """The kubelet has two pods of one name for a moment."""
+        del self.running[name]
+        self.leaving.add(name)
+        self.node.force_delete(name)
+        del self.bookings[name]
+        self.leaving.discard(name)
+        self.replaced += self.submit(name, chance)
 
     def views_are_right(self):
         with contextlib.suppress(ApiError, KeyError, OSError, ValueError):
@@ -152,6 +166,25 @@ class Chaos:
         control("start-apiserver")
         self.node.wait_for_api()
         self.all_up_since = time.monotonic()
+
+    def spoil_the_link(self, chance, spoil):
+        self.all_up_since = None
+        spoil()
+        time.sleep(chance.uniform(6, 16))
+        self.link.heal()
+        self.all_up_since = time.monotonic()
+
+    def throttle_the_api(self, chance):
+        self.spoil_the_link(chance, lambda: self.link.throttle(lag=chance.uniform(0, 5)))
+
+    def delay_the_api(self, chance):
+        self.spoil_the_link(chance, lambda: self.link.slow_down(chance.uniform(1, 5), lag=chance.uniform(0, 5)))
+
+    def lag_the_watch(self, chance):
+        self.spoil_the_link(chance, lambda: self.link.slow_down(0, lag=chance.uniform(2, 8)))
+
+    def cut_the_link(self, chance):
+        self.spoil_the_link(chance, self.link.fail)
 
     def delete_annotations(self, chance):
         self.node.annotate({key: None for key in self.node.annotations() if "node-" in key and "hami" in key})
@@ -194,6 +227,10 @@ class Chaos:
             self.delete_annotations,
             self.break_a_cli,
             self.change_a_device,
+            self.throttle_the_api,
+            self.delay_the_api,
+            self.lag_the_watch,
+            self.cut_the_link,
         ]
         fatal = [self.kill_daemon, self.fill_the_state_directory, self.corrupt_the_state_directory]
         while not self.done.is_set() or not self.faults:
@@ -245,7 +282,10 @@ class Chaos:
                     self.follow(chance)
                     for _ in range(AT_ONCE - len(self.bookings) if breaker.is_alive() else 0):
                         number += 1
-                        self.submit(f"p{number}", chance)
+                        if self.to_replace:
+                            self.replaced += self.submit(self.to_replace.pop(), chance)
+                        else:
+                            self.submit(f"p{number}", chance)
                 self.sample()
                 time.sleep(0.2)
         finally:
@@ -268,7 +308,7 @@ def classify(status):
         ("is held by", "refused: overbooked"),
         ("would hold", "refused: overbooked"),
         ("is unhealthy", "refused: faulty device"),
-        ("the API server did not answer", "refused: API server down"),
+        ("the API server did not", "refused: API server out of reach"),
         ("hami-plugin refuses", f"refused: {message.rpartition(': ')[2][:90]}"),
     ):
         if words in message:

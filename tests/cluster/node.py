@@ -22,6 +22,7 @@ from hami_plugin.kubelet.stubs import podresources_pb2, podresources_pb2_grpc
 from hami_plugin.pods import quantity
 from hami_plugin.simulation.machine import Machine
 from hami_plugin.simulation.stage import DaemonProcess, wait_for
+from tests.cluster.proxy import ApiProxy
 
 PLUGINS = Path("/var/lib/kubelet/device-plugins")
 PODS = "/api/v1/namespaces/default/pods"
@@ -84,6 +85,17 @@ class RealNode:
         if ready:
             daemon.wait_until_ready()
         return daemon
+
+    def proxy(self):
+        """A link to the API server that can be made bad. `argument` puts a daemon on it."""
+        proxy = ApiProxy((self.cluster_dir / "pki/tokens.csv").read_text().partition(",")[0])
+        self.cleanups.callback(proxy.close)
+        proxy.argument = f"--kubeconfig={self.write(f'kubeconfig-{id(proxy)}', proxy.kubeconfig())}"
+        return proxy
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
 
     def spawn(self, name, *command, env=None, cwd=None):
         with (self.folder / f"{name}.log").open("ab") as log:
@@ -185,6 +197,9 @@ class RealNode:
     def delete(self, name):
         self.api.request("DELETE", pod_path(f"default/{name}"))
         wait_for(lambda: name not in [pod["metadata"]["name"] for pod in self.api.request("GET", PODS)["items"]])
+
+    def force_delete(self, name):
+        self.api.request("DELETE", pod_path(f"default/{name}") + "?gracePeriodSeconds=0")
 
     def _ask_kubelet(self, method, request):
         options = [("grpc.use_local_subchannel_pool", 1)]

@@ -8,12 +8,13 @@ def test_chaos(node):
     chaos = Chaos(node, int(os.environ.get("CHAOS_SEED", 1)))
     chaos.run(lifetimes)
     _, early, _, late = quarters = chaos.growth()  # the first quarter is its warm-up
-    print(f"\npods: {dict(chaos.outcomes)}\nfaults: {dict(chaos.faults)}")
+    print(f"\npods: {dict(chaos.outcomes)}, {chaos.replaced} under a used name\nfaults: {dict(chaos.faults)}")
     print(f"slowest to settle: {sorted(chaos.settling)[-3:]}\nlongest lock: {max(chaos.locks, default=0):.1f} s")
     print(f"MiB, threads and descriptors of the last daemon, by quarter of its life: {quarters}")
     assert chaos.violations == []
     assert "Traceback" not in (node.folder / "log").read_text()
-    assert len(chaos.faults) == 8
+    assert len(chaos.faults) == 12
+    assert chaos.replaced > lifetimes / 10
     assert chaos.outcomes["served"] > chaos.outcomes.total() / 2
     if (
         "CHAOS_LIFETIMES" in os.environ

@@ -141,6 +141,17 @@ def test_f10_f15_init_containers_sidecars_and_several_gpu_containers(node, relea
     assert "reserved nothing for this sidecar" in outcome if old else limits(outcome)[1] == "700m"
 
 
+def test_a_910c_slice_that_super_pod_doubled_is_told_so(node):
+    config = device_config()
+    for chip in config["vnpus"]["configs"]:
+        chip["superPod"] = chip["commonWord"] == "Ascend910C"
+    node.start("910c", f"--config-file={node.write('config.yaml', config)}")
+    name = Hami(node, config=config).place(
+        pod("p", {"huawei.com/Ascend910C": 1, "huawei.com/Ascend910C-memory": 16384})
+    )
+    assert "set superPod: false" in node.outcome(name)
+
+
 def test_a_topology_aware_pod_gets_nvlink_neighbours(node):
     node.start("dgx1")
     hami, ids, links = Hami(node), cards(node.machine), node.machine.read()["nvidia"]["links"]

@@ -48,6 +48,24 @@ def test_a_fault_sets_a_condition_and_a_taint_and_keeps_the_capacity(node):
     node.wait_allocatable(CORE, 12)
 
 
+def test_by_default_the_taint_comes_with_the_first_lost_pod_and_outlives_a_restart(node):
+    def taints():
+        return [taint["key"] for taint in node.get()["spec"].get("taints", ())]
+
+    daemon = node.start("inf2.24xlarge")
+    node.machine.set_fault("neuron", 2, "ecc")
+    node.wait_allocatable(CORE, 10)
+    node.run(neuron_pod("sound", CORE, 1, {0: 1}))
+    assert taints() == []
+    assert "is unhealthy" in node.refusal(neuron_pod("lost", CORE, 1, {2: 1}))
+    assert taints() == ["hami-plugin.io/neuron-fault"]
+    daemon.stop()
+    node.start()
+    assert taints() == ["hami-plugin.io/neuron-fault"]
+    node.machine.set_fault("neuron", 2, None)
+    wait_for(lambda: not taints(), "the taint to go")
+
+
 def test_f19_without_a_scheduler_a_pod_gets_neighbours_and_the_resources_never_overlap(node):
     node.start("inf2.24xlarge", "--scheduler=none")
     node.wait_allocatable(NEURON, 6)

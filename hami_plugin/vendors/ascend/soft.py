@@ -11,7 +11,8 @@ from hami_plugin.model import Claim, Grant, Mount, Problem
 from hami_plugin.vendors.ascend import npu_smi
 from hami_plugin.vendors.ascend.chips import Chip
 from hami_plugin.vendors.base import Vendor
-from hami_plugin.vendors.limiter import Caches, Limiter, make_shared_folder
+from hami_plugin.vendors.folders import Place, make_shared_folder
+from hami_plugin.vendors.limiter import Caches, Limiter
 
 _SHARED_REGION = "/usr/local/hami-shared-region"
 _DRIVER_FILES = (
@@ -26,8 +27,10 @@ class SoftSlicing:
     def __init__(self, vendor: Vendor) -> None:
         self._vendor, self._host, flags = vendor, vendor.host, vendor.flags
         home = vendor.hook_path(flags[options.UPSTREAM_HOOK_PATH] or "/usr/local/hami-vnpu-core")
-        self.limiter = Limiter(self._host, "libvnpu.so", home, "/hami-vnpu-core", flags[options.LIMITER_SOURCE])
-        self.caches = Caches(self._host, f"{home}/containers", flags[options.CLEANUP_GRACE])
+        self._region = Place(self._host, _SHARED_REGION, shared=True)
+        self._places = Place(self._host, home), Place(self._host, f"{home}/containers"), self._region
+        self.limiter = Limiter(self._places[0], "libvnpu.so", "/hami-vnpu-core", flags[options.LIMITER_SOURCE])
+        self.caches = Caches(self._places[1], flags[options.CLEANUP_GRACE])
         self._checked: dict[str, float] = {}
         self._prepared = False
         self.refusals: dict[str, str] = {}  # why a chip cannot be shared, by its key
@@ -45,7 +48,7 @@ class SoftSlicing:
             or (chip.key in self.refusals and now - self._checked[chip.key] > _RETRY_SECONDS)
         ]
         await asyncio.gather(*map(self._open, due))
-        make_shared_folder(self._host, _SHARED_REGION)
+        make_shared_folder(self._host, self._region.path)
 
     async def _open(self, chip: Chip) -> None:
         self._checked[chip.key] = time.monotonic()
@@ -67,16 +70,20 @@ class SoftSlicing:
         text = await self._host.output(npu_smi.TOOL, "info", "-t", "device-share", *chip.address)
         return npu_smi.parse_fields(text).get("Device-share Status") == "True"
 
+    def folder_problems(self) -> list[Problem]:
+        return [problem for place in self._places for problem in place.problems(self._vendor.name)]
+
     def problems(self) -> list[Problem]:
-        if not self._prepared or self.limiter.current():
+        if not self._prepared:
             return []
-        return [self._vendor.problem("LimiterMissing", self.limiter.why_missing(), blocking=True)]
+        missing = self._vendor.problem("LimiterMissing", self.limiter.why_missing(), blocking=True)
+        return self.folder_problems() + ([] if self.limiter.current() else [missing])
 
     def add_to(self, grant: Grant, claim: Claim) -> None:
         installed, first = self.limiter.require(), claim.shares[0]
         if any(share.memory_mib != first.memory_mib for share in claim.shares):
             raise Refusal("its chips are assigned different amounts of memory, and the limiter takes one quota")
-        make_shared_folder(self._host, _SHARED_REGION)
+        make_shared_folder(self._host, self._region.path)
         grant.env["NPU_MEM_QUOTA"] = str(first.memory_mib)
         if first.cores:
             grant.env["NPU_PRIORITY"] = str(first.cores)
@@ -89,6 +96,6 @@ class SoftSlicing:
         grant.mounts += [
             Mount("/hami-vnpu-core", installed.folder),
             Mount("/etc/ld.so.preload", installed.preload),
-            Mount("/hami-shared-region", _SHARED_REGION, read_only=False),
+            Mount("/hami-shared-region", self._region.path, read_only=False),
             Mount("/hami-vnpu-shmem", self.caches.fresh_folder(claim), read_only=False),
         ]

@@ -172,7 +172,13 @@ class Ascend(Vendor):
             else:
                 vetted.append(slices.vet_hard(share, spec, self._chips.templates.get(spec.name), self._settings.soft))
         if count > 1 and any(share.details["template"] for share in vetted):
-            raise Refusal("the runtime makes a vNPU on one chip only; ask for one slice, or for whole chips")
+            remedy = "ask for one slice, or for whole chips"
+            if offer.scheduled and offer.shape is Shape.PAIRS and count == 2:
+                remedy = (
+                    "with superPod: true, HAMi's webhook turns a request for one 910C slice into two, "
+                    "so set superPod: false for this chip in the scheduler's config, or ask for whole chips"
+                )
+            raise Refusal(f"the runtime makes a vNPU on one chip only; {remedy}")
         return tuple(vetted)
 
     def shares_of(self, offer: Offer, units: Sequence[Unit]) -> tuple[Share, ...]:
@@ -203,9 +209,10 @@ class Ascend(Vendor):
             await self._soft.prepare([chip for chip, _ in self._described.values() if not self.health.fault(chip.key)])
 
     def prerequisites(self) -> list[Problem]:
-        if self._settings.soft and not self._soft.limiter.source():
-            return [self.problem("LimiterMissing", self._soft.limiter.why_missing(), blocking=True)]
-        return []
+        if not self._settings.soft:
+            return []
+        missing = self.problem("LimiterMissing", self._soft.limiter.why_missing(), blocking=True)
+        return self._soft.folder_problems() + ([] if self._soft.limiter.source() else [missing])
 
     async def tidy(self, tenants: Tenants) -> None:
         await self._soft.caches.tidy(tenants)

@@ -1,21 +1,24 @@
 """CDI specs, from the container toolkit's own generator."""
 
+import asyncio
+import itertools
 import time
 from collections.abc import Sequence
 
 from hami_plugin.errors import CommandError, ParseError
-from hami_plugin.files import write_atomically
+from hami_plugin.files import locked, write_atomically
 from hami_plugin.host import Host, Tool
 from hami_plugin.text import load_json
 
 KIND_VENDOR = "k8s.device-plugin.nvidia.com"
+FOLDER = "/var/run/cdi"
 _TOOLKIT = Tool("nvidia-ctk", homes=("/usr/local/nvidia/toolkit",))
 _RETRY_SECONDS = 60
 
 
 def spec_path(device_class: str) -> str:
     """Upstream's file name: a second file with the same devices would make the runtime reject both."""
-    return f"/var/run/cdi/{KIND_VENDOR}-{device_class}.json"
+    return f"{FOLDER}/{KIND_VENDOR}-{device_class}.json"
 
 
 class CdiSpecs:
@@ -29,19 +32,28 @@ class CdiSpecs:
     def has(self, device_class: str, name: str) -> bool:
         return name in self._names.get(device_class, ())
 
-    async def refresh(self, devices: object, force: bool = False) -> None:
-        """Generates again when `devices` differs from last time, or a spec has gone missing."""
-        intact = all(self._host.path(spec_path(device_class)).is_file() for device_class in self._names)
-        retry = self.errors and time.monotonic() - self._tried > _RETRY_SECONDS
-        if devices == self._made_for and intact and not retry and not force:
-            return
-        self._made_for, self._tried = devices, time.monotonic()
-        for device_class, mode in self._modes.items():
-            try:
-                await self._generate(device_class, mode)
-                self.errors.pop(device_class, None)
-            except (CommandError, ParseError, OSError) as error:
-                self.errors[device_class] = f"no CDI spec could be made for {device_class}: {error}"
+    async def refresh(self, devices: object) -> None:
+        """Generates again when `devices` differs from last time, or a spec has gone missing.
+
+        One at a time, or a slow run that saw the hardware earlier would overwrite a later one's spec.
+        """
+        try:
+            async with locked(self._host.path(FOLDER)):
+                intact = all(self._host.path(spec_path(device_class)).is_file() for device_class in self._names)
+                retry = self.errors and time.monotonic() - self._tried > _RETRY_SECONDS
+                if devices != self._made_for or not intact or retry:
+                    await asyncio.gather(*itertools.starmap(self._renew, self._modes.items()))
+                    self._made_for = devices
+                    self._tried = time.monotonic()
+        except OSError as error:
+            self.errors["gpu"] = f"no CDI spec can be written in {FOLDER}: {error}"
+
+    async def _renew(self, device_class: str, mode: str) -> None:
+        try:
+            await self._generate(device_class, mode)
+            self.errors.pop(device_class, None)
+        except (CommandError, ParseError, OSError) as error:
+            self.errors[device_class] = f"no CDI spec could be made for {device_class}: {error}"
 
     async def _generate(self, device_class: str, mode: str) -> None:
         kind = (f"--vendor={KIND_VENDOR}", f"--class={device_class}", f"--mode={mode}")

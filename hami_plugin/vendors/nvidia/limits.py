@@ -4,9 +4,10 @@ import uuid
 
 from hami_plugin.config import options
 from hami_plugin.errors import Refusal
-from hami_plugin.model import Claim, Grant, Mount
+from hami_plugin.model import Claim, Grant, Mount, Problem
 from hami_plugin.vendors.base import Vendor
-from hami_plugin.vendors.limiter import Caches, Limiter, make_shared_folder
+from hami_plugin.vendors.folders import Place, make_shared_folder
+from hami_plugin.vendors.limiter import Caches, Limiter
 from hami_plugin.vendors.nvidia import flags
 from hami_plugin.vendors.nvidia.config import Settings
 
@@ -36,13 +37,20 @@ class Limits:
         else:
             self._home = vendor.hook_path(f"{upstream}/vgpu" if upstream else _DEFAULT_HOME)
             self._mounted_at, caches = self._home, f"{self._home}/containers"
-        self.limiter = Limiter(self._host, _LIBRARY, self._home, self._mounted_at, self._flags[options.LIMITER_SOURCE])
-        self.caches = Caches(self._host, caches, self._flags[options.CLEANUP_GRACE])
+        self._vendor = vendor.name
+        self._lock_folder = Place(self._host, _LOCK_FOLDER, shared=True)
+        self._places = Place(self._host, self._home), Place(self._host, caches), self._lock_folder
+        self.limiter = Limiter(self._places[0], _LIBRARY, self._mounted_at, self._flags[options.LIMITER_SOURCE])
+        self.caches = Caches(self._places[1], self._flags[options.CLEANUP_GRACE])
+
+    def folder_problems(self) -> list[Problem]:
+        return [problem for place in self._places for problem in place.problems(self._vendor)]
 
     def prepare(self) -> None:
         self.limiter.install()
         if self.limiter.current():
-            make_shared_folder(self._host, _LOCK_FOLDER)  # a reboot empties /tmp, and the kubelet replays this mount
+            # A reboot empties /tmp, and the kubelet replays this mount.
+            make_shared_folder(self._host, self._lock_folder.path)
 
     def add_to(self, grant: Grant, claim: Claim, settings: Settings) -> None:
         if not is_partial(claim) and not self.limiter.current():
@@ -50,7 +58,7 @@ class Limits:
         installed = self.limiter.require()
         if len(claim.shares) > _MOST_DEVICES:
             raise Refusal(f"the limiter handles at most {_MOST_DEVICES} GPUs in one container")
-        make_shared_folder(self._host, _LOCK_FOLDER)
+        make_shared_folder(self._host, self._lock_folder.path)
         cache = self._shared_cache or self._mounted_at
         for position, share in enumerate(claim.shares):
             grant.env[f"CUDA_DEVICE_MEMORY_LIMIT_{position}"] = f"{share.memory_mib}m"
@@ -65,7 +73,7 @@ class Limits:
         grant.mounts += [
             Mount(f"{self._mounted_at}/{_LIBRARY}", installed.library),
             Mount(cache, self.caches.fresh_folder(claim), read_only=False),
-            Mount(_LOCK_FOLDER, _LOCK_FOLDER, read_only=False),
+            Mount(_LOCK_FOLDER, self._lock_folder.path, read_only=False),
         ]
         if not self._opts_out(claim):
             grant.mounts.append(Mount("/etc/ld.so.preload", installed.preload))

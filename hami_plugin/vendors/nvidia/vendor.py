@@ -81,6 +81,8 @@ class Nvidia(Vendor):
         if self._prepared and self._needs_limiter() and not self._limits.limiter.current():
             message = f"partial shares are refused, because {self._limits.limiter.why_missing()}"
             problems.append(self.problem("LimiterMissing", message, blocking=True))
+        if self._prepared and self._needs_limiter():
+            problems += self._limits.folder_problems()
         for device_class, error in self._exposure.cdi.errors.items() if self._exposure.cdi else ():
             problems.append(self.problem("CdiSpecMissing", error, device_class, blocking=device_class == "gpu"))
         return problems + (self._dynamic.problems if self._settings.mode == "mig" else [])
@@ -124,15 +126,17 @@ class Nvidia(Vendor):
 
     async def prepare(self) -> None:
         self._prepared = True
-        await self._refresh_cdi()
-        if self._needs_limiter():
-            self._limits.prepare()
+        try:
+            if self._needs_limiter():
+                self._limits.prepare()  # first, since a reboot's containers wait for it and the toolkit may be slow
+        finally:
+            await self._refresh_cdi()
 
     def prerequisites(self) -> list[Problem]:
         problems = [self.problem("XidsUnwatched", self._gpus.xids.error)] if self._gpus.xids.error else []
         if self._needs_limiter() and not self._limits.limiter.source():
             problems.append(self.problem("LimiterMissing", self._limits.limiter.why_missing(), blocking=True))
-        return problems
+        return problems + (self._limits.folder_problems() if self._needs_limiter() else [])
 
     async def tidy(self, tenants: Tenants) -> None:
         await self._limits.caches.tidy(tenants)

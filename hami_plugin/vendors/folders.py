@@ -1,0 +1,68 @@
+"""Folders on the host that containers mount, on hosts where the usual place cannot be written."""
+
+import os
+from typing import NamedTuple
+
+from hami_plugin.errors import Refusal
+from hami_plugin.host import Host
+from hami_plugin.model import Problem
+
+SPARE_ROOT = "/var/lib/hami-plugin/mounts"  # /var is writable even where the rest of the system is an image
+
+
+def why_unusable(host: Host, path: str, shared: bool) -> str | None:
+    """Changes nothing. Containers write to a `shared` folder, so a link there could point them anywhere."""
+    if shared and (host.path(os.path.dirname(path)) / os.path.basename(path)).is_symlink():
+        return "it is a symbolic link"
+    folder = host.path(path)
+    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    if not nearest.is_dir():
+        return "a file is in its way"
+    return None if os.access(nearest, os.W_OK) else "it is read-only"
+
+
+def make_shared_folder(host: Host, path: str) -> None:
+    """Containers run as any user, so the folder is open to all."""
+    folder = host.path(os.path.dirname(path)) / os.path.basename(path)
+    try:
+        if folder.is_symlink():
+            raise OSError("it is a symbolic link")
+        folder.mkdir(parents=True, exist_ok=True)
+        if folder.stat().st_mode & 0o777 != 0o777:
+            folder.chmod(0o777)
+    except OSError as error:
+        raise Refusal(
+            f"the folder {path} cannot be made on the node ({error}); check the disk and --hook-path"
+        ) from None
+
+
+class Place(NamedTuple):
+    """A folder where upstream has it, or else under SPARE_ROOT. Containers see it at the same path either way."""
+
+    host: Host
+    usual: str
+    shared: bool = False
+
+    @property
+    def spare(self) -> str:
+        return SPARE_ROOT + self.usual
+
+    @property
+    def path(self) -> str:
+        moved = self._why_not(self.usual) and not self._why_not(self.spare)
+        return self.spare if moved else self.usual
+
+    def _why_not(self, path: str) -> str | None:
+        return why_unusable(self.host, path, self.shared)
+
+    def problems(self, vendor: str) -> list[Problem]:
+        if not (cause := self._why_not(self.usual)):
+            return []
+        if not (other_cause := self._why_not(self.spare)):
+            message = f"{self.usual} cannot be used on the host ({cause}), so containers get {self.spare} instead"
+            return [Problem("FolderMoved", message, vendor, self.usual)]
+        message = (
+            f"shares are refused, because neither {self.usual} ({cause}) nor {self.spare} ({other_cause}) can be used "
+            "on the host; mend one of them"
+        )
+        return [Problem("FolderUnusable", message, vendor, self.usual, blocking=True)]
