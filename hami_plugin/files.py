@@ -1,13 +1,8 @@
-"""Small file operations shared by the state directory, limiters and specs.
-
-pathlib interns every part of a path. Python 3.12 never frees those, and elsewhere the churn grows the table. So a name
-that is made anew each time stays a string, and one that comes up at every poll goes through `recurring_path`.
-"""
+"""Small file operations shared by the state directory, limiters and specs."""
 
 import asyncio
 import contextlib
 import fcntl
-import functools
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -15,25 +10,20 @@ from pathlib import Path
 Signature = tuple[int, int, int]  # inode, size, change time in ns
 
 
-@functools.lru_cache(maxsize=2048)
-def recurring_path(text: str) -> Path:
-    return Path(text)
-
-
 def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
     """Replace by rename, so that readers and programs that mapped the old file never see a change."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = os.path.join(path.parent, f".{path.name}.{os.urandom(4).hex()}.tmp")
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
-        with open(draft, "xb") as file:
+        with draft.open("xb") as file:
             os.fchmod(file.fileno(), mode)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, path)
+        draft.replace(path)
     except OSError:
         with contextlib.suppress(OSError):
-            os.unlink(draft)
+            draft.unlink()
         raise
 
 

@@ -3,14 +3,15 @@
 import asyncio
 import os
 import shutil
-import time
+from asyncio.subprocess import Process
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hami_plugin import clock, processes
 from hami_plugin.errors import CommandError, NotFound
-from hami_plugin.files import list_folder, recurring_path
-from hami_plugin.processes import Answer, Process
+from hami_plugin.files import list_folder
+from hami_plugin.processes import Answer
 from hami_plugin.text import integer
 
 SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
@@ -20,6 +21,8 @@ _TOP = Path("/")
 
 @dataclass(frozen=True)
 class Tool:
+    """A vendor's program, and where to look for it."""
+
     name: str
     homes: tuple[str, ...] = ()  # folders searched after PATH
     libraries: tuple[str, ...] = ()
@@ -28,7 +31,10 @@ class Tool:
 
 def resolve(root: Path, path: str) -> Path:
     """`path` under `root`, following symbolic links as a process confined to `root` would."""
-    top, parts, pending, hops = str(root).rstrip("/"), [""], path.split("/")[::-1], 0
+    top = str(root).rstrip("/")
+    parts = [""]
+    pending = path.split("/")[::-1]
+    hops = 0
     while pending:
         part = pending.pop()
         if part == "..":
@@ -36,27 +42,31 @@ def resolve(root: Path, path: str) -> Path:
         elif part in ("", "."):
             continue
         elif hops < 40 and os.path.islink(link := top + "/".join([*parts, part])):
-            target, hops = os.readlink(link), hops + 1
+            target = os.readlink(link)
+            hops = hops + 1
             parts = [""] if target.startswith("/") else parts
             pending += target.split("/")[::-1]
         else:
             parts.append(part)
-    return recurring_path(top + "/".join(parts) or "/")
+    return Path(top + "/".join(parts) or "/")
 
 
 class Host:
+    """The only way to the hardware, so that it can be simulated, recorded and replayed."""
+
     def __init__(self, root: Path = Path("/"), timeout: float = 30) -> None:
         self.root = root
         self.timeout = timeout
         self.observe: Callable[[str, float, bool], None] = lambda tool, seconds, ok: None
         self._slots: dict[str, asyncio.Semaphore] = {}
-        self._environment, self._chroot = dict(os.environ), shutil.which("chroot") or "/usr/sbin/chroot"
+        self._environment = dict(os.environ)
+        self._chroot = shutil.which("chroot") or "/usr/sbin/chroot"
         self._located: dict[Tool, tuple[Path, str]] = {}
         self._killed: dict[str, list[Process]] = {}
 
     def path(self, path: str) -> Path:
         """Where this process reaches a file of the host."""
-        return recurring_path(path) if self.root == _TOP else resolve(self.root, path)
+        return Path(path) if self.root == _TOP else resolve(self.root, path)
 
     def hardware_path(self, path: str) -> Path:
         """Like `path`, for what the kernel and the drivers provide."""
@@ -111,18 +121,18 @@ class Host:
 
     async def run(self, tool: Tool, *arguments: str, stdin: str = "") -> Answer:
         async with self._slots.setdefault(tool.name, asyncio.Semaphore(CONCURRENT_CALLS)):
-            began = time.monotonic()
+            began = clock.now()
             try:
                 async with asyncio.timeout(self.timeout):
                     answer = await self.execute(tool, arguments, stdin)
             except NotFound:
                 raise
             except (CommandError, OSError) as error:
-                self.observe(tool.name, time.monotonic() - began, False)
+                self.observe(tool.name, clock.now() - began, False)
                 late = f"gave no answer within {self.timeout:g} s and was killed; the driver may be stuck"
                 cause = late if isinstance(error, TimeoutError) else f"failed: {error}"
                 raise CommandError(f"`{' '.join([tool.name, *arguments])}` {cause}") from None
-            self.observe(tool.name, time.monotonic() - began, answer.status == 0)
+            self.observe(tool.name, clock.now() - began, answer.status == 0)
             return answer
 
     async def output(self, tool: Tool, *arguments: str, stdin: str = "") -> str:
@@ -132,19 +142,20 @@ class Host:
         return answer.stdout
 
     async def execute(self, tool: Tool, arguments: Sequence[str], stdin: str) -> Answer:
-        stuck = self._killed[tool.name] = [p for p in self._killed.get(tool.name, ()) if p.alive]
+        stuck = self._killed[tool.name] = [p for p in self._killed.get(tool.name, ()) if p.returncode is None]
         if stuck:
             raise CommandError(f"an earlier call (pid {stuck[0].pid}) is stuck in the driver and cannot be killed")
         root, program = self.locate(tool)
-        command, env = [program, *arguments], {**self._environment, "LC_ALL": "C"}
+        command = [program, *arguments]
+        env = {**self._environment, "LC_ALL": "C"}
         if root != _TOP:
             command = [self._chroot, str(root), *command]
             env = {"PATH": ":".join(SYSTEM_PATH), "LC_ALL": "C"}
         if tool.libraries:
             env["LD_LIBRARY_PATH"] = ":".join(filter(None, [env.get("LD_LIBRARY_PATH"), *tool.libraries]))
-        process = Process(command, env, stdin)
+        process = await processes.start(command, env)
         try:
-            return await process.answer()
+            return await processes.finish(process, stdin)
         except BaseException:
             self._killed[tool.name].append(process)
             raise

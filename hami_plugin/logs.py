@@ -8,6 +8,8 @@ from hami_plugin.text import printable
 
 
 class _Formatter(logging.Formatter):
+    """Escapes what a message quotes."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json

@@ -1,6 +1,7 @@
 """The immutable values that pass between vendors, scheduler dialects and the kubelet."""
 
 import enum
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from hami_plugin.pods import Container, Pod
 
 
 class Link(NamedTuple):
+    """The path between two devices."""
+
     name: str  # as the vendor's CLI prints it
     score: int  # higher is faster; FABRIC_SCORE and up bypasses PCIe
 
@@ -17,6 +20,8 @@ FABRIC_SCORE = 100
 
 
 class Usage(NamedTuple):
+    """What the driver says is in use of a whole device."""
+
     memory_mib: int | None = None
     busy_percent: int | None = None
 
@@ -35,6 +40,8 @@ class Profile:
 
 @dataclass(frozen=True)
 class Device:
+    """One card, chip or fixed partition: what was measured, and what is offered of it."""
+
     vendor: str
     id: str
     index: int
@@ -80,6 +87,8 @@ class Shape(enum.Enum):
 
 
 class Unit(NamedTuple):
+    """One kubelet id, and the device that it lies on."""
+
     id: str
     device: Device
     number: int
@@ -102,6 +111,11 @@ class Offer:
     memory_unit_mib: int = 1
     memory_resource: str | None = None
     rival_sockets: tuple[str, ...] = ()  # glob patterns of other plugins' sockets for this resource
+    unit_setting: str = "unit"  # the config key that sets `memory_unit_mib`
+
+    @functools.cached_property
+    def units_by_id(self) -> Mapping[str, Unit]:
+        return {unit.id: unit for unit in self.units()}
 
     def counts(self) -> tuple[int, ...]:
         if self.grain is Grain.TALLY:
@@ -120,6 +134,8 @@ class Offer:
 
 @dataclass(frozen=True)
 class Problem:
+    """Something that is wrong for as long as it is reported."""
+
     code: str  # stable, and used as an Event's reason
     message: str
     vendor: str | None = None
@@ -132,11 +148,50 @@ class Problem:
 
 @dataclass(frozen=True)
 class Inventory:
+    """All that one vendor has on this node."""
+
     vendor: str
     devices: tuple[Device, ...] = ()
     offers: tuple[Offer, ...] = ()
     problems: tuple[Problem, ...] = ()
     absence: str | None = None  # why this machine is taken to have none of the vendor's devices
+
+
+class Slice(NamedTuple):
+    """A fixed size that a device can be cut to."""
+
+    memory_mib: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Family:
+    """One kind of device as the scheduler's config describes it. This is all that a command knows far from the node."""
+
+    word: str
+    resource: str  # counts its shares
+    memory_resource: str | None = None
+    core_resource: str | None = None
+    whole_resource: str | None = None  # counts its devices, where a share is one core and assignments hold bit masks
+    memory_mib: int | None = None
+    cores: int | None = None
+    shares: int | None = None
+    slices: tuple[Slice, ...] = ()  # smallest first
+    shares_setting: str = "share count"
+    unit_setting: str = "unit"
+
+
+@dataclass(frozen=True)
+class LimiterLayout:
+    """Where the plugin that we stand in for puts a preloaded limiter, and what it tells it. The defaults are HAMi's."""
+
+    below_hook_path: str = "/vgpu"  # from $HOOK_PATH to the library's folder
+    caches: str = "containers"  # from there to the containers' folders
+    mounted_at: str | None = None  # the library's folder in a container, if not the host's
+    oversubscribes_by_cores: bool = False  # else by memory
+    sets_log_level: bool = True
+    mounts_licence: bool = True
+    opts_out_by_any_value: bool = False
 
 
 @dataclass(frozen=True)
@@ -149,6 +204,7 @@ class Terms:
     tallied: bool = False  # memory and cores are kubelet resources of their own
     partitions_on_demand: bool = False
     shared_cache: str | None = None  # where containers see the limiter's cache, if not beside the library
+    limiter: LimiterLayout = LimiterLayout()
 
 
 @dataclass(frozen=True)
@@ -175,6 +231,8 @@ class Claim:
 
 
 class Mount(NamedTuple):
+    """A file or folder of the host that a container gets."""
+
     container_path: str
     host_path: str
     read_only: bool = True
@@ -204,6 +262,21 @@ class Hold:
     pod: Pod | None = None
     container: Container | None = None
     response: bytes = b""  # what the kubelet stored, which a pod's owner cannot edit
+    folder: str = ""  # as in its Claim
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.pod_uid, self.container_name, self.resource
+
+
+@dataclass(frozen=True)
+class Use:
+    """What a container uses of one of its shares. A figure that was not measured is None."""
+
+    hold: Hold
+    position: int  # of the share
+    memory_bytes: int | None = None
+    busy_percent: int | None = None
 
 
 class Held(NamedTuple):

@@ -1,30 +1,26 @@
 """The few facts about pods and nodes that the daemon keeps, read from the API's JSON."""
 
 import enum
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import Any
+
+from kubernetes.utils import parse_quantity
 
 from hami_plugin.text import integer
 
 Json = dict[str, Any]
 
-_QUANTITY = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,9})?(?:[eE][0-9]{1,2})?)([kMGTP]|[KMGTP]i)?")
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 def quantity(value: object) -> int:
     """A whole Kubernetes quantity. The API rewrites 3000 as `3k`. Anything else counts as 0."""
-    match = _QUANTITY.fullmatch(str(value))
-    if not match:
+    try:
+        amount = parse_quantity(str(value))
+        return int(amount) if 0 <= amount < 2**63 else 0
+    except (ValueError, ArithmeticError):
         return 0
-    number, suffix = match.groups()
-    if not suffix:
-        return int(Decimal(number))
-    base = 1024 if suffix.endswith("i") else 1000
-    return int(Decimal(number) * base ** ("KMGTP".index(suffix[0].upper()) + 1))
 
 
 def _extended(resources: Json | None) -> dict[str, int]:
@@ -36,6 +32,8 @@ def _exit_code(state: Json | None) -> int | None:
 
 
 class Role(enum.Enum):
+    """When a container runs."""
+
     INIT = "init container"
     SIDECAR = "sidecar"
     REGULAR = "container"
@@ -43,6 +41,8 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Container:
+    """A container that asks for an extended resource."""
+
     name: str
     role: Role
     limits: Mapping[str, int]
@@ -53,6 +53,8 @@ class Container:
 
 @dataclass(frozen=True, slots=True)
 class Pod:
+    """One version of a pod. Its uid is its identity; its key can pass to another pod."""
+
     namespace: str
     name: str
     uid: str
@@ -77,7 +79,9 @@ class Pod:
 
     @classmethod
     def parse(cls, raw: Json) -> "Pod":
-        metadata, spec, status = raw["metadata"], raw.get("spec") or {}, raw.get("status") or {}
+        metadata = raw["metadata"]
+        spec = raw.get("spec") or {}
+        status = raw.get("status") or {}
         annotations = {k: v for k, v in (metadata.get("annotations") or {}).items() if k != _LAST_APPLIED}
         init_statuses = {entry.get("name"): entry for entry in status.get("initContainerStatuses") or ()}
         containers = []
@@ -112,6 +116,8 @@ class Pod:
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """One version of a Node, with its extended resources only."""
+
     name: str
     version: int
     labels: Mapping[str, str]
@@ -129,7 +135,8 @@ class Node:
 
     @classmethod
     def parse(cls, raw: Json) -> "Node":
-        metadata, status = raw["metadata"], raw.get("status") or {}
+        metadata = raw["metadata"]
+        status = raw.get("status") or {}
         return cls(
             name=metadata["name"],
             version=integer(metadata.get("resourceVersion")) or 0,

@@ -3,20 +3,23 @@
 import asyncio
 import contextlib
 import os
-import select
 import signal
-import subprocess
-import threading
+from asyncio.subprocess import PIPE, Process
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+import psutil
 
 from hami_plugin.errors import CommandError
 from hami_plugin.text import excerpt
 
 OUTPUT_LIMIT = 8 << 20
+_DYING_SECONDS = 0.2
 
 
 class Answer(NamedTuple):
+    """What a program printed, and how it ended."""
+
     status: int
     stdout: str
     stderr: str = ""
@@ -27,70 +30,47 @@ class Answer(NamedTuple):
         return f"exit status {self.status}, {excerpt(' '.join([line for line in lines if line.strip()][-2:])[-200:])}"
 
 
-class Process:
-    """Read by a thread that wakes the loop once. asyncio's own subprocesses cost twenty turns of it each."""
+async def start(command: Sequence[str], env: Mapping[str, str]) -> Process:
+    return await asyncio.create_subprocess_exec(
+        *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, start_new_session=True
+    )
 
-    def __init__(self, command: Sequence[str], env: Mapping[str, str], stdin: str) -> None:
-        pipe = subprocess.PIPE
-        self._child = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, bufsize=0, start_new_session=True
-        )
-        self.pid, self._stdin, self._abandoned = self._child.pid, stdin.encode(), False
 
-    @property
-    def alive(self) -> bool:
-        return self._child.poll() is None
+async def finish(process: Process, stdin: str) -> Answer:
+    assert process.stdin and process.stdout and process.stderr
+    reads = [asyncio.create_task(_read(stream)) for stream in (process.stdout, process.stderr)]
+    try:
+        process.stdin.write(stdin.encode())
+        process.stdin.close()
+        stdout, stderr = await asyncio.gather(*reads)
+        return Answer(await process.wait(), stdout, stderr)
+    except BaseException:
+        kill_with_children(process.pid)
+        for read in reads:
+            read.cancel()
+        await asyncio.wait(reads)
+        with contextlib.suppress(TimeoutError):  # one that is stuck in the driver cannot be killed
+            await asyncio.wait_for(_until_dead(process), _DYING_SECONDS)
+        raise
 
-    async def answer(self) -> Answer:
-        loop = asyncio.get_running_loop()
-        result: asyncio.Future[Answer | None] = loop.create_future()
 
-        def deliver(answer: Answer | None) -> None:
-            if not result.done():
-                result.set_result(answer)
+async def _until_dead(process: Process) -> None:
+    """The pipes are emptied, since a process counts as running until they have closed."""
+    for stream in (process.stdout, process.stderr):
+        while stream and await stream.read(1 << 20):
+            pass
+    await process.wait()
 
-        def read() -> None:
-            answer = self._communicate()
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(deliver, answer)
 
-        threading.Thread(target=read, daemon=True).start()
-        try:
-            if answer := await result:
-                return answer
-            raise CommandError(f"it printed more than {OUTPUT_LIMIT >> 20} MiB")
-        except BaseException:
-            self._abandoned = True
-            kill_with_children(self.pid)
-            for _ in range(20):
-                if self.alive:
-                    await asyncio.sleep(0.01)
-            raise
-
-    def _communicate(self) -> Answer | None:
-        child = self._child
-        assert child.stdin and child.stdout and child.stderr
-        with contextlib.suppress(OSError), child.stdin:
-            child.stdin.write(self._stdin)
-        with child.stdout, child.stderr:
-            outputs = {pipe.fileno(): bytearray() for pipe in (child.stdout, child.stderr)}
-            poll, still_open = select.poll(), len(outputs)
-            for descriptor in outputs:
-                poll.register(descriptor, select.POLLIN)
-            while still_open:
-                if self._abandoned or sum(map(len, outputs.values())) > OUTPUT_LIMIT:
-                    return None
-                for descriptor, _ in poll.poll(5000):
-                    outputs[descriptor] += (chunk := os.read(descriptor, 1 << 16))
-                    if not chunk:
-                        poll.unregister(descriptor)
-                        still_open -= 1
-        return Answer(child.wait(), *(data.decode(errors="replace") for data in outputs.values()))
+async def _read(stream: asyncio.StreamReader) -> str:
+    try:
+        await stream.readexactly(OUTPUT_LIMIT + 1)
+    except asyncio.IncompleteReadError as whole:
+        return whole.partial.decode(errors="replace")
+    raise CommandError(f"it printed more than {OUTPUT_LIMIT >> 20} MiB")
 
 
 def kill_with_children(pid: int) -> None:
-    import psutil  # only ever needed here, and slow to load
-
     # The group holds children whose parent has gone; the tree holds those that left the group.
     with contextlib.suppress(psutil.Error):
         for child in psutil.Process(pid).children(recursive=True):

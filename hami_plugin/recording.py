@@ -20,7 +20,8 @@ class RecordingHost(Host):
 
     def __init__(self, inner: Host, folder: Path) -> None:
         super().__init__(inner.root, inner.timeout)
-        self._inner, self._folder = inner, folder
+        self._inner = inner
+        self._folder = folder
         self._index: dict[str, Any] = {"format": FORMAT, "commands": {}, "read": {}, "list": {}, "exists": {}}
         self._outputs: dict[str, str] = {}
 
@@ -60,6 +61,8 @@ class RecordingHost(Host):
 
 
 class ReplayHost(Host):
+    """Answers from a recording, and touches nothing else."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         try:

@@ -1,17 +1,34 @@
 """The state directory: small versioned JSON files that outlive the daemon."""
 
 import contextlib
+import functools
 import json
 import logging
 import zlib
+from collections.abc import Hashable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
+
+from pydantic import TypeAdapter
 
 from hami_plugin.errors import StateError
 from hami_plugin.files import Signature, list_folder, signature, write_atomically
+from hami_plugin.text import printable
 
+T = TypeVar("T")
 FORMAT = 1
 log = logging.getLogger(__name__)
+
+
+@functools.cache
+def _adapter(schema: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(schema)
+
+
+def conform(schema: type[T], data: object) -> T:
+    """Stored JSON as typed values. Raises ValueError. Fields that a later release has added are ignored."""
+    value: T = _adapter(cast(Hashable, schema)).validate_python(data)
+    return value
 
 
 def _checksum(data: object) -> int:
@@ -22,7 +39,9 @@ class StateFile:
     """What was last saved stays in memory, so a damaged or full disk costs nothing until a restart."""
 
     def __init__(self, path: Path, machine: str, read_only: bool) -> None:
-        self._path, self._machine, self._read_only = path, machine, read_only
+        self._path = path
+        self._machine = machine
+        self._read_only = read_only
         self._text = "{}"
         self._seen: Signature | None = None
         self._stored = True
@@ -31,11 +50,22 @@ class StateFile:
     def load(self) -> dict[str, Any]:
         current = signature(self._path)
         if current != self._seen:
-            self._seen, self._stored = current, False
+            self._seen = current
+            self._stored = False
             if current is not None:
                 self._read()
         data: dict[str, Any] = json.loads(self._text)
         return data
+
+    def load_as(self, schema: type[T], default: T) -> T:
+        """Content that does not fit the schema is treated as damaged."""
+        data = self.load()
+        try:
+            return conform(schema, data) if data else default
+        except ValueError as error:
+            log.warning("%s has an unknown form and will be rewritten: %s", self._path, printable(error, 300))
+            self._text = "{}"
+            return default
 
     def _read(self) -> None:
         try:
@@ -45,10 +75,13 @@ class StateFile:
                 self._read_only = True
             elif stored["checksum"] != _checksum(stored["data"]):
                 raise ValueError("its checksum is wrong")
+            elif not isinstance(stored["data"], dict):
+                raise ValueError("it holds no keys")
             elif self._machine and stored["machine"] not in ("", self._machine):
                 log.warning("%s was written on another machine and is dropped", self._path)
             else:
-                self._text, self._stored = json.dumps(stored["data"], sort_keys=True), True
+                self._text = json.dumps(stored["data"], sort_keys=True)
+                self._stored = True
         except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
             log.warning("%s is damaged and will be rewritten: %s", self._path, error)
 
@@ -70,14 +103,23 @@ class StateFile:
                 raise StateError(message) from None
             if not self._failing:
                 log.warning("%s", message)
-            self._text, self._stored, self._failing = text, False, True
+            self._text = text
+            self._stored = False
+            self._failing = True
         else:
-            self._text, self._stored, self._failing, self._seen = text, True, False, signature(self._path)
+            self._text = text
+            self._stored = True
+            self._failing = False
+            self._seen = signature(self._path)
 
 
 class StateDirectory:
+    """Hands out the files, and carries requests from commands to the daemon."""
+
     def __init__(self, path: Path, machine: str = "", read_only: bool = False) -> None:
-        self.path, self._machine, self._read_only = path, machine, read_only
+        self.path = path
+        self._machine = machine
+        self._read_only = read_only
 
     def file(self, name: str) -> StateFile:
         return StateFile(self.path / f"{name}.json", self._machine, self._read_only)

@@ -12,7 +12,8 @@ EXACT_LIMIT = 18  # free devices; the exact search doubles with each one
 
 def pair_score(first: Device, second: Device) -> int:
     """A link counts for what both ends report."""
-    there, back = first.links.get(second.id), second.links.get(first.id)
+    there = first.links.get(second.id)
+    back = second.links.get(first.id)
     return min(there.score, back.score) if there and back else 0
 
 
@@ -22,7 +23,8 @@ def set_score(devices: Iterable[Device]) -> int:
 
 def link_groups(devices: Sequence[Device]) -> list[list[Device]]:
     """Devices that reach each other without PCIe, in the order of their first members."""
-    groups, left = [], list(devices)
+    groups = []
+    left = list(devices)
     while left:
         group = [left.pop(0)]
         for member in group:
@@ -38,7 +40,8 @@ def neighbourly_order(devices: Sequence[Device]) -> list[Device]:
     runs = [[device] for device in devices]
 
     def closeness(pair: tuple[int, int]) -> float:
-        first, second = runs[pair[0]], runs[pair[1]]
+        first = runs[pair[0]]
+        second = runs[pair[1]]
         return sum(pair_score(a, b) for a in first for b in second) / (len(first) * len(second))
 
     while len(runs) > 1:
@@ -81,7 +84,8 @@ def choose(
 ) -> list[Device] | None:
     """The allowed set with the best links, then the best links left behind, then the lowest indexes."""
     free = sorted(free, key=lambda device: device.index)
-    count, position = len(free), {device.id: i for i, device in enumerate(free)}
+    count = len(free)
+    position = {device.id: i for i, device in enumerate(free)}
     if not len(required) <= size <= count or size < 1 or any(device.id not in position for device in required):
         return None
     scores = [[pair_score(a, b) if a is not b else 0 for b in free] for a in free]
@@ -115,8 +119,10 @@ def _best(members: list[int], size: int, singles: list[int], pairs: list[list[in
         return max((value(chosen), chosen) for chosen in grown)
 
     # Meet in the middle: tabulate each half's subsets, and join them a row at a time.
-    low, high = members[: len(members) // 2], members[len(members) // 2 :]
-    low_values, high_values = _subset_values(low, singles, pairs), _subset_values(high, singles, pairs)
+    low = members[: len(members) // 2]
+    high = members[len(members) // 2 :]
+    low_values = _subset_values(low, singles, pairs)
+    high_values = _subset_values(high, singles, pairs)
     rows = [high_values]
     for member in low:
         across = _subset_sums([pairs[member][other] for other in high])
@@ -134,7 +140,8 @@ def _best(members: list[int], size: int, singles: list[int], pairs: list[list[in
 
 
 def _grow(seed: int, members: list[int], size: int, singles: list[int], pairs: list[list[int]]) -> list[int]:
-    chosen, gains = [seed], {i: singles[i] + pairs[seed][i] for i in members if i != seed}
+    chosen = [seed]
+    gains = {i: singles[i] + pairs[seed][i] for i in members if i != seed}
     while len(chosen) < size:
         chosen.append(added := max(gains, key=gains.__getitem__))
         gains = {i: gain + pairs[added][i] for i, gain in gains.items() if i != added}

@@ -40,7 +40,7 @@ def sized(node, name, memory):
     return gpu_pod(name, (node.cards[0], memory, 0))
 
 
-def test_f12_the_kubelets_order_decides_and_not_the_pods_age(node):
+def test_the_kubelets_order_decides_and_not_the_pods_age(node):
     bound = [node.bind(sized(node, f"p{i}", 100 + i)) for i in range(6)]
     assert [limit(node.admit(bound[i])[0]) for i in (4, 0, 5, 2, 1, 3)] == [
         "104m",
@@ -52,7 +52,7 @@ def test_f12_the_kubelets_order_decides_and_not_the_pods_age(node):
     ]
 
 
-def test_f13_the_lock_is_only_a_hint_and_another_pods_is_kept(node):
+def test_the_lock_is_only_a_hint_and_another_pods_is_kept(node):
     waiting, newer = node.bind(sized(node, "a", 100)), node.bind(sized(node, "b", 200))
     node.lock("b")
     assert limit(node.admit(waiting)[0]) == "100m"
@@ -61,7 +61,7 @@ def test_f13_the_lock_is_only_a_hint_and_another_pods_is_kept(node):
     assert LOCK not in node.annotations
 
 
-def test_f13_without_pod_resources_only_a_lone_candidate_is_served(node):
+def test_without_pod_resources_only_a_lone_candidate_is_served(node):
     node.kubelet.stop()
     node.kubelet.start(pod_resources=False)
     node.wait_healthy(GPU, 80)
@@ -129,7 +129,7 @@ def test_the_rate_limit_is_retried_and_an_id_handed_out_twice_does_no_harm(node)
 
 
 @pytest.mark.parametrize("text", ["A;B;", "A;,,0,0:;B;", "A;;B;", ";;A;;B;", "A;B"])
-def test_f15_every_padding_maps_to_the_containers_that_ask(node, text):
+def test_every_padding_maps_to_the_containers_that_ask(node, text):
     text = text.replace("A", segment("x", (node.cards[0], 100, 0))).replace("B", segment("x", (node.cards[1], 200, 0)))
     regular = container({GPU: 1}, "a"), container({}, "cpu"), container({GPU: 1}, "b")
     init = [container({}, "init"), container({}, "proxy", sidecar=True)]
@@ -171,14 +171,14 @@ def test_the_lock_is_left_to_a_vendor_that_another_plugin_serves(node):
     assert (node.pod_annotations("p")["hami.io/bind-phase"], LOCK in node.annotations) == ("allocating", True)
 
 
-def test_f14_f16_a_refusal_names_the_remedy_and_releases_the_lock(node):
+def test_a_refusal_names_the_remedy_and_releases_the_lock(node):
     node.lock("p")
     assert "remove spec.nodeName and check that HAMi's webhook is running" in node.refusal(pod("p", {GPU: 1}))
     assert (node.pod_annotations("p")["hami.io/bind-phase"], LOCK in node.annotations) == ("failed", False)
     assert "default/p" in wait_for(lambda: node.events("AllocationRefused"))[0]
 
 
-def test_f14_a_newer_pods_lock_is_never_removed(node):
+def test_a_newer_pods_lock_is_never_removed(node):
     def relock(method, path, token):
         if method == "PATCH" and "/nodes/" in path and node.annotations.get(LOCK, "").endswith(",old"):
             node.bind(sized(node, "new", 100))
@@ -193,9 +193,9 @@ def test_f14_a_newer_pods_lock_is_never_removed(node):
 @pytest.mark.parametrize(
     "value", ["2026-01-01T00:00:00Z,default,gone", "2026-01-01T00:00:00Z", "not a lock", "x,../..,y"]
 )
-def test_f14_abandoned_locks_are_released(scene, value):
+def test_abandoned_locks_are_released(scene, value):
     node = scene("910b3")
-    node.start(launcher=patched("import hami_plugin.allocation.locks as locks", "locks.BIND_SECONDS = 0.3"))
+    node.start(launcher=patched("import hami_plugin.device_plugin.locks as locks", "locks.BIND_SECONDS = 0.3"))
     node.annotate({LOCK: value})
     wait_for(lambda: "released the node lock" in node.log)
     assert LOCK not in node.annotations
@@ -204,7 +204,7 @@ def test_f14_abandoned_locks_are_released(scene, value):
 def test_the_lock_of_a_pod_that_waits_for_the_kubelet_is_kept(scene):
     node = scene("t4")
     node.start(
-        node.limiters, launcher=patched("import hami_plugin.allocation.locks as locks", "locks.BIND_SECONDS = 0")
+        node.limiters, launcher=patched("import hami_plugin.device_plugin.locks as locks", "locks.BIND_SECONDS = 0")
     )
     node.bind(gpu_pod("p", (cards(node.machine)[0], 100, 0)))
     node.lock("p")
@@ -222,13 +222,13 @@ def test_an_api_outage_in_allocate_fails_no_pod_and_the_record_follows(node):
     wait_for(lambda: node.pod_annotations("p")["hami.io/bind-phase"] == "success" and LOCK not in node.annotations)
 
 
-def test_f18_allocate_has_its_own_deadline(node):
+def test_allocate_has_its_own_deadline(node):
     node.api.watches_stalled = True
     node.api.intercept = lambda method, path, token: time.sleep(30)
     assert "could not be served within 2 s" in node.refusal(sized(node, "p", 100))
 
 
-def test_f17_the_preference_follows_the_scheduler_and_never_fails(node):
+def test_the_preference_follows_the_scheduler_and_never_fails(node):
     (served,) = node.run(gpu_pod("p", *((card, 100, 0) for card in node.cards[2:])))
     assert sorted(each.rpartition("-")[0] for each in served.ids) == sorted(node.cards[2:])
     from hami_plugin.kubelet.stubs.deviceplugin_pb2 import PreferredAllocationRequest

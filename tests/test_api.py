@@ -16,7 +16,7 @@ from tests.support.stage import patched
 REGISTER = "hami.io/node-register-Ascend910B3"
 
 
-def test_f35_a_silent_watch_is_read_past_and_an_expired_one_is_listed_again(scene):
+def test_a_silent_watch_is_read_past_and_an_expired_one_is_listed_again(scene):
     node = scene("910b3")
     node.start(launcher=patched("import hami_plugin.cluster.mirror as mirror", "mirror.SILENCE_SECONDS = 2"))
     node.api.watches_stalled = True
@@ -40,7 +40,7 @@ def test_a_stale_copy_of_a_namesake_is_not_served(scene):
     assert node.env(ascend_pod("p", ids[2]))["ASCEND_VISIBLE_DEVICES"] == "2"
 
 
-def test_f36_a_rotated_token_is_read_again_at_once_for_watches_too(scene):
+def test_a_rotated_token_is_read_again_at_once_for_watches_too(scene):
     node = scene("910b3")
     node.start(launcher=patched("import hami_plugin.cluster.mirror as mirror", "mirror.SILENCE_SECONDS = 1"))
     accepted = []
@@ -52,7 +52,7 @@ def test_f36_a_rotated_token_is_read_again_at_once_for_watches_too(scene):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")
-def test_f37_certificates_without_key_identifiers_are_accepted_and_still_verified(tmp_path, monkeypatch):
+def test_certificates_without_key_identifiers_are_accepted_and_still_verified(tmp_path, monkeypatch):
     def openssl(command):
         subprocess.run(["openssl", *command.split()], cwd=tmp_path, check=True, capture_output=True)
 

@@ -155,14 +155,14 @@ def test_early_ids_last_until_the_api_shows_that_no_pod_holds_them(bench):
     assert [d.id for d in npu.scan().devices] == ids
 
 
-def test_f28_a_chip_missing_from_the_config_is_named_and_the_others_serve(bench):
+def test_a_chip_missing_from_the_config_is_named_and_the_others_serve(bench):
     npu = bench("910b3")
     edit_chips(npu, name=["910B3-9"])
     assert [device.shares for device in npu.scan().devices] == [0] + [4] * 7
     assert "'910B3-9', only 910A, 910B2, 910B3" in npu.problems["ChipNotConfigured"]
 
 
-def test_f28_templates_that_the_driver_renamed_are_named(bench):
+def test_templates_that_the_driver_renamed_are_named(bench):
     npu = bench("910b3")
     edit_chips(npu, templates=[["vir05_1c_15g", "vir10_3c_32g"]] * 8)
     with pytest.raises(Refusal, match="no template vir05_1c_16g, only vir05_1c_15g"):
@@ -172,7 +172,7 @@ def test_f28_templates_that_the_driver_renamed_are_named(bench):
 
 
 @pytest.mark.parametrize("fault", ["Warning", "Critical", "UNKNOWN", "lost"])
-def test_f21_a_chip_comes_back_after_three_good_probes_in_a_row(bench, fault):
+def test_a_chip_comes_back_after_three_good_probes_in_a_row(bench, fault):
     npu, healthy = bench("910b3"), []
     npu.scan()
     for state in (fault, None, None, fault, None, None, None):
@@ -221,7 +221,7 @@ def test_whole_chips_keep_the_order_of_the_annotation(bench):
         (None, 70000, "which holds 65536"),
     ],
 )
-def test_f16_a_hand_written_slice_is_checked(bench, template, memory, reason):
+def test_a_hand_written_slice_is_checked(bench, template, memory, reason):
     npu = bench("910b3")
     with pytest.raises(Refusal, match=reason):
         npu.grant(ascend_pod("p", chips(npu.machine)[0], template, memory))

@@ -64,7 +64,7 @@ def test_only_the_main_listing_is_essential(cli, tmp_path):
     assert {problem["code"] for problem in found["problems"]} == {"QueryFailed", "PhysicalIdsAssumed"}
 
 
-def test_f26_a_machine_without_devices_says_where_it_looked(cli, tmp_path):
+def test_a_machine_without_devices_says_where_it_looked(cli, tmp_path):
     result = cli("discover", "--host-root", tmp_path)
     assert result.status == 1
     assert all(

@@ -1,6 +1,6 @@
 import pytest
 
-from hami_plugin.cli.node import OPTIONS
+from hami_plugin.cli.machine import OPTIONS
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.simulation.stage import wait_for
@@ -33,7 +33,7 @@ def discover(cli, tmp_path):
 
 
 @pytest.mark.parametrize("text", [CLEAN, f"{OTHERS}vnpus:{CHIP}"], ids=["2.9", "2.8"])
-def test_f31_both_layouts_read_the_same(discover, text):
+def test_both_layouts_read_the_same(discover, text):
     assert discover(text) == (8, "")
 
 
@@ -105,19 +105,19 @@ def test_a_broken_config_is_named_and_offers_nothing(discover, content, message)
         ("nmae: node-1, vDeviceCount: 2", "give it a name or matchLabels"),
     ],
 )
-def test_f30_a_slip_in_the_nodes_entry_hands_out_nothing(discover, entry, message):
+def test_a_slip_in_the_nodes_entry_hands_out_nothing(discover, entry, message):
     shares, problems = discover(f"nodes: [{{{entry}}}]", "--node-config-file")
     assert shares == 0
     assert message in problems
 
 
-def test_f30_another_nodes_slip_does_no_harm_and_a_near_name_is_pointed_out(discover):
+def test_another_nodes_slip_does_no_harm_and_a_near_name_is_pointed_out(discover):
     shares, problems = discover("nodes: [{name: Node-1.example.com, vDeviceCont: x}]", "--node-config-file")
     assert shares == 4
     assert "was 'Node-1.example.com' meant for it?" in problems
 
 
-def test_f30_one_command_shows_each_value_and_its_origin(cli, tmp_path, monkeypatch):
+def test_one_command_shows_each_value_and_its_origin(cli, tmp_path, monkeypatch):
     (tmp_path / "device-config.yaml").write_text("nvidia: {deviceMemoryScaling: 2}")
     (tmp_path / "config.json").write_text('{"nodeconfig": [{"name": "other"}, {"name": "n", "devicesplitcount": 4}]}')
     monkeypatch.setenv("MIG_STRATEGY", "mixed")
@@ -140,7 +140,7 @@ def test_f30_one_command_shows_each_value_and_its_origin(cli, tmp_path, monkeypa
     assert (missing.status, "cannot read" in missing.err) == (1, True)
 
 
-def test_f30_entries_match_by_label_and_apply_without_a_restart(scene):
+def test_entries_match_by_label_and_apply_without_a_restart(scene):
     node = scene("910b3")
     path = node.write("nodes.yaml", "nodes: [{matchLabels: {pool: small}, vDeviceCount: 2}]")
     daemon = node.start(f"--node-config-file={path}")

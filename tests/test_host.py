@@ -23,7 +23,7 @@ def gone(pid):
         return True
 
 
-def test_f18_a_stuck_command_is_killed_with_its_children(tmp_path):
+def test_a_stuck_command_is_killed_with_its_children(tmp_path):
     tool = program(tmp_path, f"cd {tmp_path}; (sleep 600 & echo $! >>pids); setsid sleep 600 & echo $! $$ >>pids; wait")
     with pytest.raises(CommandError, match="no answer within 1 s"):
         asyncio.run(Host(timeout=1).run(tool, "info"))
@@ -32,12 +32,14 @@ def test_f18_a_stuck_command_is_killed_with_its_children(tmp_path):
     wait_for(lambda: all(map(gone, pids)), "the processes to end")
 
 
-def test_f18_calls_do_not_pile_up_behind_one_that_cannot_be_killed(tmp_path, monkeypatch):
-    tool, host = program(tmp_path, f"echo >>{tmp_path}/calls; exec sleep 3"), Host(timeout=0.3)
+def test_calls_do_not_pile_up_behind_one_that_cannot_be_killed(tmp_path, monkeypatch):
+    tool, host = program(tmp_path, f"echo >>{tmp_path}/calls; exec sleep 1"), Host(timeout=0.3)
     monkeypatch.setattr("hami_plugin.processes.kill_with_children", lambda pid: None)
 
     async def call_twice():
-        return [(await asyncio.gather(host.run(tool), return_exceptions=True))[0] for _ in range(2)]
+        outcomes = [(await asyncio.gather(host.run(tool), return_exceptions=True))[0] for _ in range(2)]
+        await host._killed[tool.name][0].wait()
+        return outcomes
 
     assert "cannot be killed" in str(asyncio.run(call_twice())[1])
     assert (tmp_path / "calls").read_text() == "\n"
@@ -49,7 +51,7 @@ def test_endless_output_is_cut_off_and_arguments_are_never_expanded(tmp_path):
     assert asyncio.run(Host().output(program(tmp_path, 'printf %s "$1"'), "$(id); *")) == "$(id); *"
 
 
-def test_f26_tools_are_found_under_the_host_root_and_in_a_driver_container(tmp_path):
+def test_tools_are_found_under_the_host_root_and_in_a_driver_container(tmp_path):
     tool = Tool("vendor-cli", homes=("/opt/vendor",), roots=("/", "/run/driver"))
     with pytest.raises(NotFound, match=f"PATH, /opt/vendor under {tmp_path} and {tmp_path}/run/driver"):
         Host(tmp_path).locate(tool)

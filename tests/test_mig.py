@@ -53,7 +53,7 @@ def gpu(bench):
     return made
 
 
-def test_f29_static_instances_are_followed_with_their_cdi_spec(scene):
+def test_static_instances_are_followed_with_their_cdi_spec(scene):
     node, small = scene("a100"), "nvidia.com/mig-1g.5gb"
     by_hand(node.machine, "19:0", "9:4")
     node.start("--mig-strategy=mixed", "--device-list-strategy=cdi-cri", node.limiters)

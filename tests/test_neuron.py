@@ -134,7 +134,7 @@ def test_two_containers_with_one_core_each(bench, annotations):
         (INF2, {NEURON: 1, CORE: 1}, {0: 3}, "asks for both"),
     ],
 )
-def test_f19_what_the_runtime_could_not_start_is_refused(bench, profile, limits, masks, reason):
+def test_what_the_runtime_could_not_start_is_refused(bench, profile, limits, masks, reason):
     with pytest.raises(Refusal, match=reason):
         bench(profile).grant(pod("p", limits, annotations=neuron_assignment(masks)))
 

@@ -20,7 +20,7 @@ def node_patches(node):
     return sum(method == "PATCH" and "/nodes/" in path for method, path in node.api.requests)
 
 
-def test_f07_the_annotation_is_compared_with_the_live_node(scene):
+def test_the_annotation_is_compared_with_the_live_node(scene):
     node = scene("910b3")
     node.api.intercept = lambda method, path, token: 500 if method == "PATCH" and node_patches(node) < 3 else None
     node.start()
@@ -30,9 +30,11 @@ def test_f07_the_annotation_is_compared_with_the_live_node(scene):
         wait_for(lambda: node.annotations.get(REGISTER) == wanted, "the repair")
 
 
-def test_f08_deleted_is_replaced_and_requests_are_answered_together_on_a_timer(scene):
+def test_deleted_is_replaced_and_requests_are_answered_together_on_a_timer(scene):
     node = scene("910b3+t4")
-    node.start(node.limiters, launcher=patched("import hami_plugin.daemon.publisher as p", "p.ANSWER_SECONDS = (3, 3)"))
+    node.start(
+        node.limiters, launcher=patched("import hami_plugin.device_plugin.publisher as p", "p.ANSWER_SECONDS = (3, 3)")
+    )
     node.annotate({HANDSHAKE: "Deleted_2026-01-01 00:00:00"})
     wait_for(lambda: node.annotations[HANDSHAKE].startswith("Reported"))
     before = node_patches(node)
@@ -44,7 +46,7 @@ def test_f08_deleted_is_replaced_and_requests_are_answered_together_on_a_timer(s
     assert (node_patches(node), node.annotations["hami.io/node-handshake-Ascend310P"]) == (before + 1, REQUEST)
 
 
-def test_f09_an_idle_daemon_is_silent_and_reads_only_its_own_node(scene):
+def test_an_idle_daemon_is_silent_and_reads_only_its_own_node(scene):
     node = scene("mixed")
     node.start(node.limiters)
     wait_for(lambda: len(node.events("Configured")) == 3)
@@ -56,7 +58,7 @@ def test_f09_an_idle_daemon_is_silent_and_reads_only_its_own_node(scene):
     assert all("built-in values" in message for message in node.events("Configured"))
 
 
-def test_f11_the_annotation_changes_first_but_an_outage_does_not_hide_a_fault(scene):
+def test_the_annotation_changes_first_but_an_outage_does_not_hide_a_fault(scene):
     node, allocatable_at_patch = scene("910b3"), []
     node.start()
 
@@ -74,7 +76,7 @@ def test_f11_the_annotation_changes_first_but_an_outage_does_not_hide_a_fault(sc
     node.wait_healthy(B3, 24)
 
 
-def test_f25_a_broken_driver_shows_in_readiness_an_event_and_a_metric_but_not_in_liveness(scene):
+def test_a_broken_driver_shows_in_readiness_an_event_and_a_metric_but_not_in_liveness(scene):
     node = scene("t4")
     daemon = node.start(node.limiters)
     node.machine.set_mood("nvidia-smi", "garbage")
@@ -100,7 +102,7 @@ def test_liveness_fails_when_a_poll_has_stalled(scene):
     assert daemon.get("/healthz")[0] == 503
 
 
-def test_f26_a_late_driver_is_told_from_absent_hardware_and_waited_for(scene):
+def test_a_late_driver_is_told_from_absent_hardware_and_waited_for(scene):
     node = scene("910b3+t4")
     node.machine.set_mood("nvidia-smi", "missing")
     daemon = node.start(node.limiters, ready=False)

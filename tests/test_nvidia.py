@@ -37,7 +37,7 @@ def mounts(grant):
         ("legacy7", "ID,10,15360,100,NVIDIA-Tesla T4,0,true:"),
     ],
 )
-def test_f10_the_register_is_written_as_the_scheduler_reads_it(bench, form, text):
+def test_the_register_is_written_as_the_scheduler_reads_it(bench, form, text):
     gpu = bench("t4", register_format=form)
     gpu.scan()
     assert gpu.advert()[REGISTER] == text.replace("ID,", cards(gpu.machine)[0] + ",").replace(
@@ -88,7 +88,7 @@ def test_a_setting_that_is_not_honoured_says_so(bench):
     assert "--fail-on-init-error is accepted but not honoured" in gpu.problems["ConfigWarning"]
 
 
-def test_f27_a_card_without_a_memory_size_needs_one_configured(bench):
+def test_a_card_without_a_memory_size_needs_one_configured(bench):
     gpu = bench("gb10")
     (gpu.machine.root / "sys/bus/pci/devices/0000:81:00.0/numa_node").write_text("-1")
     (card,) = gpu.scan().devices
@@ -99,7 +99,7 @@ def test_f27_a_card_without_a_memory_size_needs_one_configured(bench):
 
 
 @pytest.mark.parametrize("profile", ["a100", "pcie"], ids=["old-driver", "new-driver"])
-def test_f22_a_lost_card_keeps_its_identity_and_the_others_serve(bench, profile):
+def test_a_lost_card_keeps_its_identity_and_the_others_serve(bench, profile):
     gpu = bench(profile)
     gpu.scan()
     for index in (2, 5):
@@ -108,7 +108,7 @@ def test_f22_a_lost_card_keeps_its_identity_and_the_others_serve(bench, profile)
         assert ([device.id for device in found.devices], faulty(found)) == (cards(gpu.machine), [2, 5])
 
 
-def test_f22_a_card_lost_before_the_first_start_is_named(bench):
+def test_a_card_lost_before_the_first_start_is_named(bench):
     gpu = bench("a100")
     gpu.machine.set_fault("nvidia", 0, "lost")
     assert [device.index for device in gpu.scan().devices if device.healthy] == [*range(1, 8)]
@@ -117,7 +117,7 @@ def test_f22_a_card_lost_before_the_first_start_is_named(bench):
 
 @pytest.mark.parametrize("profile", ["a100", "pcie"], ids=["old-driver", "new-driver"])
 @pytest.mark.parametrize("fault", ["ecc", "remap", "reset", "fading"])
-def test_f23_a_fault_from_before_the_start_is_seen_and_a_restart_does_not_clear_it(bench, profile, fault):
+def test_a_fault_from_before_the_start_is_seen_and_a_restart_does_not_clear_it(bench, profile, fault):
     gpu = bench(profile)
     gpu.machine.set_fault("nvidia", 4, fault)
     assert faulty(gpu.scan()) == faulty(gpu.restart().scan(4)) == [4]
@@ -125,10 +125,10 @@ def test_f23_a_fault_from_before_the_start_is_seen_and_a_restart_does_not_clear_
     assert faulty(gpu.scan(3)) == []
 
 
-def test_f24_application_xids_are_ignored_and_a_fatal_one_holds(bench):
+def test_application_xids_are_ignored_and_a_fatal_one_holds(bench):
     gpu = bench("a100")
-    gpu.machine.log_xid(0, 13)
-    gpu.machine.log_xid(1, 79)
+    gpu.machine.log_fault("nvidia", 0, "xid13")
+    gpu.machine.log_fault("nvidia", 1, "xid79")
     assert faulty(gpu.scan(4)) == [1]
     (gpu.machine.root / "dev/kmsg").write_text("")
     assert faulty(gpu.restart().scan(4)) == [1]
@@ -144,14 +144,14 @@ def test_f24_application_xids_are_ignored_and_a_fatal_one_holds(bench):
         (13, "xids", "all", True),
     ],
 )
-def test_f24_upstreams_two_xid_lists(xid, ignored, fatal, wanted):
+def test_upstreams_two_xid_lists(xid, ignored, fatal, wanted):
     assert xids.is_fatal(xid, ignored, fatal) == wanted
 
 
 @pytest.mark.parametrize("cure", ["reset", "reboot", "operator", "driver reload"])
 def test_what_clears_an_xid(bench, cli, cure):
     gpu = bench("a100")
-    gpu.machine.log_xid(1, 48)
+    gpu.machine.log_fault("nvidia", 1, "xid48")
     assert faulty(gpu.scan()) == [1]
     if cure == "reset":
         gpu.machine.set_fault("nvidia", 1, "ecc")
@@ -222,7 +222,7 @@ def test_the_opt_out_and_forbidding_it(bench, value, allowed, preloaded):
     assert ("/etc/ld.so.preload" in mounts(grant)) == preloaded
 
 
-def test_f34_device_specs_use_minor_numbers_and_features_are_passed_on(bench):
+def test_device_specs_use_minor_numbers_and_features_are_passed_on(bench):
     gpu = bench("a100", pass_device_specs=True, device_id_strategy="index", gds_enabled=True, imex_channel_ids="0,7")
     grant = share(gpu)
     assert set(grant.device_files) == {
@@ -267,7 +267,7 @@ def test_the_cdi_strategies_use_the_toolkits_spec(bench):
         share(gpu.restart())
 
 
-def test_f32_a_new_limiter_never_changes_a_file_that_is_mapped(bench):
+def test_a_new_limiter_never_changes_a_file_that_is_mapped(bench):
     gpu = bench("t4")
     upstream = gpu.root / "usr/local/vgpu/libvgpu.so"
     upstream.parent.mkdir(parents=True)
@@ -282,14 +282,14 @@ def test_f32_a_new_limiter_never_changes_a_file_that_is_mapped(bench):
     assert (new.read_text(), upstream.read_text()) == ("a newer build", "upstream's")
 
 
-def test_f33_the_preload_file_follows_the_hook_path(bench):
+def test_the_preload_file_follows_the_hook_path(bench):
     gpu = bench("t4", hook_path="nvidia=/opt/limits")
     found = mounts(share(gpu))
     assert gpu.host.path(found["/etc/ld.so.preload"]).read_text() == "/opt/limits/libvgpu.so\n"
     assert gpu.host.path(found["/opt/limits/libvgpu.so"]).is_file()
 
 
-def test_f33_without_the_limiter_only_a_whole_card_is_served(bench):
+def test_without_the_limiter_only_a_whole_card_is_served(bench):
     gpu = bench("t4", limiter_source=None)
     (gpu.root / "usr/local/vgpu/libvgpu.so").mkdir(parents=True)
     with pytest.raises(Refusal, match=r"without limits.*--limiter-source"):
@@ -334,7 +334,7 @@ def test_a_cache_folder_goes_only_when_its_pod_has_ended_and_links_in_it_are_not
         ("CARD,NVIDIA,1,0:;CARD,NVIDIA,1,0:;", "annotation assigns to 2"),
     ],
 )
-def test_f16_a_hand_written_assignment_is_checked(bench, text, reason):
+def test_a_hand_written_assignment_is_checked(bench, text, reason):
     gpu = bench("t4")
     with pytest.raises(Refusal, match=reason):
         gpu.grant(pod("p", {GPU: 1}, annotations=gpu_assignment(text.replace("CARD", cards(gpu.machine)[0]))))

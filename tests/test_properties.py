@@ -18,7 +18,7 @@ from hami_plugin.errors import PluginError
 from hami_plugin.kubelet import checkpoint
 from hami_plugin.model import Device, Grain, Offer, Share, Terms
 from hami_plugin.pods import Pod, quantity
-from hami_plugin.schedulers import details, handshake, registers, segments
+from hami_plugin.schedulers import handshake, registers, segments, vendor_annotations
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.simulation.machine import Machine
 from hami_plugin.text import printable
@@ -86,9 +86,12 @@ PARSERS = {name: (OUTPUTS[command], parse) for name, (command, parse) in COMMAND
     "lock": ("2026-01-01T00:00:00+08:00,ns,pod", handshake.parse_lock),
     "stamp": ("Requesting_2026.01.01 00:00:00", handshake.stamp),
     "quantity": ("1.5Gi", quantity),
-    "templates": ('[{"UUID":"a","temp":"vir01"}]', _annotation(details.ascend, "huawei.com/W", SEGMENTS)),
-    "mig": ('[{"containerIndex":0,"gpuUUID":"a"}]', _annotation(details.mig, details.MIG_ALLOCATIONS, SEGMENTS)),
-    "neuron-ids": ("2,3", _annotation(details.neuron, "AWS_NEURON_IDS", [])),
+    "templates": ('[{"UUID":"a","temp":"vir01"}]', _annotation(vendor_annotations.ascend, "huawei.com/W", SEGMENTS)),
+    "mig": (
+        '[{"containerIndex":0,"gpuUUID":"a"}]',
+        _annotation(vendor_annotations.mig, vendor_annotations.MIG_ALLOCATIONS, SEGMENTS),
+    ),
+    "neuron-ids": ("2,3", _annotation(vendor_annotations.neuron, "AWS_NEURON_IDS", [])),
     "checkpoint": (
         json.dumps(
             {

@@ -14,7 +14,7 @@ from tests.support.stage import patched
 REGISTER = "hami.io/node-register-Ascend910B3"
 
 
-def test_f01_every_resource_registers_again_however_often_the_kubelet_restarts(scene):
+def test_every_resource_registers_again_however_often_the_kubelet_restarts(scene):
     node = scene("mixed")
     node.kubelet.stop()
     daemon = node.start(node.limiters, ready=False)
@@ -29,7 +29,7 @@ def test_f01_every_resource_registers_again_however_often_the_kubelet_restarts(s
 
 
 @pytest.mark.parametrize("loss", ["stream", "socket"])
-def test_f02_a_lost_stream_or_socket_means_registering_again(scene, loss):
+def test_a_lost_stream_or_socket_means_registering_again(scene, loss):
     node = scene("910b3")
     node.start()
     if loss == "stream":
@@ -40,7 +40,7 @@ def test_f02_a_lost_stream_or_socket_means_registering_again(scene, loss):
 
 
 @pytest.mark.parametrize("leaves", [0, 1], ids=["old", "new"])
-def test_f03_of_two_instances_the_survivor_ends_up_registered(scene, leaves):
+def test_of_two_instances_the_survivor_ends_up_registered(scene, leaves):
     node = scene("910b3")
     daemons = [node.start(), node.start()]
     time.sleep(1.3)
@@ -53,13 +53,13 @@ def test_f03_of_two_instances_the_survivor_ends_up_registered(scene, leaves):
 
 
 @pytest.mark.parametrize("socket", ["nvidia-gpu.sock", "unheard-of.sock"])
-def test_f04_a_rival_is_named_and_not_contested(scene, socket):
+def test_a_rival_is_named_and_not_contested(scene, socket):
     node = scene("910b3+t4")
     with contextlib.closing(OtherPlugin(node.kubelet.plugins, socket, GPU, ["whole-card"])) as rival:
         node.wait_healthy(GPU, 1)
         daemon = node.start(node.limiters, ready=False)
         assert socket in wait_for(lambda: node.events("RivalPlugin"))[0]
-        wait_for(lambda: REGISTER in node.annotations)
+        wait_for(lambda: REGISTER in node.annotations and node.kubelet.healthy(B3))
         assert socket in daemon.get("/readyz")[1]
         assert (sorted(node.kubelet.registrations), rival.streams) == ([B3, GPU], 1)
         assert "hami.io/node-nvidia-register" not in node.annotations
@@ -85,13 +85,13 @@ def test_an_unrelated_plugin_is_no_rival(scene):
 
 
 @pytest.mark.parametrize(("profile", "factor"), [("t4", 1), ("pcie", 3), ("a100-80gb", 100)])
-def test_f05_the_lists_size_is_known_before_it_is_sent(bench, profile, factor):
+def test_the_lists_size_is_known_before_it_is_sent(bench, profile, factor):
     for offer in bench(profile, scheduler="volcano", gpu_memory_factor=factor).scan().offers:
         worst = (entry._replace(healthy=False) for entry in device_list.entries(offer, (), ()))
         assert device_list.encoded_size(offer) == list_message(worst).ByteSize()
 
 
-def test_f05_an_oversized_amount_stays_in_the_status_and_is_never_zero(scene):
+def test_an_oversized_amount_stays_in_the_status_and_is_never_zero(scene):
     node = scene("a100-80gb")
     settings = node.write("config.json", {})
     arguments = "--scheduler=volcano", node.limiters, f"--node-config-file={settings}"
@@ -113,7 +113,7 @@ def test_f05_an_oversized_amount_stays_in_the_status_and_is_never_zero(scene):
     assert VGPU_MEMORY not in node.kubelet.registrations
 
 
-def test_f06_registration_waits_for_no_api_server(scene):
+def test_registration_waits_for_no_api_server(scene):
     node = scene("910b3")
     node.api.intercept = lambda method, path, token: time.sleep(60)
     node.start(ready=False)
@@ -136,7 +136,7 @@ def test_no_change_of_config_removes_an_id_that_a_pod_holds(scene):
     node.wait_healthy(GPU, 0)
 
 
-def test_f38_f39_commands_calls_and_reconnects_leave_threads_and_descriptors_flat(scene, monkeypatch):
+def test_commands_calls_and_reconnects_leave_threads_and_descriptors_flat(scene, monkeypatch):
     node = scene("910b3")
     programs = node.folder / "bin"
     programs.mkdir()

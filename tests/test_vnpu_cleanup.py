@@ -29,7 +29,7 @@ def npu(bench):
     return made
 
 
-def test_f20_a_running_pod_keeps_its_unopened_vnpu_and_an_orphan_goes(scene):
+def test_a_running_pod_keeps_its_unopened_vnpu_and_an_orphan_goes(scene):
     node = scene("910b3")
     daemon = node.start("--cleanup-grace=0.5")
     wait_for((node.folder / "state/ascend-vnpus.json").exists)

@@ -1,12 +1,10 @@
 """The command line. Each command is a module, loaded only when it is run."""
 
 import argparse
-import gc
 import importlib
 import os
 import sys
 from collections.abc import Sequence
-from types import ModuleType
 
 from hami_plugin import __version__, logs
 from hami_plugin.config.flags import Flags
@@ -26,16 +24,6 @@ COMMANDS = {
 }
 
 
-def _load(command: str) -> ModuleType:
-    """Importing makes many objects and no garbage, so collecting meanwhile only slows the start."""
-    gc.disable()
-    try:
-        return importlib.import_module(f"{__name__}.{command.replace('-', '_')}")
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
 def main(arguments: Sequence[str] | None = None, program: str = "hami-plugin") -> int:
     """Exits with 0 when all is well, 1 when a fault was found, and 2 when the command could not do its job."""
     arguments = sys.argv[1:] if arguments is None else arguments
@@ -47,7 +35,7 @@ def main(arguments: Sequence[str] | None = None, program: str = "hami-plugin") -
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in arguments[:1]:
-            module = _load(name)
+            module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
             for option in module.OPTIONS:
                 option.add_to(command)
             if hasattr(module, "add_arguments"):

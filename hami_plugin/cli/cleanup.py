@@ -3,26 +3,29 @@
 import argparse
 import asyncio
 import contextlib
-import re
 
-from hami_plugin.cli import node
+from hami_plugin.cli import machine
 from hami_plugin.cluster.api import STRATEGIC_PATCH, Api, node_path
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags, Option, boolean, text
+from hami_plugin.config.view import ConfigView
+from hami_plugin.device_plugin.status_resources import StatusResources
 from hami_plugin.errors import ConfigError, KubeletError, PluginError
+from hami_plugin.inspection.schemes import schemes
 from hami_plugin.kubelet import sockets
 from hami_plugin.kubelet.checkpoint import CheckpointReader
 from hami_plugin.kubelet.pod_resources import PodResources
 from hami_plugin.model import Held, Offer
 from hami_plugin.pods import Json, Node, Pod
 from hami_plugin.schedulers import registry
-from hami_plugin.schedulers.dialect import Row
+from hami_plugin.schedulers.dialect import Dialect, Row
 from hami_plugin.state import StateDirectory
 from hami_plugin.text import printable
+from hami_plugin.vendors.registry import VENDORS
 
 FORGET = Option("forget-device", text, "", "only retire this device, which was removed for good")
 DRY_RUN = Option("dry-run", boolean, False, "say what would be removed")
-OPTIONS = (FORGET, DRY_RUN, *node.OPTIONS)
+OPTIONS = (FORGET, DRY_RUN, *machine.OPTIONS)
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
@@ -30,23 +33,25 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         _forget(flags)
         return 0
     api = Api(flags[options.KUBECONFIG])
-    with node.open_host(flags) as host:
-        every = node.configured(flags, host)
-        offers = node.survey(flags, every).offers
-    current = Node.parse(api.request("GET", node_path(node.node_name(flags))))
+    with machine.open_host(flags) as host:
+        every = machine.configured(flags, host)
+        offers = machine.survey(flags, every).offers
+    current = Node.parse(api.request("GET", node_path(machine.node_name(flags))))
     if serving := _still_served(flags, offers, current):
         print(printable(f"Nothing was removed: {serving}. Stop that plugin on this node first."))
         return 1
-    vendors = {steward.name for steward in every}
-    rows = [row for make in registry.DIALECTS.values() for vendor, row in make(flags).rows.items() if vendor in vendors]
-    removed = [*_clean_node(flags, api, current, rows, offers), *_clean_status(flags, api, current, rows)]
+    vendors = {each.name for each in every}
+    dialects = [make(flags) for make in registry.DIALECTS.values()]
+    rows = [row for dialect in dialects for vendor, row in dialect.rows.items() if vendor in vendors]
+    keys = [key for key in current.annotations if any(_belongs(key, each, vendors, offers) for each in dialects)]
+    removed = [*_clean_node(flags, api, current, rows, keys), *_clean_status(flags, api, current, rows)]
     verb = "Would remove" if flags[DRY_RUN] else "Removed"
     print("\n".join(printable(f"{verb} {name}") for name in removed) or "Nothing to remove.")
     return 0
 
 
 def _forget(flags: Flags) -> None:
-    vendor, device = node.remembered(flags, flags[FORGET])
+    vendor, device = machine.remembered(flags, flags[FORGET])
     vendor.forget(device.id)  # on a copy, to see whether it can be done
     if any(each.id == device.id for each in vendor.describe(Held()).devices):
         raise ConfigError(
@@ -58,8 +63,7 @@ def _forget(flags: Flags) -> None:
     print(printable(f"{device.id} {verb} forgotten at the daemon's next poll or start, unless it is still present."))
 
 
-def _clean_node(flags: Flags, api: Api, current: Node, rows: list[Row], offers: list[Offer]) -> list[str]:
-    keys = [key for key in current.annotations if any(_belongs(key, row, offers) for row in rows)]
+def _clean_node(flags: Flags, api: Api, current: Node, rows: list[Row], keys: list[str]) -> list[str]:
     present = {taint.get("key") for taint in current.taints}
     taints = [row.alarm.taint for row in rows if row.alarm and row.alarm.taint in present]
     patch: Json = {"metadata": {"annotations": dict.fromkeys(keys)}}
@@ -73,8 +77,8 @@ def _clean_node(flags: Flags, api: Api, current: Node, rows: list[Row], offers: 
 
 def _clean_status(flags: Flags, api: Api, current: Node, rows: list[Row]) -> list[str]:
     conditions = [row.alarm.condition for row in rows if row.alarm and row.alarm.condition in current.conditions]
-    routes = StateDirectory(flags[options.STATE_DIR], read_only=flags[DRY_RUN]).file("status-resources")
-    amounts = list(routes.load().get("resources", ()))
+    routes = StatusResources(StateDirectory(flags[options.STATE_DIR], read_only=flags[DRY_RUN]))
+    amounts = sorted(routes.names)
     pods = map(Pod.parse, api.pages("/api/v1/pods", fieldSelector=f"spec.nodeName={current.name}"))
     if users := [pod.key for pod in pods if not pod.finished and any(map(pod.requesting, amounts))]:
         print(printable(f"Kept {', '.join(amounts)}, which {', '.join(users[:5])} still use; run this again later."))
@@ -84,15 +88,24 @@ def _clean_status(flags: Flags, api: Api, current: Node, rows: list[Row]) -> lis
     if status and not flags[DRY_RUN]:
         api.request("PATCH", node_path(current.name) + "/status", {"status": status}, STRATEGIC_PATCH)
         if amounts:
-            routes.save({})
+            routes.forget()
     return conditions + amounts
 
 
-def _belongs(key: str, row: Row, offers: list[Offer]) -> bool:
-    """Other vendors' plugins use keys of the same pattern, so the word must be one of ours."""
-    words = "|".join(["Ascend.*", *(re.escape(offer.word) for offer in offers)])
-    templates = filter(None, (row.register, row.handshake, *row.extras))
-    return any(re.fullmatch(re.escape(each).replace(r"\{word\}", f"(?:{words})"), key) for each in templates)
+def _belongs(key: str, dialect: Dialect, vendors: set[str], offers: list[Offer]) -> bool:
+    for vendor in vendors & dialect.rows.keys():
+        row = dialect.rows[vendor]
+        for template in filter(None, (row.register, row.handshake, *row.extras)):
+            offered = [template.format(word=offer.word) for offer in offers if offer.vendor == vendor]
+            if key in offered or dialect.key_pattern(vendor, template).fullmatch(key):
+                return True
+    return False
+
+
+def _is_usual(resource: str) -> bool:
+    families = [family for scheme in schemes(ConfigView((), Flags(), "", {})) for family in scheme.families]
+    names = [name for each in families for name in (each.resource, each.memory_resource, each.core_resource)]
+    return resource in names or any(resource.startswith(vendor.resource_prefixes) for vendor in VENDORS.values())
 
 
 def _still_served(flags: Flags, offers: list[Offer], current: Node) -> str | None:
@@ -116,6 +129,6 @@ def _still_served(flags: Flags, offers: list[Offer], current: Node) -> str | Non
             name for name in (checkpoint.resources if checkpoint and live else ()) if current.allocatable.get(name)
         }
     # The hardware may be unreadable by now, so the usual resource names count as well.
-    usual = re.compile(r"(nvidia\.com/|huawei\.com/Ascend|aws\.amazon\.com/neuron|volcano\.sh/vgpu)")
-    ours = sorted(name for name in served if name in [o.resource for o in offers] or (not offers and usual.match(name)))
+    offered = {offer.resource for offer in offers}
+    ours = sorted(served & offered if offers else filter(_is_usual, served))
     return f"a plugin still serves {ours[0]}" if ours else None

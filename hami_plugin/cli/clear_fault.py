@@ -2,13 +2,13 @@
 
 import argparse
 
-from hami_plugin.cli import node
+from hami_plugin.cli import machine
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.state import StateDirectory
 from hami_plugin.text import printable
 
-OPTIONS = node.OPTIONS
+OPTIONS = machine.OPTIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
-    vendor, device = node.remembered(flags, given.device)
+    vendor, device = machine.remembered(flags, given.device)
     StateDirectory(flags[options.STATE_DIR]).leave_request(vendor.name, "clear", device.id)
-    print(printable(f"The XIDs of {given.device} are cleared at the daemon's next poll. A fault that persists stays."))
+    print(
+        printable(
+            f"The logged faults of {given.device} are cleared at the daemon's next poll. A fault that persists stays."
+        )
+    )
     return 0

@@ -3,21 +3,21 @@
 import argparse
 import sys
 
-from hami_plugin.cli import node
+from hami_plugin.cli import machine
 from hami_plugin.cli.output import OUTPUT, print_json, table
 from hami_plugin.config.flags import Flags
 from hami_plugin.text import printable
 
-OPTIONS = (OUTPUT, *node.OPTIONS)
+OPTIONS = (OUTPUT, *machine.OPTIONS)
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
-    with node.open_host(flags) as host:
-        every = node.configured(flags, host)
+    with machine.open_host(flags) as host:
+        every = machine.configured(flags, host)
     settings = [(s.name, *effective) for s in every if s.sources is not None for effective in s.view.effective]
-    settings += [("flag", option.name, flags[option], flags.origin(option) or "default") for option in node.OPTIONS]
-    errors = [f"{steward.name}: {steward.error}" for steward in every if steward.error]
-    warnings = [f"{steward.name}: {warning}" for steward in every for warning in steward.view.warnings]
+    settings += [("flag", option.name, flags[option], flags.origin(option) or "default") for option in machine.OPTIONS]
+    errors = [f"{configured.name}: {configured.error}" for configured in every if configured.error]
+    warnings = [f"{configured.name}: {warning}" for configured in every for warning in configured.view.warnings]
     if flags[OUTPUT] == "json":
         named = [dict(zip(("scope", "key", "value", "origin"), row, strict=True)) for row in settings]
         print_json({"settings": named, "warnings": warnings, "errors": errors})

@@ -14,7 +14,8 @@ from hami_plugin.simulation.kubelet import Rejected
 from hami_plugin.simulation.stage import Stage, wait_for
 
 OPTIONS = ()
-_CHIP, _REGISTER = "huawei.com/Ascend910B3", "hami.io/node-register-Ascend910B3"
+_CHIP = "huawei.com/Ascend910B3"
+_REGISTER = "hami.io/node-register-Ascend910B3"
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
@@ -124,7 +125,8 @@ def _share_a_gpu() -> None:
     _say("Two pods share a Tesla T4")
     names = ("NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_MEMORY_LIMIT_0", "CUDA_DEVICE_SM_LIMIT")
     with _node("t4", "gpu-node") as stage:
-        card, rows = _registered(stage, "hami.io/node-nvidia-register")[0]["id"], []
+        card = _registered(stage, "hami.io/node-nvidia-register")[0]["id"]
+        rows = []
         for name, memory, cores in (("notebook", 3000, 30), ("batch", 9000, 60)):
             assignment = {"hami.io/vgpu-devices-allocated": f"{card},NVIDIA,{memory},{cores}:;"}
             env = stage.run(_pod(stage, name, "nvidia.com/gpu", assignment))[0].response.envs

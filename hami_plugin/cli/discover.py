@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hami_plugin import topology
-from hami_plugin.cli import node
+from hami_plugin.cli import machine
 from hami_plugin.cli.output import OUTPUT, print_json, ranges, table
 from hami_plugin.config.flags import Flags, Option
 from hami_plugin.config.options import folder
@@ -18,18 +18,19 @@ from hami_plugin.text import printable
 
 RECORD: Option[Path | None] = Option("record", folder, None, "save the vendor CLIs' raw answers in this folder")
 REPLAY: Option[Path | None] = Option("replay", folder, None, "read the answers from a recording")
-OPTIONS = (OUTPUT, RECORD, REPLAY, *node.OPTIONS)
+OPTIONS = (OUTPUT, RECORD, REPLAY, *machine.OPTIONS)
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
-    record, replay = flags[RECORD], flags[REPLAY]
+    record = flags[RECORD]
+    replay = flags[REPLAY]
     if record and replay:
         raise ConfigError("--record and --replay exclude each other; give one")
-    with contextlib.nullcontext(ReplayHost(replay)) if replay else node.open_host(flags) as host:
+    with contextlib.nullcontext(ReplayHost(replay)) if replay else machine.open_host(flags) as host:
         recorder = RecordingHost(host, record) if record else None
         # A recording must stand alone, so neither side of it may lean on what the daemon remembers.
         remembering = not (record or replay)
-        found = node.survey(flags, node.configured(flags, recorder or host, remembering), remembering)
+        found = machine.survey(flags, machine.configured(flags, recorder or host, remembering), remembering)
     if recorder:
         recorder.save()
     if flags[OUTPUT] == "json":
@@ -61,7 +62,7 @@ def _as_json(device: Device) -> Json:
     return {name: getattr(device, name) for name in plain} | {"minor": device.minor, "links": links}
 
 
-def _sections(found: node.Survey) -> list[str]:
+def _sections(found: machine.Survey) -> list[str]:
     headers = ("VENDOR", "INDEX", "ID", "MODEL", "MIB", "CORES", "SHARES", "HEALTHY", "NUMA", "BUS")
     rows = [
         (

@@ -7,20 +7,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from hami_plugin.cli import node
+from hami_plugin.cli import machine
 from hami_plugin.cli.output import OUTPUT, print_json
 from hami_plugin.cluster.api import Api, node_path
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
-from hami_plugin.daemon.steward import Steward
 from hami_plugin.errors import PluginError
 from hami_plugin.kubelet import sockets
 from hami_plugin.kubelet.pod_resources import PodResources
 from hami_plugin.kubelet.rivals import Rivals
+from hami_plugin.node.configured import ConfiguredVendor
 from hami_plugin.schedulers import registry
 from hami_plugin.text import printable
 
-OPTIONS = (OUTPUT, *node.OPTIONS)
+OPTIONS = (OUTPUT, *machine.OPTIONS)
 _PERMISSIONS = {
     "nodes": ("get", "list", "watch", "patch"),
     "nodes/status": ("patch",),
@@ -30,15 +30,17 @@ _PERMISSIONS = {
 
 
 class Check(NamedTuple):
+    """One line of the report."""
+
     name: str
     status: str  # ok, warning or fault
     message: str
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
-    with node.open_host(flags) as host:
-        every = node.configured(flags, host)
-        found = node.survey(flags, every)
+    with machine.open_host(flags) as host:
+        every = machine.configured(flags, host)
+        found = machine.survey(flags, every)
         checks = [*_vendors(every, found), *_kubelet(flags, found), *_folders(flags), *_cluster(flags)]
     if flags[OUTPUT] == "json":
         print_json({"checks": [check._asdict() for check in checks]})
@@ -52,23 +54,25 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     return int(any(check.status == "fault" for check in checks))
 
 
-def _vendors(every: list[Steward], found: node.Survey) -> Iterator[Check]:
+def _vendors(every: list[ConfiguredVendor], found: machine.Survey) -> Iterator[Check]:
     problems = list(found.problems)
-    for steward in every:
-        inventory = found.inventories[steward.name]
+    for configured in every:
+        inventory = found.inventories[configured.name]
         if inventory.devices:
             offered = sum(bool(device.shares) for device in inventory.devices)
             message = f"{len(inventory.devices)} devices, {offered} offered"
-            yield Check(steward.name, "ok" if offered else "fault", message + ("" if offered else "; see its problems"))
-            problems += steward.vendor.prerequisites()
-        if inventory.devices and not steward.error:
-            yield Check(f"{steward.name} config", "ok", steward.summary())
+            yield Check(
+                configured.name, "ok" if offered else "fault", message + ("" if offered else "; see its problems")
+            )
+            problems += configured.vendor.prerequisites()
+        if inventory.devices and not configured.error:
+            yield Check(f"{configured.name} config", "ok", configured.summary())
     for problem in problems:
         grave = problem.blocking or problem.code == "ConfigInvalid"
         yield Check(f"{problem.vendor} {problem.code}", "fault" if grave else "warning", problem.message)
 
 
-def _kubelet(flags: Flags, found: node.Survey) -> Iterator[Check]:
+def _kubelet(flags: Flags, found: machine.Survey) -> Iterator[Check]:
     root = flags[options.KUBELET_DIR]
     for name, path, cost in (
         ("kubelet", root / "device-plugins" / sockets.KUBELET, "nothing can be registered"),
@@ -113,7 +117,8 @@ def _folders(flags: Flags) -> Iterator[Check]:
 
 
 def _cluster(flags: Flags) -> Iterator[Check]:
-    api, severity = Api(flags[options.KUBECONFIG]), "fault" if registry.chosen(flags).rows else "warning"
+    api = Api(flags[options.KUBECONFIG])
+    severity = "fault" if registry.chosen(flags).rows else "warning"
     try:
         denied = [
             f"{verb} {resource}"
@@ -128,7 +133,7 @@ def _cluster(flags: Flags) -> Iterator[Check]:
                 f"these credentials may not {', '.join(denied)}; apply daemonset.yaml's ClusterRole",
             )
         else:
-            api.request("GET", node_path(node.node_name(flags)))
+            api.request("GET", node_path(machine.node_name(flags)))
             yield Check("API access", "ok", "the Node exists, and every permission is there")
     except PluginError as error:
         yield Check("API access", severity, f"{error} (see --kubeconfig and --node-name)")

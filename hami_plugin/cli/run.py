@@ -7,13 +7,13 @@ import os
 import signal
 
 from hami_plugin import logs
-from hami_plugin.cli import node
+from hami_plugin.cli import machine
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
-from hami_plugin.daemon.core import Daemon
+from hami_plugin.daemon.wiring import Daemon
 from hami_plugin.host import Host
 
-OPTIONS = node.OPTIONS
+OPTIONS = machine.OPTIONS
 
 
 async def _serve(flags: Flags, host: Host) -> None:
@@ -28,8 +28,8 @@ async def _serve(flags: Flags, host: Host) -> None:
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
-    node.node_name(flags)
+    machine.node_name(flags)
     logs.set_up(flags[options.LOG_LEVEL], flags[options.LOG_FORMAT])
-    with node.open_host(flags, keep=True) as host:
+    with machine.open_host(flags, keep=True) as host:
         asyncio.run(_serve(flags, host))
     return 0

@@ -7,8 +7,9 @@ from pathlib import Path
 from hami_plugin.config.flags import Flags, Option, listed, text
 from hami_plugin.config.options import folder
 from hami_plugin.errors import ConfigError
-from hami_plugin.simulation.machine import FAULTS, MOODS, TOOLS, Machine
+from hami_plugin.simulation.machine import MOODS, TOOLS, Machine
 from hami_plugin.simulation.profiles import PROFILES
+from hami_plugin.simulation.vendors import SIMULATED
 from hami_plugin.text import excerpt
 
 PROFILE = Option("profile", text, "", f"make the machine; join several with +: {', '.join(PROFILES)}")
@@ -42,14 +43,15 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
 
 
 def _set_fault(machine: Machine, request: str) -> None:
-    match, state = re.fullmatch(r"(ascend|neuron|nvidia):([0-9]{1,3})=(\w+)", request), machine.read()
-    if not match or match[1] not in state or int(match[2]) >= len(state[match[1]]["devices"]):
+    match = re.fullmatch(r"(\w+):([0-9]{1,3})=(\w+)", request)
+    state = machine.read()
+    if not match or match[1] not in state.keys() & SIMULATED.keys() or int(match[2]) >= len(state[match[1]]["devices"]):
         raise ConfigError(f"--fault {excerpt(request)} must be VENDOR:INDEX=FAULT, for a device of this machine")
-    vendor, index, fault = match[1], int(match[2]), match[3]
-    if vendor == "nvidia" and re.fullmatch(r"xid[0-9]{1,5}", fault):
-        machine.log_xid(index, int(fault[3:]))
-    elif fault == "ok" or fault in FAULTS[vendor]:
+    vendor = match[1]
+    index = int(match[2])
+    fault = match[3]
+    if fault == "ok" or fault in SIMULATED[vendor].faults:
         machine.set_fault(vendor, index, None if fault == "ok" else fault)
-    else:
-        kinds = ", ".join(["ok", *FAULTS[vendor], *(["xidN"] if vendor == "nvidia" else [])])
+    elif not machine.log_fault(vendor, index, fault):
+        kinds = ", ".join(["ok", *SIMULATED[vendor].faults, *SIMULATED[vendor].logged_faults])
         raise ConfigError(f"{vendor} has no fault {excerpt(fault)}; choose from {kinds}")

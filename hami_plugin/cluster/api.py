@@ -3,11 +3,9 @@
 import asyncio
 import contextlib
 import functools
-import importlib.util
 import json
 import os
 import ssl
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -15,6 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
+
+from kubernetes.client import ApiClient, Configuration
+from kubernetes.client.exceptions import ApiException
+from kubernetes.config import load_kube_config
+from urllib3.exceptions import HTTPError
 
 from hami_plugin import __version__, metrics
 from hami_plugin.errors import ApiError
@@ -52,21 +55,17 @@ def tls_context(verify: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags = (context.verify_flags | ssl.VERIFY_X509_PARTIAL_CHAIN) & ~ssl.VERIFY_X509_STRICT
     if not verify:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
     return context
 
 
-def _client_package() -> Any:
-    """Loaded on first use, since it takes longer than all the rest of start-up, and without the top package's
-    `__init__`, which would load every other part of the library."""
-    if "kubernetes" not in sys.modules and (spec := importlib.util.find_spec("kubernetes")):
-        sys.modules["kubernetes"] = importlib.util.module_from_spec(spec)
-    return importlib.import_module("kubernetes.client")
-
-
 class Api:
+    """Requests to the API server, blocking or from the event loop. Every failure is an ApiError."""
+
     def __init__(self, kubeconfig: str = "", context: str | None = None) -> None:
-        self._kubeconfig, self._context = kubeconfig, context
+        self._kubeconfig = kubeconfig
+        self._context = context
         self._client: Any = None
         self._connecting = threading.Lock()
         self._threads = ThreadPoolExecutor(16, "api")
@@ -75,16 +74,17 @@ class Api:
     def _connect(self) -> Any:
         with self._connecting:
             if self._client is None:
-                client = _client_package()
-                settings = client.Configuration()
+                settings = Configuration()
                 try:
                     self._load_credentials(settings)
                 except Exception as error:  # the loader raises whatever a broken file makes it
                     source = self._kubeconfig or "the pod's service account"
                     cause = printable(error, 200)
                     raise ApiError(f"no credentials from {source} ({cause}); set --kubeconfig") from None
-                settings.retries, settings.keep_alive, settings.connection_pool_maxsize = False, True, 18
-                self._client = client.ApiClient(settings)
+                settings.retries = False
+                settings.keep_alive = True
+                settings.connection_pool_maxsize = 18
+                self._client = ApiClient(settings)
                 context = tls_context(settings.verify_ssl)
                 if settings.verify_ssl and not settings.ssl_ca_cert:
                     context.load_default_certs()
@@ -93,28 +93,24 @@ class Api:
 
     def _load_credentials(self, settings: Any) -> None:
         if self._kubeconfig:
-            from kubernetes.config import load_kube_config
-
             load_kube_config(self._kubeconfig, self._context, settings, persist_config=False)
             return
 
-        # The client's own loader keeps a rotated token for a minute, and brings 6 MiB of OIDC libraries along.
+        # The client's own loader keeps a rotated token for a minute.
         def read_token(settings: Any) -> None:
             settings.api_key["BearerToken"] = "Bearer " + (SERVICE_ACCOUNT / "token").read_text().strip()
 
         read_token(settings)
-        host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+        host = os.environ["KUBERNETES_SERVICE_HOST"]
+        port = os.environ["KUBERNETES_SERVICE_PORT"]
         settings.host = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
-        settings.ssl_ca_cert, settings.refresh_api_key_hook = str(SERVICE_ACCOUNT / "ca.crt"), read_token
+        settings.ssl_ca_cert = str(SERVICE_ACCOUNT / "ca.crt")
+        settings.refresh_api_key_hook = read_token
 
     @contextlib.contextmanager
     def _open(self, method: str, path: str, body: Body, kind: str, timeout: float) -> Iterator[Any]:
-        from urllib3.exceptions import HTTPError
-
         for last_try in (False, True):
             client = self._connect()
-            from kubernetes.client.exceptions import ApiException
-
             headers = {"Accept": "application/json", "Content-Type": kind, "User-Agent": f"hami-plugin/{__version__}"}
             status = 0
             try:
@@ -124,7 +120,7 @@ class Api:
                     method, url, headers, body, None, (min(timeout, CONNECT_SECONDS), timeout)
                 ).response as response:
                     status = response.status
-                    metrics.API_REQUESTS.add(method, status)
+                    metrics.API_REQUESTS.labels(method, status).inc()
                     if status < 300:
                         yield response
                         return
@@ -136,7 +132,7 @@ class Api:
                 self._client = None  # the credentials may have been rotated, so they are read again
             except (HTTPError, ApiException, OSError, ValueError) as error:
                 if not status:
-                    metrics.API_REQUESTS.add(method, 0)
+                    metrics.API_REQUESTS.labels(method, 0).inc()
                 raise ApiError(f"the API server did not answer ({printable(error, 200)})") from None
 
     def _pause(self, method: str, path: str) -> float:
@@ -148,7 +144,7 @@ class Api:
         kind = kind or (MERGE_PATCH if method == "PATCH" else "application/json")
         timeout = timeout or (READ_SECONDS if method == "GET" else WRITE_SECONDS)
         with self._open(method, path, body, kind, timeout) as response:
-            answer: Json = json.loads(response.data, object_hook=_without_managed_fields)
+            answer: Json = json.loads(response.data)
             return answer
 
     async def call(self, method: str, path: str, body: Body = None, kind: str = "") -> Json:
@@ -161,10 +157,7 @@ class Api:
         """The events of one watch request. `silence` is the longest wait for the next."""
         time.sleep(self._pause("GET", path))
         with self._open("GET", path, None, "application/json", silence) as response:
-            pending = b""
-            for chunk in response.stream(1 << 16):
-                *lines, pending = (pending + chunk).split(b"\n")
-                yield from (json.loads(line, object_hook=_without_managed_fields) for line in lines if line)
+            yield from (json.loads(line) for line in response if line.strip())
 
     def pages(self, path: str, **query: str) -> Iterator[Json]:
         """Every item of a list, fetched a page at a time."""
@@ -174,13 +167,6 @@ class Api:
             if not (token := page["metadata"].get("continue")):
                 return
             query["continue"] = token
-
-
-def _without_managed_fields(value: Json) -> Json:
-    """They are half of a pod's size; dropping them while parsing keeps a list's peak memory down."""
-    if "managedFields" in value and "resourceVersion" in value and isinstance(value["managedFields"], list):
-        del value["managedFields"]
-    return value
 
 
 def _complaint(body: bytes) -> str:

@@ -6,6 +6,7 @@ import logging
 import time
 from datetime import UTC, datetime
 
+from hami_plugin import clock
 from hami_plugin.cluster.api import Api
 from hami_plugin.errors import ApiError
 from hami_plugin.pods import Json, Pod
@@ -18,8 +19,11 @@ _BACKLOG = 100
 
 
 class Events:
+    """Queues Events, merges repeats, and sends them at a bounded rate."""
+
     def __init__(self, api: Api, node_name: str) -> None:
-        self._api, self._node = api, node_name
+        self._api = api
+        self._node = node_name
         # Apart, so that a storm of refused pods cannot crowd out the node's own faults.
         self._queues: dict[str, collections.deque[Json]] = {
             kind: collections.deque(maxlen=_BACKLOG) for kind in ("Node", "Pod")
@@ -50,7 +54,8 @@ class Events:
         queue = self._queues[subject["kind"]]
         for twin in [e for e in queue if (e["involvedObject"], e["message"]) == (subject, event["message"])]:
             queue.remove(twin)
-            event["count"], event["firstTimestamp"] = twin["count"] + 1, twin["firstTimestamp"]
+            event["count"] = twin["count"] + 1
+            event["firstTimestamp"] = twin["firstTimestamp"]
         queue.append(event)
         self._waiting[subject["kind"]].set()
 
@@ -63,7 +68,7 @@ class Events:
         last_status = None
         while True:
             await self._waiting[kind].wait()
-            await asyncio.sleep(max(0, earliest - time.monotonic()))
+            await asyncio.sleep(max(0, earliest - clock.now()))
             event = queue[0]
             try:
                 namespace = event["involvedObject"].get("namespace", "default")
@@ -78,7 +83,7 @@ class Events:
                 if not 400 <= error.status < 500 or error.status == 429:
                     await asyncio.sleep(3)
                     continue
-            earliest = max(earliest, time.monotonic() - (BURST - 1) * REFILL_SECONDS) + REFILL_SECONDS
+            earliest = max(earliest, clock.now() - (BURST - 1) * REFILL_SECONDS) + REFILL_SECONDS
             if event in queue:
                 queue.remove(event)
             if not queue:

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 from urllib.parse import urlencode
 
+from hami_plugin import clock
 from hami_plugin.cluster.api import Api
 from hami_plugin.errors import ApiError
 from hami_plugin.pods import Json, Node, Pod
@@ -63,7 +64,8 @@ class Mirror(Generic[T]):
 
     async def refresh(self) -> None:
         """Reads past the watch, for decisions that a stale copy could make wrong."""
-        asked_at, known_through = time.monotonic(), self._complete_through
+        asked_at = clock.now()
+        known_through = self._complete_through
         self._take_list(*self._parse_list(await self._api.call("GET", self._url())), asked_at, known_through)
 
     async def news(self, until: float) -> None:
@@ -73,20 +75,20 @@ class Mirror(Generic[T]):
         change = asyncio.create_task(self._changed.wait())
         try:
             await asyncio.wait(
-                [change, self._listing], timeout=max(0, until - time.monotonic()), return_when=asyncio.FIRST_COMPLETED
+                [change, self._listing], timeout=max(0, until - clock.now()), return_when=asyncio.FIRST_COMPLETED
             )
         finally:
             change.cancel()
 
     async def _paced_refresh(self) -> None:
-        await asyncio.sleep(max(0, self._next_list - time.monotonic()))
+        await asyncio.sleep(max(0, self._next_list - clock.now()))
         try:
             await self.refresh()
             self.list_error = None
         except ApiError as error:
             self.list_error = str(error)
         finally:
-            self._next_list = time.monotonic() + (_PAUSE_AFTER_FAILED_LIST if self.list_error else _PAUSE_AFTER_LIST)
+            self._next_list = clock.now() + (_PAUSE_AFTER_FAILED_LIST if self.list_error else _PAUSE_AFTER_LIST)
 
     def put(self, raw: Json) -> T:
         """Takes in an object that a request returned, which may be ahead of the watch."""
@@ -133,7 +135,7 @@ class Mirror(Generic[T]):
             else:
                 self._store(item)
         self._complete_through = max(self._complete_through, item.version)
-        self.watched_at = time.monotonic()
+        self.watched_at = clock.now()
         self._announce()
 
     def _set_error(self, error: str | None) -> None:
@@ -145,7 +147,7 @@ class Mirror(Generic[T]):
             self._announce()
 
     def _announce(self) -> None:
-        self.heard = time.monotonic()
+        self.heard = clock.now()
         self._changed.set()
         self._changed = asyncio.Event()
         for listener in self.listeners:
@@ -155,7 +157,7 @@ class Mirror(Generic[T]):
         """Runs in a thread of its own, which no failure ends. After one it lists again, since events may be missed."""
         delay = 0.1
         while not loop.is_closed():
-            began = time.monotonic()
+            began = loop.time()
             try:
                 version = self._list_for_watch(loop)
                 while True:
@@ -165,18 +167,19 @@ class Mirror(Generic[T]):
                 if not (isinstance(error, ApiError) and error.status == 410):
                     with contextlib.suppress(RuntimeError):  # the loop has closed
                         loop.call_soon_threadsafe(self._set_error, cause)
-            delay = 0.1 if time.monotonic() - began > 30 else min(_LONGEST_BACK_OFF, delay * 2)
+            delay = 0.1 if loop.time() - began > 30 else min(_LONGEST_BACK_OFF, delay * 2)
             time.sleep(delay * random.uniform(0.5, 1))
 
     def _list_for_watch(self, loop: asyncio.AbstractEventLoop) -> int:
-        asked_at, known_through = time.monotonic(), self._complete_through
+        asked_at = loop.time()
+        known_through = self._complete_through
         items, version = self._parse_list(self._api.request("GET", self._url(), timeout=60))
         loop.call_soon_threadsafe(self._take_list, items, version, asked_at, known_through)
         loop.call_soon_threadsafe(self._set_error, None)
         return version
 
     def _watch(self, version: int, loop: asyncio.AbstractEventLoop) -> int:
-        began = time.monotonic()
+        began = loop.time()
         seconds = random.randint(600, 1200)
         url = self._url(watch="true", allowWatchBookmarks="true", resourceVersion=version, timeoutSeconds=seconds)
         for event in self._api.watch(url, SILENCE_SECONDS):
@@ -185,5 +188,5 @@ class Mirror(Generic[T]):
             version = integer(event["object"]["metadata"]["resourceVersion"]) or version
             if event["type"] != "BOOKMARK":
                 loop.call_soon_threadsafe(self._take_event, self._parse(event["object"]), event["type"] == "DELETED")
-        time.sleep(max(0, 1 - (time.monotonic() - began)))  # a server that ends every watch at once
+        time.sleep(max(0, 1 - (loop.time() - began)))  # a server that ends every watch at once
         return version

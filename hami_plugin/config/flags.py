@@ -77,6 +77,8 @@ def listed(item: Reader[T]) -> Reader[tuple[T, ...]]:
 
 @dataclass(frozen=True, eq=False)
 class Option(Generic[T]):
+    """One flag with its variables, its reader and its default."""
+
     name: str
     read: Reader[T]
     default: T
@@ -105,6 +107,8 @@ class Option(Generic[T]):
 
 
 class Flags:
+    """The values of a command's options, and where each came from."""
+
     def __init__(
         self, options: Iterable[Option[Any]] = (), given: Mapping[str, Any] = {}, environ: Mapping[str, str] = {}
     ) -> None:
@@ -112,9 +116,11 @@ class Flags:
         self._found: dict[Option[Any], tuple[Any, str]] = {}
         for option in self.options:
             if values := given.get(option.name):
-                raw, origin = ",".join(values) if option.repeatable else values[-1], f"--{option.name}"
+                raw = ",".join(values) if option.repeatable else values[-1]
+                origin = f"--{option.name}"
             elif name := next((name for name in (option.variable, *option.variables) if environ.get(name)), None):
-                raw, origin = environ[name], f"${name}"
+                raw = environ[name]
+                origin = f"${name}"
             else:
                 continue
             try:

@@ -1,12 +1,12 @@
 """Finds and reads the config files."""
 
+import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hami_plugin.config import documents, options
 from hami_plugin.config.flags import Flags
 from hami_plugin.errors import ConfigError
-from hami_plugin.files import recurring_path
 
 SHARED_NAMES = ("device-config.yaml",)
 PER_NODE_NAMES = ("config.json", "node-config.yaml")
@@ -14,9 +14,19 @@ UPSTREAM_PER_NODE_FILE = Path("/config/config.json")
 
 
 class Source(NamedTuple):
+    """One config file as it was read."""
+
     path: str
     per_node: bool
-    text: str
+    text: bytes | str
+
+    def document(self) -> dict[str, Any] | None:
+        return documents.parse(self.text, self.path)
+
+    def storable(self) -> "Source":
+        """The same values as JSON text, which is what the state directory holds."""
+        document = self.document()
+        return self._replace(text="" if document is None else json.dumps(document, ensure_ascii=False))
 
 
 def read_sources(flags: Flags) -> tuple[Source, ...]:
@@ -31,7 +41,7 @@ def read_sources(flags: Flags) -> tuple[Source, ...]:
     ):
         for path in paths:
             try:
-                inside = [recurring_path(f"{path}/{name}") for name in names]
+                inside = [path / name for name in names]
                 files = [file for file in inside if file.exists()] if path.is_dir() else [path]
                 sources += [Source(str(file), is_per_node, _read(file)) for file in files]
             except OSError as error:
@@ -39,9 +49,9 @@ def read_sources(flags: Flags) -> tuple[Source, ...]:
     return tuple(sources)
 
 
-def _read(path: Path) -> str:
+def _read(path: Path) -> bytes:
     with path.open("rb") as file:
         data = file.read(documents.MAX_BYTES + 1)
     if len(data) > documents.MAX_BYTES:
         raise ConfigError(f"{path} is larger than {documents.MAX_BYTES >> 20} MiB, the most a ConfigMap holds")
-    return documents.decode(data, str(path))
+    return data

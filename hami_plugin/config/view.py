@@ -1,5 +1,6 @@
 """Typed reading of the config files for one node, keeping track of where values came from."""
 
+import difflib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -20,8 +21,6 @@ def _fold(key: str) -> str:
 
 
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.85) -> str | None:
-    import difflib
-
     by_fold = {re.sub(r"[-_ ]", "", choice.lower()): choice for choice in choices}
     matches = difflib.get_close_matches(re.sub(r"[-_ ]", "", word.lower())[:100], by_fold, 1, cutoff)
     return by_fold[matches[0]] if matches else None
@@ -31,7 +30,8 @@ class Section:
     """A mapping in a file. Keys match in any case, as they do for Go's JSON reader."""
 
     def __init__(self, raw: object, file: str, path: str = "") -> None:
-        self.file, self.path = file, path
+        self.file = file
+        self.path = path
         if raw is not None and not isinstance(raw, dict):
             raise ConfigError(f"{self.where()} must hold keys with values, not {_shown(raw)}")
         self.raw: dict[str, Any] = raw or {}
@@ -89,6 +89,8 @@ def _shown(value: object) -> str:
 
 
 class Effective(NamedTuple):
+    """One setting as it is in force."""
+
     key: str
     value: object
     origin: str
@@ -98,7 +100,9 @@ class ConfigView:
     """What one vendor reads its settings from."""
 
     def __init__(self, sources: Iterable[Source], flags: Flags, node_name: str, labels: Mapping[str, str]) -> None:
-        self.flags, self._node_name, self._labels = flags, node_name, labels
+        self.flags = flags
+        self._node_name = node_name
+        self._labels = labels
         self.effective: list[Effective] = []
         self.warnings: list[str] = []
         self._shared: list[Section] = []
@@ -124,7 +128,8 @@ class ConfigView:
         for root in self._per_node:
             root.check_keys(_PER_NODE_LISTS, closed=not any(name in root for name in _PER_NODE_LISTS))
             for entry in root.sections(key):
-                name, selector = entry.get("name", text, ""), entry.section("matchLabels")
+                name = entry.get("name", text, "")
+                selector = entry.section("matchLabels")
                 wanted = {label: selector.require(label, text) if label in selector else "" for label in selector.raw}
                 if not name and not wanted:
                     entry.check_keys(("name", "matchLabels"), (*keys, *ignored))
@@ -166,7 +171,7 @@ def _resembles(name: str, node_name: str) -> bool:
 
 
 def _roots(source: Source) -> Iterator[Section]:
-    document = documents.parse(source.text, source.path)
+    document = source.document() or {}
     root = Section(document, source.path)
     if document.get("kind") != "ConfigMap":
         yield root

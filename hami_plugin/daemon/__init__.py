@@ -1,1 +1,1 @@
-"""The daemon: wiring, lifecycle, and what it tells the cluster."""
+"""The daemon: wiring, lifecycle and HTTP endpoints. It makes no decisions."""

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
 from hami_plugin import __version__, metrics
-from hami_plugin.model import Device, Hold, Problem
+from hami_plugin.model import Device, Hold, Problem, Use
 from hami_plugin.text import printable
 
 _MIB = 1 << 20
@@ -67,14 +68,35 @@ def daemon_gauges(ready: bool, registered: dict[str, bool], problems: Iterable[P
     yield from (build, readiness, resources, open_problems)
 
 
-class Page:
-    """These gauges together with the counters, in the text format."""
+def use_gauges(uses: Iterable[Use]) -> Iterator[GaugeMetricFamily]:
+    labels = ("vendor", "device", "namespace", "pod", "container")
+    memory = _gauge("container_memory_used_bytes", "Memory that a container uses on a device", labels)
+    busy = _gauge("container_cores_used_ratio", "Share of time that a container keeps a device's cores busy", labels)
+    for use in uses:
+        if pod := use.hold.pod:
+            values = (
+                use.hold.vendor,
+                use.hold.shares[use.position].device,
+                pod.namespace,
+                pod.name,
+                use.hold.container_name,
+            )
+            if use.memory_bytes is not None:
+                memory.add_metric(values, use.memory_bytes)
+            if use.busy_percent is not None:
+                busy.add_metric(values, use.busy_percent / 100)
+    yield from (family for family in (memory, busy) if family.samples)
 
-    def __init__(self, *gauges: Metric) -> None:
-        self._gauges = gauges
+
+class _Page(NamedTuple):
+    """What prometheus_client needs in order to print some metrics."""
+
+    metrics: Sequence[Metric]
 
     def collect(self) -> Iterable[Metric]:
-        return (*metrics.registry().collect(), *self._gauges)
+        return self.metrics
 
-    def __bytes__(self) -> bytes:
-        return generate_latest(self)
+
+def page(*gauges: Metric) -> bytes:
+    """These gauges together with the counters, in the text format."""
+    return generate_latest(_Page([*metrics.REGISTRY.collect(), *gauges]))

@@ -1,21 +1,22 @@
 """One node's advertised devices, joined with the pods that hold them."""
 
 import contextlib
-import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hami_plugin.config.flags import Flags
 from hami_plugin.errors import ParseError, Refusal
+from hami_plugin.inspection.schemes import Scheme
+from hami_plugin.model import Family
 from hami_plugin.pods import Container, Node, Pod, Role
-from hami_plugin.schedulers import registry, segments
-from hami_plugin.schedulers.dialect import Row
+from hami_plugin.schedulers import segments
 from hami_plugin.schedulers.registers import Registered
 
 
 class Finding(NamedTuple):
+    """Something that is wrong with a node."""
+
     severity: str  # "fault" or "warning"
     code: str
     message: str
@@ -23,6 +24,8 @@ class Finding(NamedTuple):
 
 
 class Holder(NamedTuple):
+    """One container's part of a device."""
+
     pod: str
     container: str | None
     memory: int
@@ -43,18 +46,31 @@ class Use:
 
 @dataclass
 class Register:
+    """One list of devices on a Node, with their use."""
+
     key: str
-    vendor: str
-    word: str
-    scheduler: str
-    row: Row
-    resources: tuple[str, ...]  # the first counts its shares
+    scheme: Scheme
+    family: Family
     uses: dict[str, Use]
-    inferred: bool = False  # from the capacities, as the scheduler does for Neuron
+    inferred: bool = False  # from the capacities, as a scheduler does that reads no register
+
+    @property
+    def by_core(self) -> bool:
+        """A share is one core, and assignments hold bit masks."""
+        return self.family.whole_resource is not None
+
+    @property
+    def resources(self) -> list[str]:
+        return [name for name in (self.family.resource, self.family.whole_resource) if name]
+
+    def annotation(self, template: str | None) -> str:
+        return (template or "").format(word=self.family.word)
 
 
 @dataclass
 class NodeReport:
+    """All that is found out about one node."""
+
     node: Node
     registers: list[Register] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -66,22 +82,10 @@ class NodeReport:
         self.findings.append(Finding("warning", code, message, remedy))
 
 
-Resources = Mapping[tuple[str, str], tuple[str, ...]]  # by scheduler and word
-
-# Volcano's Ascend mode uses HAMi's keys, so HAMi's row reads both.
-_ROWS = [
-    (name, vendor, row, re.compile(re.escape(row.register).replace(r"\{word\}", "(?P<word>Ascend.*)")))
-    for name, make in registry.DIALECTS.items()
-    for vendor, row in make(Flags()).rows.items()
-    if (name, vendor) != ("volcano", "ascend")
-]
-_WORDS = {"nvidia": "NVIDIA", "neuron": "AWSNeuron"}
-LOCK_KEYS = sorted({row.lock for _, _, row, _ in _ROWS if row.lock})
-
-
-def build(node: Node, pods: Sequence[Pod], resources: Resources) -> NodeReport:
+def build(node: Node, pods: Sequence[Pod], schemes: Sequence[Scheme]) -> NodeReport:
     report = NodeReport(node)
-    report.registers += _registers(report, resources)
+    for scheme in schemes:
+        report.registers += [*_written(report, scheme), *_inferred(node, scheme)]
     for register in report.registers:
         for pod in pods:
             if not pod.finished:
@@ -89,39 +93,35 @@ def build(node: Node, pods: Sequence[Pod], resources: Resources) -> NodeReport:
     return report
 
 
-def _registers(report: NodeReport, resources: Resources) -> Iterator[Register]:
-    node = report.node
-    for scheduler, vendor, row, pattern in _ROWS:
-        for key, value in node.annotations.items():
-            if match := pattern.fullmatch(key):
-                word = match.groupdict().get("word") or _WORDS[vendor]
-                try:
-                    devices = row.decode(value)
-                except ParseError as error:
-                    remedy = "restart the node's plugin, or check that its --register-format suits the scheduler"
-                    report.fault("Unparsable", f"{key} cannot be read: {error}", remedy)
-                    continue
-                if repeated := [name for name, count in Counter(d.id for d in devices).items() if count > 1]:
-                    report.fault(
-                        "DuplicateId", f"{key} lists {repeated[0]} twice", "run hami-plugin doctor on the node"
-                    )
-                names = resources.get((scheduler, word), (f"huawei.com/{word}",))
-                yield Register(key, vendor, word, scheduler, row, names, {d.id: Use(d) for d in devices})
-        if vendor == "neuron" and row.register not in node.annotations:
-            names = resources[scheduler, _WORDS[vendor]]
-            cores, count = (node.capacity.get(name, 0) for name in names)
-            if 0 < count <= 1024:
-                each = cores // count
-                devices = [
-                    Registered(f"{node.name}-AWSNeuron-{i}", each, 0, each, "AWSNeuron", True, i) for i in range(count)
-                ]
-                yield Register(
-                    "status.capacity", vendor, "AWSNeuron", scheduler, row, names, {d.id: Use(d) for d in devices}, True
-                )
+def _written(report: NodeReport, scheme: Scheme) -> Iterator[Register]:
+    for key, value in report.node.annotations.items():
+        if not (match := scheme.pattern.fullmatch(key)):
+            continue
+        try:
+            devices = scheme.row.decode(value)
+        except ParseError as error:
+            remedy = "restart the node's plugin, or check that its --register-format suits the scheduler"
+            report.fault("Unparsable", f"{key} cannot be read: {error}", remedy)
+            continue
+        if repeated := [name for name, count in Counter(d.id for d in devices).items() if count > 1]:
+            report.fault("DuplicateId", f"{key} lists {repeated[0]} twice", "run hami-plugin doctor on the node")
+        word = match.groupdict().get("word") or scheme.row.word or next((d.type for d in devices), scheme.vendor)
+        yield Register(key, scheme, scheme.family(word), {d.id: Use(d) for d in devices})
+
+
+def _inferred(node: Node, scheme: Scheme) -> Iterator[Register]:
+    for family in scheme.families:
+        count = node.capacity.get(family.whole_resource or "", 0)
+        if 0 < count <= 1024 and scheme.row.register not in node.annotations:
+            each = node.capacity.get(family.resource, 0) // count
+            devices = [
+                Registered(f"{node.name}-{family.word}-{i}", each, 0, each, family.word, True, i) for i in range(count)
+            ]
+            yield Register("status.capacity", scheme, family, {d.id: Use(d) for d in devices}, inferred=True)
 
 
 def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
-    key = register.row.allocated.format(word=register.word)
+    key = register.annotation(register.scheme.row.allocated)
     if key not in pod.annotations:
         return
     try:
@@ -156,7 +156,7 @@ def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
 def _count(register: Register, use: Use, regular: list[Holder], initial: list[Holder]) -> None:
     use.shares += len(regular) or 1
     use.memory += max([sum(each.memory for each in regular), *(each.memory for each in initial)])
-    if register.vendor != "neuron":
+    if not register.by_core:
         use.cores += max([sum(each.cores for each in regular), *(each.cores for each in initial)])
         return
     for holder in regular or initial[:1]:

@@ -1,6 +1,6 @@
 """Nodes and pods from the API server or from `kubectl get` output."""
 
-import gc
+import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,7 +10,7 @@ from hami_plugin.cluster.api import Api, node_path
 from hami_plugin.config import documents
 from hami_plugin.errors import ConfigError, ParseError
 from hami_plugin.pods import Node, Pod
-from hami_plugin.text import excerpt, load_json
+from hami_plugin.text import excerpt
 
 Objects = tuple[list[Node], list[Pod]]
 
@@ -26,20 +26,17 @@ def from_cluster(api: Api, names: Sequence[str]) -> Objects:
 
 
 def from_files(paths: Iterable[str]) -> Objects:
-    nodes, pods = [], []
-    gc.disable()  # millions of new objects and no cycles; collecting would double the time
-    try:
-        for path in paths:
-            for kind, item in _items(_documents(path), ""):
-                try:
-                    if kind == "Node":
-                        nodes.append(_checked(Node.parse(item)))
-                    elif kind == "Pod":
-                        pods.append(_checked(Pod.parse(item)))
-                except (TypeError, KeyError, AttributeError, ValueError):
-                    raise ParseError(f"{path} has a malformed {kind}: {excerpt(item)}") from None
-    finally:
-        gc.enable()
+    nodes = []
+    pods = []
+    for path in paths:
+        for kind, item in _items(_documents(path), ""):
+            try:
+                if kind == "Node":
+                    nodes.append(_checked(Node.parse(item)))
+                elif kind == "Pod":
+                    pods.append(_checked(Pod.parse(item)))
+            except (TypeError, KeyError, AttributeError, ValueError):
+                raise ParseError(f"{path} has a malformed {kind}: {excerpt(item)}") from None
     if not nodes:
         raise ParseError("the input has no Node; make it with `kubectl get nodes,pods -A -o json`")
     return nodes, pods
@@ -57,12 +54,13 @@ def _checked(item: Any) -> Any:
 
 def _documents(path: str) -> list[Any]:
     try:
-        text = documents.decode(sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes(), path)
+        content = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    if text[:1000].lstrip().startswith(("{", "[")):
-        return [load_json(text, path)]
-    return list(documents.read_yaml(text, path, max_depth=200, max_values=len(text) + 100))
+    try:
+        return [json.loads(content)]
+    except (ValueError, RecursionError):
+        return documents.read_yaml(content, path, max_depth=200, max_values=len(content) + 100)
 
 
 def _items(values: list[Any], implied: str, depth: int = 0) -> Iterator[tuple[str, Any]]:

@@ -7,65 +7,60 @@ from datetime import datetime
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import ParseError
 from hami_plugin.inspection import findings, report
-from hami_plugin.inspection.report import LOCK_KEYS, NodeReport, Register, Use
-from hami_plugin.model import FABRIC_SCORE, Terms
+from hami_plugin.inspection.report import NodeReport, Register, Use
+from hami_plugin.inspection.schemes import lock_keys, schemes
+from hami_plugin.model import FABRIC_SCORE
 from hami_plugin.pods import Json, Node, Pod
-from hami_plugin.schedulers import volcano
-from hami_plugin.schedulers.hami import SCORES
 from hami_plugin.text import load_json
-from hami_plugin.vendors.ascend.config import read_chips
-from hami_plugin.vendors.neuron.vendor import read_resources
-from hami_plugin.vendors.nvidia.config import read_settings
 
 
 def inspect(nodes: Sequence[Node], pods: Sequence[Pod], config: ConfigView, now: datetime, has_pods: bool) -> Json:
-    chips, _ = read_chips(config)
-    resources = {
-        **{("hami", chip.word): (chip.resource,) for chip in chips},
-        ("hami", "AWSNeuron"): read_resources(config)[::-1],
-        ("hami", "NVIDIA"): (read_settings(config, Terms(scheduled=True)).resource,),
-        ("volcano", "NVIDIA"): (volcano.NUMBER,),
-    }
+    known = schemes(config)
     by_node: dict[str, dict[str, Pod]] = {}
     for pod in pods:
         by_node.setdefault(pod.node, {})[pod.key] = pod
     described = []
     for node in sorted(nodes, key=lambda node: node.name):
         here = by_node.get(node.name, {})
-        built = report.build(node, list(here.values()), resources)
-        findings.examine(built, here if has_pods else None, chips, now)
-        described.append(_node(built))
+        built = report.build(node, list(here.values()), known)
+        findings.examine(built, here if has_pods else None, known, now)
+        described.append(_node(built, lock_keys(known)))
     severities = [finding["severity"] for node in described for finding in node["findings"]]
     return {"nodes": described, "faults": severities.count("fault"), "warnings": severities.count("warning")}
 
 
-def _node(built: NodeReport) -> Json:
-    annotations, scores = built.node.annotations, _scores(built.node)
-    handshakes = [(each.row.handshake or "").format(word=each.word) for each in built.registers]
+def _node(built: NodeReport, locks: Sequence[str]) -> Json:
+    annotations = built.node.annotations
+    handshakes = [each.annotation(each.scheme.row.handshake) for each in built.registers]
+    devices = []
+    for register in built.registers:
+        scores = _scores(built.node, register.scheme.row.links)
+        devices += [_device(register, use, scores) for use in register.uses.values()]
     return {
         "name": built.node.name,
-        "devices": [_device(each, use, scores) for each in built.registers for use in each.uses.values()],
+        "devices": devices,
         "handshakes": {key: annotations.get(key) for key in handshakes if key},
-        "locks": {key: annotations[key] for key in LOCK_KEYS if key in annotations},
+        "locks": {key: annotations[key] for key in locks if key in annotations},
         "findings": [finding._asdict() for finding in built.findings],
     }
 
 
-def _scores(node: Node) -> dict[str, dict[str, int]]:
+def _scores(node: Node, key: str | None) -> dict[str, dict[str, int]]:
     with contextlib.suppress(ParseError, TypeError, KeyError, ValueError, AttributeError, OverflowError):
-        entries = load_json(node.annotations[SCORES], SCORES)
+        entries = load_json(node.annotations[key or ""], "the link scores")
         return {entry["uuid"]: {peer: int(score) for peer, score in entry["score"].items()} for entry in entries}
     return {}
 
 
 def _device(register: Register, use: Use, scores: dict[str, dict[str, int]]) -> Json:
-    device, by_core = use.device, register.vendor == "neuron"
+    device = use.device
+    by_core = register.by_core
     fast = [
         peer for peer, score in scores.get(device.id, {}).items() if score >= FABRIC_SCORE and peer in register.uses
     ]
     return {
-        "vendor": register.vendor,
-        "scheduler": register.scheduler,
+        "vendor": register.scheme.vendor,
+        "scheduler": register.scheme.scheduler,
         "id": device.id,
         "index": device.index,
         "type": device.type,

@@ -12,6 +12,8 @@ FILE_NAME = "kubelet_internal_checkpoint"
 
 
 class Entry(NamedTuple):
+    """The ids that one container got of one resource."""
+
     pod_uid: str
     container: str
     resource: str
@@ -27,6 +29,8 @@ class Entry(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
+    """The parts of the file that we use."""
+
     entries: dict[tuple[str, str, str], Entry]  # by pod uid, container and resource
     resources: frozenset[str]  # names that the kubelet takes for a plugin's
 
@@ -46,6 +50,8 @@ def parse(data: bytes) -> Checkpoint:
 
 
 class CheckpointReader:
+    """Parses the file again only when it has changed."""
+
     def __init__(self, kubelet_dir: Path) -> None:
         self._path = kubelet_dir / "device-plugins" / FILE_NAME
         self._seen: Signature | None = None
@@ -55,7 +61,9 @@ class CheckpointReader:
         """None when there is none that can be read. `force` does not trust the file's coarse timestamp."""
         if (current := signature(self._path)) != self._seen or force:
             try:
-                self._seen, self._checkpoint = current, parse(self._path.read_bytes())
+                self._seen = current
+                self._checkpoint = parse(self._path.read_bytes())
             except (OSError, ParseError):
-                self._seen, self._checkpoint = current, None
+                self._seen = current
+                self._checkpoint = None
         return self._checkpoint

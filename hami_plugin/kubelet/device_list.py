@@ -9,6 +9,8 @@ MESSAGE_LIMIT = 4 << 20  # the kubelet drops the stream past it, and says nothin
 
 
 class Listed(NamedTuple):
+    """One id as the kubelet is told it."""
+
     id: str
     healthy: bool
     numa_node: int | None

@@ -4,13 +4,12 @@ import asyncio
 import itertools
 import logging
 import os
-import time
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
 import grpc
 
-from hami_plugin import metrics
+from hami_plugin import clock, metrics
 from hami_plugin.errors import KubeletError
 from hami_plugin.files import Signature, signature
 from hami_plugin.kubelet import sockets
@@ -26,6 +25,8 @@ _LONGEST_BACK_OFF = 5.0
 
 
 class Endpoint:
+    """One resource's socket, and the loop that registers it."""
+
     def __init__(
         self,
         resource: str,
@@ -35,8 +36,12 @@ class Endpoint:
         handler: Handler,
         may_register: Callable[[], Awaitable[bool]],
     ) -> None:
-        self.resource, self._steers, self._folder, self._instance = resource, steers, folder, instance
-        self._handler, self._may_register = handler, may_register
+        self.resource = resource
+        self._steers = steers
+        self._folder = folder
+        self._instance = instance
+        self._handler = handler
+        self._may_register = may_register
         self._kubelet = folder / sockets.KUBELET
         self._serials = itertools.count()
         self._devices = self._earlier = messages.ListAndWatchResponse()
@@ -48,7 +53,8 @@ class Endpoint:
 
     def update(self, entries: Iterable[Listed]) -> None:
         if (devices := list_message(entries)) != self._devices:
-            self._earlier, self._devices = self._devices, devices
+            self._earlier = self._devices
+            self._devices = devices
             if self._service and not self._yielding:
                 self._service.send(devices)
 
@@ -76,7 +82,7 @@ class Endpoint:
             if not await self._may_register():
                 await asyncio.sleep(0.2)
                 continue
-            began = time.monotonic()
+            began = clock.now()
             try:
                 await self._serve(kubelet)
                 self.trouble = "the kubelet ended its stream"
@@ -84,11 +90,11 @@ class Endpoint:
                 if str(error) != self.trouble:
                     log.warning("%s is not registered: %s", self.resource, error)
                 self.trouble = str(error)
-            failures = failures + 1 if time.monotonic() - began < 2 and signature(self._kubelet) == kubelet else 0
-            until = time.monotonic() + (
+            failures = failures + 1 if clock.now() - began < 2 and signature(self._kubelet) == kubelet else 0
+            until = clock.now() + (
                 min(_LONGEST_BACK_OFF, 2 ** min(failures, 20) / 200) if failures > _QUICK_TRIES else 0
             )
-            while time.monotonic() < until and signature(self._kubelet) == kubelet:
+            while clock.now() < until and signature(self._kubelet) == kubelet:
                 await asyncio.sleep(0.02)
 
     async def _wait_for_kubelet(self) -> Signature:
@@ -138,5 +144,5 @@ class Endpoint:
             raise KubeletError("the kubelet took the registration but never read the devices")
         self.trouble = None
         self.ever_registered.set()
-        metrics.REGISTRATIONS.add(self.resource)
+        metrics.REGISTRATIONS.labels(self.resource).inc()
         log.info("registered %s with the kubelet, %d ids", self.resource, len(self._devices.devices))

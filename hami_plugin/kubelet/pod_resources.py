@@ -25,6 +25,8 @@ def channel_to(path: Path) -> grpc.aio.Channel:
 
 
 class PodResources:
+    """Keeps one channel, and opens another when the kubelet has restarted."""
+
     def __init__(self, kubelet_dir: Path) -> None:
         self.path = kubelet_dir / "pod-resources" / "kubelet.sock"
         self._channel: grpc.aio.Channel | None = None
@@ -35,7 +37,9 @@ class PodResources:
         if (current := signature(self.path)) is None:
             raise KubeletError(f"{self.path} does not exist")
         if current != self._connected_to:
-            old, self._channel, self._connected_to = self._channel, channel_to(self.path), current
+            old = self._channel
+            self._channel = channel_to(self.path)
+            self._connected_to = current
             self._stub = services.PodResourcesListerStub(self._channel)
             if old:
                 await old.close(_TIMEOUT)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from hami_plugin import clock
 from hami_plugin.errors import KubeletError
 from hami_plugin.files import Signature, signature
 from hami_plugin.kubelet import sockets
@@ -33,13 +34,19 @@ class Kin(enum.Enum):
 
 
 class Rival(NamedTuple):
+    """The party that serves a resource in our place."""
+
     sockets: str
     kin: Kin = Kin.STRANGER
 
 
 class Rivals:
+    """Judges the sockets in the kubelet's folder, and holds the verdict for each resource."""
+
     def __init__(self, folder: Path, instance: int, kubelet: PodResources) -> None:
-        self._folder, self._instance, self._kubelet = folder, instance, kubelet
+        self._folder = folder
+        self._instance = instance
+        self._kubelet = kubelet
         self._lock = asyncio.Lock()
         self._seen: tuple[list[PluginSocket], Signature | None, int] = [], None, 0
         self._folder_seen: Signature | None = None
@@ -52,18 +59,22 @@ class Rivals:
         """Nobody else serves anything, and no socket has come or gone lately. Costs one `stat`."""
         folder = signature(self._folder)
         if folder != self._folder_seen:
-            self._folder_seen, self._folder_changed = folder, time.monotonic()
-        return not self.current and time.monotonic() - max(self._changed, self._folder_changed) > _SETTLING_SECONDS
+            self._folder_seen = folder
+            self._folder_changed = clock.now()
+        return not self.current and clock.now() - max(self._changed, self._folder_changed) > _SETTLING_SECONDS
 
     async def survey(
         self, offers: Iterable[Offer], listed_by_us: Callable[[str, list[str]], bool], unfit: Collection[str] = ()
     ) -> None:
         """`unfit` are the resources that this daemon must not take from an earlier instance yet."""
         async with self._lock:
-            offers, now = list(offers), time.monotonic()
-            found, kubelet = sockets.others(self._folder, self._instance), self._signature(sockets.KUBELET)
+            offers = list(offers)
+            now = clock.now()
+            found = sockets.others(self._folder, self._instance)
+            kubelet = self._signature(sockets.KUBELET)
             if (seen := (found, kubelet, len(offers))) != self._seen:
-                self._seen, self._changed = seen, now
+                self._seen = seen
+                self._changed = now
             live = [s for s in found if s.live and (s.name, self._signature(s.name)) not in self._dormant]
             served = None
             unsettled = self.current or now - self._changed < _SETTLING_SECONDS
@@ -71,7 +82,8 @@ class Rivals:
                 with contextlib.suppress(KubeletError):
                     served = await self._kubelet.allocatable()
             strangers = [s.name for s in live if s.tag is None and not any(s.matches(o.rival_sockets) for o in offers)]
-            before, self.current = self.current, {}
+            before = self.current
+            self.current = {}
             for offer in offers:
                 rival = self._judge(offer, live, strangers, served, listed_by_us)
                 if rival is None and offer.resource in unfit:
@@ -87,7 +99,7 @@ class Rivals:
     def _predecessor(self, offer: Offer, live: list[PluginSocket], before: Rival | None) -> Rival | None:
         if older := [s.name for s in live if s.is_ours_for(offer.resource)]:
             return Rival(older[0], Kin.PREDECESSOR)
-        between_sockets = time.monotonic() - self._changed < _REGISTERING_SECONDS
+        between_sockets = clock.now() - self._changed < _REGISTERING_SECONDS
         return before if before and before.kin is Kin.PREDECESSOR and between_sockets else None
 
     def _signature(self, name: str) -> Signature | None:
@@ -108,7 +120,7 @@ class Rivals:
         named = [s.name for s in live if s.matches(offer.rival_sockets)]
         if ids or served is None or not named:
             self._idle_since.pop(offer.resource, None)
-        elif time.monotonic() - self._idle_since.setdefault(offer.resource, time.monotonic()) > DORMANT_SECONDS:
+        elif clock.now() - self._idle_since.setdefault(offer.resource, clock.now()) > DORMANT_SECONDS:
             # The kubelet dropped it, and upstream's plugins never register again by themselves.
             self._dormant |= {(name, self._signature(name)) for name in named}
             return None

@@ -13,6 +13,8 @@ from hami_plugin.model import Grant
 
 
 class Handler(Protocol):
+    """Whoever answers the two calls that need a decision."""
+
     async def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
         """Never raises: an error here would fail the pod."""
 
@@ -46,10 +48,13 @@ class Service:
     """Lives for one registration. Method names are the API's."""
 
     def __init__(self, resource: str, steers: bool, handler: Handler, devices: messages.ListAndWatchResponse) -> None:
-        self._resource, self._handler, self._devices = resource, handler, devices
+        self._resource = resource
+        self._handler = handler
+        self._devices = devices
         self.options = messages.DevicePluginOptions(get_preferred_allocation_available=steers)
         self._streams: set[asyncio.Event] = set()
-        self.opened, self.ended = asyncio.Event(), asyncio.Event()
+        self.opened = asyncio.Event()
+        self.ended = asyncio.Event()
 
     def send(self, devices: messages.ListAndWatchResponse) -> None:
         self._devices = devices
@@ -80,7 +85,8 @@ class Service:
     ) -> messages.PreferredAllocationResponse:
         response = messages.PreferredAllocationResponse()
         for each in request.container_requests:
-            available, required = list(each.available_deviceIDs), list(each.must_include_deviceIDs)
+            available = list(each.available_deviceIDs)
+            required = list(each.must_include_deviceIDs)
             ids = await self._handler.prefer(self._resource, available, required, each.allocation_size)
             response.container_responses.add(deviceIDs=ids)
         return response

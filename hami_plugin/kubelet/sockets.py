@@ -39,6 +39,8 @@ def accepts(path: Path | str) -> bool:
 
 
 class PluginSocket(NamedTuple):
+    """One socket file in the kubelet's folder."""
+
     name: str
     tag: str | None  # None for another program's socket
     instance: int

@@ -1,5 +1,6 @@
 """What every dialect is made of: one row of keys and encoders for each vendor."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -42,6 +43,9 @@ class Row:
     complete: Callable[[Offer, Pod, list[Segment]], list[Segment]] = lambda offer, pod, found: found
     write_back: Callable[[Pod, Segment, Grant], dict[str, str]] = lambda pod, segment, grant: {}
     optional: frozenset[str] = frozenset()  # the extras that the scheduler can do without
+    word: str = ""  # the vendor word; where keys hold it, what it starts with. By default the vendor's name
+    resource: str = ""  # the usual name of a word's resource, for a word that the config does not have
+    links: str | None = None  # the extra that holds the link scores
 
 
 @dataclass
@@ -58,13 +62,25 @@ class Advert:
 
 @dataclass(frozen=True)
 class Dialect:
+    """One scheduler's protocol."""
+
     name: str
     rows: Mapping[str, Row]  # a vendor without one is served as if there were no scheduler
     anonymous_lock: bool = False  # the lock's value names no pod
     bypass_hint: str = ""
 
+    def word_pattern(self, vendor: str) -> str:
+        """Other vendors' plugins use keys of the same form, so only the word tells whose a key is."""
+        return f"(?i:{re.escape(self.rows[vendor].word or vendor)}).*"
+
+    def key_pattern(self, vendor: str, template: str) -> re.Pattern[str]:
+        return re.compile(re.escape(template).replace(r"\{word\}", f"(?P<word>{self.word_pattern(vendor)})"))
+
     def terms(self, vendor: str) -> Terms:
         return self.rows[vendor].terms if vendor in self.rows else Terms()
+
+    def register_keys(self, offers: Iterable[Offer]) -> set[str]:
+        return {self.rows[offer.vendor].register.format(word=offer.word) for offer in offers}
 
     def advert(self, offers: Iterable[Offer], cost_a_pod: Collection[str] = ()) -> Advert:
         """`cost_a_pod` are the devices whose present fault has made a pod fail."""

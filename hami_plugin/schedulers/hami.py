@@ -7,7 +7,7 @@ from dataclasses import replace
 from hami_plugin import topology
 from hami_plugin.config.flags import Flags, Option, boolean, one_of
 from hami_plugin.model import Device, Offer, Terms
-from hami_plugin.schedulers import details, registers
+from hami_plugin.schedulers import registers, vendor_annotations
 from hami_plugin.schedulers.dialect import Alarm, Dialect, Row
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.text import compact_json
@@ -93,7 +93,9 @@ ASCEND = Row(
     to_allocate="hami.io/{word}-devices-to-allocate",
     lock=LOCK,
     extras={"hami-vnpu-core": lambda offer: str(offer.devices[0].mode == "hami-core").lower()},
-    complete=details.ascend,
+    complete=vendor_annotations.ascend,
+    word="Ascend",
+    resource="huawei.com/{word}",
 )
 
 
@@ -108,7 +110,8 @@ def dialect(flags: Flags) -> Dialect:
         allocated="hami.io/aws-neuron-devices-allocated",
         alarm=Alarm("NeuronDeviceFault", "hami-plugin.io/neuron-fault", bool(taint), taints_after_loss=taint is None),
         on_success={"NEURON_ALLOCATED": "true"},
-        complete=details.neuron,
+        complete=vendor_annotations.neuron,
+        word="AWSNeuron",
     )
     nvidia = Row(
         terms=Terms(scheduled=True, flags_beat_file=False, partitions_on_demand=flags[REGISTER_FORMAT] == "json"),
@@ -122,8 +125,10 @@ def dialect(flags: Flags) -> Dialect:
         lock=LOCK,
         extras={SCORES: _scores},
         optional=frozenset([SCORES]),
-        complete=details.mig,
-        write_back=details.write_mig,
+        links=SCORES,
+        word="NVIDIA",
+        complete=vendor_annotations.mig,
+        write_back=vendor_annotations.write_mig,
     )
     hint = (
         "It did not pass through HAMi's scheduler: remove spec.nodeName and check that HAMi's webhook is running. "

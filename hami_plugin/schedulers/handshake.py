@@ -28,6 +28,8 @@ def stamp(value: str) -> datetime | None:
 
 
 class Lock(NamedTuple):
+    """A node lock's value."""
+
     since: datetime
     holder: str | None  # namespace/name; Volcano and old HAMi releases name nobody
 

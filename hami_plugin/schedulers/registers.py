@@ -13,6 +13,8 @@ INT32 = 2**31 - 1
 
 @dataclass(frozen=True)
 class Registered:
+    """One device as a scheduler reads it."""
+
     id: str
     count: int
     memory: int

@@ -11,6 +11,8 @@ from hami_plugin.text import excerpt, integer
 
 
 class Segment(NamedTuple):
+    """What one container is assigned."""
+
     position: int  # among all segments, the empty ones too
     shares: tuple[Share, ...]
 

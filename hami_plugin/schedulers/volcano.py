@@ -4,12 +4,14 @@ from dataclasses import replace
 
 from hami_plugin import topology
 from hami_plugin.config.flags import Flags
-from hami_plugin.model import Offer, Terms
+from hami_plugin.model import LimiterLayout, Offer, Terms
 from hami_plugin.schedulers import hami, registers
 from hami_plugin.schedulers.dialect import Dialect, Row
 from hami_plugin.schedulers.registers import Registered
 
-NUMBER, MEMORY, CORES = "volcano.sh/vgpu-number", "volcano.sh/vgpu-memory", "volcano.sh/vgpu-cores"
+NUMBER = "volcano.sh/vgpu-number"
+MEMORY = "volcano.sh/vgpu-memory"
+CORES = "volcano.sh/vgpu-cores"
 
 
 def _full_if_faulty(entry: Registered) -> Registered:
@@ -43,6 +45,15 @@ _VGPU = Row(
         },
         tallied=True,
         shared_cache="/tmp/vgpu",
+        limiter=LimiterLayout(
+            below_hook_path="",
+            caches="vgpu/containers",
+            mounted_at="/usr/local/vgpu",
+            oversubscribes_by_cores=True,
+            sets_log_level=False,
+            mounts_licence=False,
+            opts_out_by_any_value=True,
+        ),
     ),
     domain="volcano.sh",
     register="volcano.sh/node-vgpu-register",
@@ -52,6 +63,7 @@ _VGPU = Row(
     allocated="volcano.sh/vgpu-ids-new",
     to_allocate="volcano.sh/devices-to-allocate",
     lock="hamivgpu",
+    word="NVIDIA",
     on_success={"volcano.sh/vgpu-time": str(2**64 - 1)},
 )
 _ASCEND = replace(

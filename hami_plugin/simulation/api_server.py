@@ -31,9 +31,11 @@ def _as_merge_patch(item: Json, operations: list[Json]) -> Json | None:
     patch: Json = {}
     for operation in operations:
         *parents, key = (part.replace("~1", "/").replace("~0", "~") for part in operation["path"].split("/")[1:])
-        actual, changed = item, patch
+        actual = item
+        changed = patch
         for parent in parents:
-            actual, changed = actual.get(parent, {}), changed.setdefault(parent, {})
+            actual = actual.get(parent, {})
+            changed = changed.setdefault(parent, {})
         if operation["op"] != "test":
             changed[key] = operation.get("value")
         elif (actual.get(key) or None) != operation["value"]:
@@ -42,6 +44,8 @@ def _as_merge_patch(item: Json, operations: list[Json]) -> Json | None:
 
 
 class ApiServer:
+    """The stored objects, and the switches that make the server misbehave."""
+
     def __init__(self, node_name: str) -> None:
         self.node_name = node_name
         self.objects: dict[str, dict[str, Json]] = {"nodes": {}, "pods": {}}
@@ -96,6 +100,8 @@ class ApiServer:
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """One connection."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -110,9 +116,11 @@ class _Handler(BaseHTTPRequestHandler):
         return
 
     def _serve(self) -> None:
-        api, url = self._api, urlsplit(self.path)
+        api = self._api
+        url = urlsplit(self.path)
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length") or 0)) or "{}")
-        parts, query = url.path.split("/")[3:], parse_qs(url.query)
+        parts = url.path.split("/")[3:]
+        query = parse_qs(url.query)
         kind, name = [*(parts[2:] if parts[0] == "namespaces" else parts), ""][:2]
         api.requests.append((self.command, self.path))
         if status := api.intercept(self.command, self.path, self.headers.get("Authorization", "")):
@@ -137,7 +145,8 @@ class _Handler(BaseHTTPRequestHandler):
             return 404, {"message": f"{name} not found"}
         if isinstance(body, list) and (body := _as_merge_patch(item, body)) is None:
             return 422, {"message": "the server rejected our request due to an error in our request"}
-        given, actual = body.get("metadata", {}), item["metadata"]
+        given = body.get("metadata", {})
+        actual = item["metadata"]
         if any(given.get(key, actual[key]) != actual[key] for key in ("uid", "resourceVersion")):
             return 409, {"message": "the object has been modified"}
         return 200, api.patch(kind, name, body) if self.command == "PATCH" and not dry_run else item
@@ -150,7 +159,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(data)
 
     def _watch(self, kind: str, version: int) -> None:
-        api, self.close_connection = self._api, True
+        api = self._api
+        self.close_connection = True
         self.send_response(200)
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()

@@ -20,6 +20,8 @@ from hami_plugin.pods import Container, Pod, Role
 
 
 class Served(NamedTuple):
+    """One answered Allocate call."""
+
     pod: Pod
     container: Container
     resource: str
@@ -32,6 +34,8 @@ class Rejected(Exception):
 
 
 class Connection(NamedTuple):
+    """One registered plugin."""
+
     endpoint: str
     channel: grpc.Channel
     stub: Any
@@ -39,13 +43,17 @@ class Connection(NamedTuple):
 
 
 class Kubelet:
+    """Admits pods when it is told to. Methods in CamelCase are the API's."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder, self.plugins = folder, folder / "device-plugins"
+        self.folder = folder
+        self.plugins = folder / "device-plugins"
         self.pods: dict[str, Pod] = {}  # by uid: the pods that it has taken up
         self.served: list[Served] = []
         self.devices: dict[str, list[plugin.Device]] = {}
         self.connections: dict[str, Connection] = {}
         self.registrations: list[str] = []
+        self.unread: set[str] = set()  # registered, with the first list still to come
         self.throttled_calls = 0
         self._lock = threading.RLock()
         self._channels: list[grpc.Channel] = []
@@ -70,7 +78,9 @@ class Kubelet:
 
     def end_streams(self) -> None:
         with self._lock:
-            channels, self._channels, self.connections = self._channels, [], {}
+            channels = self._channels
+            self._channels = []
+            self.connections = {}
         for channel in channels:
             channel.close()
 
@@ -85,7 +95,9 @@ class Kubelet:
         connection = Connection(request.endpoint, channel, stub, steers)
         with self._lock:
             self._channels.append(channel)
-            self.devices[request.resource_name], self.connections[request.resource_name] = [], connection
+            self.devices[request.resource_name] = []
+            self.connections[request.resource_name] = connection
+            self.unread.add(request.resource_name)
             self.registrations.append(request.resource_name)
         threading.Thread(target=self._read_devices, args=(request.resource_name, connection), daemon=True).start()
         return plugin.Empty()
@@ -95,9 +107,11 @@ class Kubelet:
             for message in connection.stub.ListAndWatch(plugin.Empty()):
                 with self._lock:
                     self.devices[resource] = list(message.devices)
+                    self.unread.discard(resource)
                     self.write_checkpoint()
         # As in a real kubelet, the end of any stream disconnects whoever registered last.
         with self._lock:
+            self.unread.discard(resource)
             latest = self.connections.pop(resource, None) if connection.channel in self._channels else None
             self._channels = [each for each in self._channels if not latest or each is not latest.channel]
         if latest:
@@ -127,7 +141,8 @@ class Kubelet:
         context.abort(grpc.StatusCode.UNIMPLEMENTED, "disabled, as before Kubernetes 1.34")
 
     def allocate(self, pod: Pod, container: Container, resource: str) -> Served:
-        self.pods[pod.uid], count = pod, container.limits[resource]
+        self.pods[pod.uid] = pod
+        count = container.limits[resource]
         same = [each for each in self.served if each.resource == resource]
         lent = {i for each in same if each.pod.uid == pod.uid and each.container.role is Role.INIT for i in each.ids}
         ids = sorted(lent - {i for each in same if each.container.role is not Role.INIT for i in each.ids})[:count]

@@ -17,33 +17,31 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hami_plugin.errors import ConfigError, NotFound
-from hami_plugin.files import recurring_path, write_atomically
+from hami_plugin.files import write_atomically
 from hami_plugin.host import Host, Tool
 from hami_plugin.processes import Answer
-from hami_plugin.simulation import neuron_ls, npu_smi, nvidia_smi, profiles
+from hami_plugin.simulation import profiles
 from hami_plugin.simulation.profiles import State
+from hami_plugin.simulation.vendors import SIMULATED
 
-TOOLS = {
-    "npu-smi": ("ascend", npu_smi.run),
-    "neuron-ls": ("neuron", neuron_ls.run),
-    "nvidia-smi": ("nvidia", nvidia_smi.run),
-    "nvidia-ctk": ("nvidia", nvidia_smi.run_toolkit),
-}
-FAULTS = {"ascend": npu_smi.FAULTS, "neuron": neuron_ls.FAULTS, "nvidia": nvidia_smi.FAULTS}
+TOOLS = {tool: (vendor, run) for vendor, each in SIMULATED.items() for tool, run in each.programs.items()}
 MOODS = ("ok", "hang", "garbage", "fail", "missing")
-_FILES = {"ascend": npu_smi.files, "neuron": neuron_ls.files, "nvidia": nvidia_smi.files}
 _BOOT_ID = "proc/sys/kernel/random/boot_id"
 
 
 class Machine:
+    """The machine's folder. Several processes may use it at once."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder, self.root = folder, folder / "root"
+        self.folder = folder
+        self.root = folder / "root"
         self._file = folder / "machine.json"
 
     @classmethod
     def create(cls, folder: Path, names: str) -> "Machine":
         """Keeps a machine of the same profile that is already there, as real hardware outlives a restart."""
-        machine, vendors = cls(folder), profiles.build(names)
+        machine = cls(folder)
+        vendors = profiles.build(names)
         with contextlib.suppress(ConfigError):
             if machine.read().get("profile") == names:
                 return machine
@@ -53,7 +51,7 @@ class Machine:
             (folder / "limiters").mkdir(parents=True, exist_ok=True)
             shutil.rmtree(machine.root, ignore_errors=True)
             machine._file.write_text("{}")
-            for library in ("libvgpu.so", "libvnpu.so"):
+            for library in (library for each in SIMULATED.values() for library in each.libraries):
                 (folder / "limiters" / library).write_text(f"a placeholder for {library}; it limits nothing\n")
             with machine.edit() as state:
                 state |= vendors | {"profile": names, "boot": str(uuid.uuid4()), "moods": {}, "refused": [], "delay": 0}
@@ -76,7 +74,8 @@ class Machine:
         self.read()
         with (self.folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            state, before = self.read(), self.read()
+            state = self.read()
+            before = self.read()
             yield state
             if state != before:
                 self._write_tree(_tree(before), _tree(state))
@@ -99,20 +98,27 @@ class Machine:
         with self.edit() as state:
             state["moods"][tool] = mood
 
-    def log_xid(self, index: int, xid: int) -> None:
-        address, log = self.read()["nvidia"]["devices"][index]["bus"][4:-2].lower(), self.root / "dev/kmsg"
-        with log.open("a") as file:
-            file.write(f"4,{log.stat().st_size},0,-;NVRM: Xid (PCI:{address}): {xid}, pid=1, simulated\n")
+    def log(self, message: str) -> None:
+        """Appends a record to the kernel log."""
+        path = self.root / "dev/kmsg"
+        with path.open("a") as file:
+            file.write(f"4,{path.stat().st_size},0,-;{message}\n")
+
+    def log_fault(self, vendor: str, index: int, fault: str) -> bool:
+        """False if that fault is not one that the kernel logs."""
+        if line := SIMULATED[vendor].log_line(self.read()[vendor]["devices"][index], fault):
+            self.log(line)
+        return bool(line)
 
     def delay(self, tool: str) -> float:
         state = self.read()
         return 3600.0 if state["moods"].get(tool) == "hang" else float(state["delay"])
 
     def call(self, tool: str, arguments: Sequence[str], stdin: str = "") -> Answer:
-        vendor, run = TOOLS[tool]
+        vendor, run = TOOLS.get(tool, ("", None))
         with self.edit() as state:
             mood = state["moods"].get(tool, "ok")
-            if vendor not in state or mood == "missing":
+            if run is None or vendor not in state or mood == "missing":
                 raise NotFound(f"{tool} is not installed on the simulated machine")
             if mood == "garbage":
                 return Answer(0, "\x1b[2J| 0, 7 |" + os.urandom(48).decode(errors="replace"))
@@ -131,7 +137,10 @@ class Machine:
 
 def _tree(state: State) -> dict[str, str]:
     tree = {
-        path: text for vendor, files in _FILES.items() if vendor in state for path, text in files(state[vendor]).items()
+        path: text
+        for vendor, each in SIMULATED.items()
+        if vendor in state
+        for path, text in each.files(state[vendor]).items()
     }
     return tree | ({_BOOT_ID: state["boot"], "etc/machine-id": state["profile"]} if state else {})
 
@@ -145,7 +154,7 @@ class SimulatedHost(Host):
         machine.read()
 
     def hardware_path(self, path: str) -> Path:
-        return recurring_path(f"{self.machine.root}/{path.lstrip('/')}")
+        return Path(f"{self.machine.root}/{path.lstrip('/')}")
 
     def device_file(self, path: str) -> str:
         return "/dev/null"  # the runtime insists on a real device
@@ -156,7 +165,9 @@ class SimulatedHost(Host):
 
 
 if __name__ == "__main__":
-    simulated, name, words = Machine(Path(sys.argv[1])), sys.argv[2], sys.argv[3:]
+    simulated = Machine(Path(sys.argv[1]))
+    name = sys.argv[2]
+    words = sys.argv[3:]
     time.sleep(simulated.delay(name))
     answer = simulated.call(name, words, sys.stdin.readline() if words[:3] == ["set", "-t", "device-share"] else "")
     print(answer.stdout, end="")

@@ -8,6 +8,8 @@ from hami_plugin.simulation.profiles import State, uuid_of
 
 
 class Profile(NamedTuple):
+    """One size of instance, and where it can lie."""
+
     name: str
     gib: float
     multiprocessors: int

@@ -34,10 +34,8 @@ def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
 def files(state: State) -> dict[str, str]:
     tree: dict[str, str] = {}
     for device in state["devices"]:
-        bus, folder = (
-            f"sys/bus/pci/devices/{device['bus']}",
-            f"sys/devices/virtual/neuron_device/neuron{device['index']}",
-        )
+        bus = f"sys/bus/pci/devices/{device['bus']}"
+        folder = f"sys/devices/virtual/neuron_device/neuron{device['index']}"
         tree |= {f"{bus}/vendor": "0x1d0f", f"{bus}/device": "0x7264", f"{bus}/numa_node": str(device["numa"])}
         if device["fault"] == "lost":
             continue

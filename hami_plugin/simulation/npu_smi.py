@@ -25,7 +25,8 @@ def _table(rows: Sequence[Sequence[object]]) -> str:
 
 def _info(chips: list[State]) -> str:
     name = chips[0]["name"]
-    inference, extra = name.startswith("310"), "Phy-ID" if name == "Ascend910" else ""
+    inference = name.startswith("310")
+    extra = "Phy-ID" if name == "Ascend910" else ""
     extra = "Device" if inference else extra
     rows = [
         ("NPU   Name", "Health", "Power(W)  Temp(C)  Hugepages-Usage(page)"),

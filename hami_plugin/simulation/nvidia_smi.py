@@ -1,6 +1,7 @@
 """A simulated `nvidia-smi` and `nvidia-ctk`, and the driver's files."""
 
 import json
+import re
 from collections.abc import Sequence
 
 from hami_plugin.host import pci_address
@@ -101,7 +102,8 @@ def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
 def run_toolkit(state: State, arguments: Sequence[str], stdin: str) -> Answer:
     """Its devices only set a variable, so a real runtime can inject them on any machine."""
     given = dict(argument.partition("=")[::2] for argument in arguments)
-    by_index, names = given.get("--device-name-strategy") == "index", ["all"]
+    by_index = given.get("--device-name-strategy") == "index"
+    names = ["all"]
     for number, gpu in enumerate(state["devices"] if given["--class"] == "gpu" else ()):
         names.append(str(number) if by_index else gpu["uuid"])
         names += [f"{number}:{i}" if by_index else uuid for i, (uuid, _) in enumerate(mig.devices(gpu))]
@@ -110,6 +112,11 @@ def run_toolkit(state: State, arguments: Sequence[str], stdin: str) -> Answer:
     return Answer(
         0, json.dumps({"cdiVersion": "0.5.0", "kind": f"{given['--vendor']}/{given['--class']}", "devices": devices})
     )
+
+
+def log_line(gpu: State, fault: str) -> str | None:
+    xid = re.fullmatch(r"xid([0-9]{1,5})", fault)
+    return f"NVRM: Xid (PCI:{gpu['bus'][4:-2].lower()}): {xid[1]}, pid=1, simulated" if xid else None
 
 
 def files(state: State) -> dict[str, str]:
@@ -121,7 +128,8 @@ def files(state: State) -> dict[str, str]:
         tree[f"proc/driver/nvidia/gpus/{pci_address(gpu['bus'])}/information"] = information
         tree[f"dev/nvidia{gpu['minor']}"] = ""
         for each in gpu["instances"]:
-            caps, minor = f"proc/driver/nvidia/capabilities/gpu{gpu['minor']}/mig/gi{each['id']}", 3 + 9 * each["id"]
+            caps = f"proc/driver/nvidia/capabilities/gpu{gpu['minor']}/mig/gi{each['id']}"
+            minor = 3 + 9 * each["id"]
             tree |= {
                 f"{caps}/access": f"DeviceFileMinor: {minor}",
                 f"{caps}/ci0/access": f"DeviceFileMinor: {minor + 1}",

@@ -1,17 +1,19 @@
 """A node made of stand-ins, with the real daemon running on it as a process of its own."""
 
+import contextlib
+import functools
+import http.client
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
+
+import psutil
 
 from hami_plugin.errors import PluginError
 from hami_plugin.pods import Json, Pod
@@ -28,29 +30,38 @@ def wait_for(condition: Callable[[], T | None], what: str = "a condition", secon
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise PluginError(f"waited {seconds:g} s in vain for {what}")
-        time.sleep(0.03)
+        time.sleep(0.02)
     return result
 
 
 class DaemonProcess:
+    """A running daemon, and its HTTP endpoints."""
+
     def __init__(self, arguments: Sequence[str], log: Path, launcher: Sequence[str] = LAUNCHER) -> None:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.address = f"127.0.0.1:{probe.getsockname()[1]}"
         self.log = log
         env = {name: value for name, value in os.environ.items() if not name.startswith("HAMI_PLUGIN_")}
-        with log.open("ab") as output:
-            command = [sys.executable, *launcher, "run", "--listen", self.address, *arguments]
-            self.process = subprocess.Popen(command, stdout=output, stderr=output, stdin=subprocess.DEVNULL, env=env)
+        self.process = self._launch(launcher, ["run", "--listen", "127.0.0.1:0", *arguments], env)
+
+    def _launch(self, launcher: Sequence[str], arguments: list[str], env: dict[str, str]) -> "subprocess.Popen[bytes]":
+        with self.log.open("ab") as output:
+            command = [sys.executable, *launcher, *arguments]
+            return subprocess.Popen(command, stdout=output, stderr=output, stdin=subprocess.DEVNULL, env=env)
+
+    @functools.cached_property
+    def address(self) -> str:
+        """The daemon picks a free port itself, since one chosen for it could be taken meanwhile."""
+        for connection in psutil.Process(self.process.pid).net_connections("tcp"):
+            if connection.status == psutil.CONN_LISTEN:
+                return f"127.0.0.1:{connection.laddr.port}"
+        raise ConnectionRefusedError
 
     def get(self, path: str) -> tuple[int, str]:
         try:
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            with direct.open(f"http://{self.address}{path}", timeout=10) as response:
+            with contextlib.closing(http.client.HTTPConnection(self.address, timeout=10)) as connection:
+                connection.request("GET", path)
+                response = connection.getresponse()
                 return response.status, response.read().decode()
-        except urllib.error.HTTPError as error:
-            return error.code, error.read().decode()
-        except OSError:
+        except (OSError, http.client.HTTPException, psutil.Error):
             return 0, ""
 
     def wait_until_ready(self) -> None:
@@ -67,11 +78,16 @@ class DaemonProcess:
 
 
 class Stage:
+    """A simulated machine, a stand-in kubelet and a stand-in API server."""
+
+    process_type = DaemonProcess
+
     def __init__(self, profile: str, node_name: str = "node-1") -> None:
         # Socket paths hold 107 bytes, and some systems' own temporary folders are deep.
         self.folder = Path(tempfile.mkdtemp(prefix="hami-", dir="/tmp" if os.access("/tmp", os.W_OK) else None))
         self.machine = Machine.create(self.folder / "machine", profile)
-        self.api, self.kubelet = ApiServer(node_name), Kubelet(self.folder / "k")
+        self.api = ApiServer(node_name)
+        self.kubelet = Kubelet(self.folder / "k")
         self.api.write_kubeconfig(self.folder / "kubeconfig")
         self.host_root = self.folder / "host"
         self.host_root.mkdir()
@@ -87,9 +103,10 @@ class Stage:
         ]
 
     def start(self, *arguments: str, ready: bool = True, launcher: Sequence[str] = LAUNCHER) -> DaemonProcess:
-        self.daemons.append(DaemonProcess([*self.arguments, *arguments], self.folder / "log", launcher))
+        self.daemons.append(self.process_type([*self.arguments, *arguments], self.folder / "log", launcher))
         if ready:
             self.daemons[-1].wait_until_ready()
+            wait_for(lambda: not self.kubelet.unread, "the kubelet to read the lists")
         return self.daemons[-1]
 
     def bind(self, pod: Json) -> Pod:

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -10,9 +11,26 @@ from hami_plugin.config.flags import Flags, Option
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import CommandError, NotFound, ParseError, Refusal
 from hami_plugin.host import Host
-from hami_plugin.model import Census, Claim, Grant, Held, Inventory, Offer, Problem, Share, Terms, Unit
+from hami_plugin.model import (
+    Census,
+    Claim,
+    Family,
+    Grant,
+    Held,
+    Hold,
+    Inventory,
+    Offer,
+    Problem,
+    Share,
+    Terms,
+    Unit,
+    Use,
+)
 from hami_plugin.state import StateDirectory
 from hami_plugin.vendors.health import Health
+from hami_plugin.vendors.queries import OptionalQueries
+
+log = logging.getLogger(__name__)
 
 
 class Notice(NamedTuple):
@@ -24,6 +42,8 @@ class Notice(NamedTuple):
 
 
 class Tenants(Protocol):
+    """Who lives on the node, as a vendor may ask it."""
+
     def cached(self) -> Census | None:
         """Costs no request; None while the API server is out of reach."""
 
@@ -33,6 +53,8 @@ class Tenants(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Context:
+    """What a vendor and its helpers are given to work with."""
+
     host: Host
     state: StateDirectory
     flags: Flags
@@ -40,28 +62,57 @@ class Context:
     node_name: str
     report: Callable[[Notice], None] = lambda notice: None
 
+    def hook_path(self, vendor: str, upstream: str) -> str:
+        """Where a vendor's limiter lives on the host."""
+        given = dict(self.flags[options.HOOK_PATH])
+        return given.get(vendor) or given.get("") or upstream
+
 
 class PciMatch(NamedTuple):
+    """A PCI vendor id, and what one more sysfs attribute of its devices starts with."""
+
     vendor: str
     attribute: str
     prefixes: tuple[str, ...]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Memory:
+    """The schema of VENDOR.json. The facts have the vendor's own."""
+
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)
+    faults: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
 class Vendor(abc.ABC):
+    """One maker's devices. A subclass fills in the methods down to `usage`; the node core calls the rest."""
+
     name: ClassVar[str]
     pci: ClassVar[PciMatch]  # tells absent hardware from an unreachable driver
     options: ClassVar[tuple[Option[Any], ...]] = ()
+    resource_prefixes: ClassVar[tuple[str, ...]] = ()  # of the names that its plugins usually serve
 
     def __init__(self, context: Context) -> None:
-        self.context, self.host, self.flags = context, context.host, context.flags
-        self._memory = context.state.file(self.name)
-        stored = self._memory.load()
-        self.health = Health(stored.get("faults", {}))
+        self.context = context
+        self.host = context.host
+        self.flags = context.flags
+        self.queries = OptionalQueries()
+        self.settling = False  # for a probe that changes its facts step by step: while set, `describe` is not called
         self._failure: CommandError | ParseError | None = None
         self._on_bus: bool | None = None
-        self._unread: dict[str, tuple[Callable[[], Awaitable[None]], str | None]] = {}
-        self.settling = False  # a probe has met new devices and knows them only by half
-        self.recall(stored.get("facts", {}))
+        self._memory = context.state.file(self.name)
+        stored = self._memory.load_as(_Memory, _Memory())
+        self.health = Health(stored.faults)
+        try:
+            self.recall(stored.facts)
+        except (ValueError, TypeError, KeyError) as error:
+            log.warning("what was remembered of %s has an unknown form and is dropped: %s", self.name, error)
+            self.recall({})
+
+    @classmethod
+    def families(cls, config: ConfigView, terms: Terms) -> Sequence[Family]:
+        """What the config says of its devices, for commands that run far from the node. Raises ConfigError."""
+        return ()
 
     @abc.abstractmethod
     def recall(self, facts: Mapping[str, Any]) -> None:
@@ -117,7 +168,7 @@ class Vendor(abc.ABC):
         return
 
     async def prepare(self) -> None:
-        """Puts in place what grants refer to. Runs before registering and at each poll, never beside a rival."""
+        """Puts in place what grants refer to. Runs before any grant and at each poll, never beside a rival."""
         return
 
     def prerequisites(self) -> list[Problem]:
@@ -127,6 +178,14 @@ class Vendor(abc.ABC):
     async def tidy(self, tenants: Tenants) -> None:
         """Removes leftovers. Runs apart from the probes, never beside a rival."""
         return
+
+    async def release(self, hold: Hold) -> None:
+        """Undoes a grant whose container has ended. One that ends while no daemon runs is left to `tidy`."""
+        return
+
+    async def usage(self, holds: Sequence[Hold]) -> Sequence[Use]:
+        """What these containers use at present, where that can be measured."""
+        return ()
 
     async def scan(self) -> None:
         for device_id in self.context.state.take_requests(self.name, "forget"):
@@ -144,7 +203,7 @@ class Vendor(abc.ABC):
 
     def inventory(self, held: Held) -> Inventory:
         found = self.describe(held)
-        problems = [self.problem("QueryFailed", message) for _, message in self._unread.values() if message]
+        problems = [self.problem("QueryFailed", message) for message in self.queries.messages]
         problems += [
             self.problem("DeviceUnhealthy", f"{device.id} (index {device.index}): {device.fault}", device.id)
             for device in found.devices
@@ -167,31 +226,18 @@ class Vendor(abc.ABC):
         self.context.report(Notice(self.name, action, message))
 
     def hook_path(self, upstream: str) -> str:
-        given = dict(self.flags[options.HOOK_PATH])
-        return given.get(self.name) or given.get("") or upstream
+        return self.context.hook_path(self.name, upstream)
 
     async def read_detail(self, key: str, cost: str | None, read: Callable[[], Awaitable[None]]) -> None:
         """A query that a node may refuse. Its failure is a problem that says its `cost`, if it has one."""
-        try:
-            await read()
-            self._unread.pop(key, None)
-        except (CommandError, ParseError) as error:
-            self._unread.pop(key, None)  # to the back of the queue
-            self._unread[key] = read, cost and f"{cost}: {error}"
+        await self.queries.ask(key, cost, read)
 
     def drop_detail(self, key: str) -> None:
-        self._unread.pop(key, None)
+        self.queries.drop(key)
 
     async def retry_detail(self) -> None:
-        """One a poll, so that a node that refuses them all is not kept busy."""
-        if self._unread and not self._failure:
-            key, (read, message) = next(iter(self._unread.items()))
-            try:
-                await read()
-                self._unread.pop(key, None)
-            except (CommandError, ParseError):
-                if self._unread.pop(key, None):
-                    self._unread[key] = read, message
+        if not self._failure:
+            await self.queries.retry_one()
 
     def _hardware_on_bus(self) -> bool:
         if self._on_bus is None:

@@ -8,6 +8,8 @@ from hami_plugin.config.view import ConfigView, Section
 
 
 class DeviceFilter(NamedTuple):
+    """The devices that the operator keeps for other uses."""
+
     ids: tuple[str, ...] = ()
     indexes: tuple[int, ...] = ()
 

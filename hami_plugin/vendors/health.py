@@ -7,6 +7,11 @@ FAILED_PROBES_TOLERATED = 3
 
 
 class Health:
+    """Invariant: a fault counts from the first probe that shows it until three in a row do not.
+
+    A probe that fails changes nothing three times over; after that every device is faulty until one works.
+    """
+
     def __init__(self, faults: Mapping[str, str]) -> None:
         self._faults = dict(faults)
         self._good: dict[str, int] = {}
@@ -31,7 +36,9 @@ class Health:
         self._good = {key: self._good.get(key, 0) + 1 for key, fault in probe.items() if before[key] and not fault}
         self._good = {key: count for key, count in self._good.items() if count < GOOD_PROBES_TO_RECOVER}
         self._faults = {key: fault for key in probe if (fault := before[key] if key in self._good else probe[key])}
-        self._failures, self._blind, self._proven = 0, None, True
+        self._failures = 0
+        self._blind = None
+        self._proven = True
 
     def miss(self, cause: str) -> None:
         self._good.clear()

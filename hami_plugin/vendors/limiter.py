@@ -6,13 +6,13 @@ import logging
 import os
 import re
 import shutil
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from hami_plugin import clock
 from hami_plugin.errors import Refusal
-from hami_plugin.files import Signature, list_folder, recurring_path, signature, write_atomically
+from hami_plugin.files import Signature, list_folder, signature, write_atomically
 from hami_plugin.model import Census, Claim
 from hami_plugin.vendors.base import Tenants
 from hami_plugin.vendors.folders import Place, make_shared_folder
@@ -23,6 +23,8 @@ _PRELOAD = "ld.so.preload"
 
 
 class Installed(NamedTuple):
+    """The host paths of one build."""
+
     folder: str
     library: str
     preload: str
@@ -68,12 +70,7 @@ class Limiter:
             self._error = f"it could not be installed ({error}); point --hook-path at a writable folder"
 
     def _newest(self, folders: Sequence[Path]) -> Path | None:
-        files = [
-            recurring_path(f"{folder}/{name}")
-            for folder in folders
-            for name in list_folder(folder)
-            if name.startswith(self._library)
-        ]
+        files = [folder / name for folder in folders for name in list_folder(folder) if name.startswith(self._library)]
         usable = [file for file in files if file.is_file() and file.stat().st_size]
         return max(usable, key=lambda file: (file.stat().st_mtime_ns, file.name), default=None)
 
@@ -124,7 +121,7 @@ class Caches:
         census = tenants.cached()
         if census is None:
             return
-        now = time.monotonic()
+        now = clock.now()
         self._ended_since = {name: self._ended_since.get(name, now) for name in self._ended(census)}
         for name, since in self._ended_since.items():
             if now - since >= self._grace:

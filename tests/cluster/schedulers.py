@@ -99,6 +99,7 @@ class Hami(Scheduler):
             os.environ[variable],
             *("--http_bind=127.0.0.1:9443", "--metrics-bind-address=127.0.0.1:9395", "--scheduler-name=hami-scheduler"),
             *(f"--cert_file={pki}/cert.pem", f"--key_file={pki}/key.pem", "--enable-ascend=true"),
+            *("--kube-qps=200", "--kube-burst=200"),  # at its default it binds one pod in two seconds
             f"--device-config-file={node.write('hami.yaml', yaml.safe_dump(config))}",
         )
         chips = config["vnpus"] if isinstance(config["vnpus"], list) else config["vnpus"]["configs"]

@@ -51,7 +51,7 @@ def test_each_chip_model_has_its_own_count(node):
 
 
 @pytest.mark.every_kubelet
-def test_f12_forty_equal_pods_bound_at_once_each_get_their_own(node):
+def test_forty_equal_pods_bound_at_once_each_get_their_own(node):
     node.start("910b-box16")
     node.wait_allocatable(B2, 128)
     ids = chips(node.machine)
@@ -103,7 +103,7 @@ def test_early_ids_stay_while_pods_hold_them(node):
 
 
 @pytest.mark.every_kubelet
-def test_f01_f40_kubelet_restarts_lose_nothing(node):
+def test_kubelet_restarts_lose_nothing(node):
     daemon = node.start("910b3", ready=False)
     node.restart_kubelet()
     daemon.wait_until_ready()
@@ -142,7 +142,7 @@ def test_the_daemon_restarts_between_two_containers_of_a_pod(node):
 
 
 @pytest.mark.every_kubelet
-def test_f06_pods_get_their_own_share_again_after_a_reboot_that_lost_the_checkpoint(node):
+def test_pods_get_their_own_share_again_after_a_reboot_that_lost_the_checkpoint(node):
     node.start("910b3")
     node.wait_allocatable(B3, 32)
     for i in range(3):
@@ -153,7 +153,7 @@ def test_f06_pods_get_their_own_share_again_after_a_reboot_that_lost_the_checkpo
         assert share(node.seen(f"p{i}")) == (str(i), "vir05_1c_16g")
 
 
-def test_f06_f21_the_kubelet_is_served_while_the_api_server_is_down(node):
+def test_the_kubelet_is_served_while_the_api_server_is_down(node):
     control("stop-apiserver")
     try:
         daemon = node.start("910b3", ready=False)
@@ -175,7 +175,7 @@ def test_f06_f21_the_kubelet_is_served_while_the_api_server_is_down(node):
 
 
 @pytest.mark.every_kubelet
-def test_f04_a_rival_that_comes_later_is_left_to_serve_until_it_goes(node):
+def test_a_rival_that_comes_later_is_left_to_serve_until_it_goes(node):
     daemon = node.start("910b3")
     with contextlib.closing(OtherPlugin(PLUGINS, "vendor.sock", B3, ["card-0", "card-1"])) as rival:
         assert "vendor.sock" in wait_for(lambda: node.events("RivalPlugin"))[0]
@@ -187,7 +187,7 @@ def test_f04_a_rival_that_comes_later_is_left_to_serve_until_it_goes(node):
     assert share(node.run(ascend_pod("ours", chips(node.machine)[0]))) == ("0", "vir05_1c_16g")
 
 
-def test_f14_the_lock_of_a_pod_that_the_kubelet_rejects_is_released(node):
+def test_the_lock_of_a_pod_that_the_kubelet_rejects_is_released(node):
     node.start("910b3")
     node.annotate({LOCK: "2026-01-01T00:00:00Z,default,p"})
     sysctl = {"sysctls": [{"name": "kernel.msgmax", "value": "1"}]}

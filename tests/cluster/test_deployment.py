@@ -177,7 +177,7 @@ def test_the_manifest_is_the_chart_and_every_option_is_accepted_by_the_api(node)
     assert sh("kubectl", "apply", "--dry-run=server", "-f", ROOT / "examples/pods").count("created") == 5
 
 
-def test_f26_a_cli_runs_inside_a_driver_containers_root(node):
+def test_a_cli_runs_inside_a_driver_containers_root(node):
     root = node.folder / "host"
     driver = shutil.copytree(node.cluster_dir / "image/root", root / "run/nvidia/driver", symlinks=True)
     (driver / "answer").write_text("0, GPU-only-in-there, NVIDIA L4, 23034, 00000000:01:00.0" + ", [N/A]" * 7)

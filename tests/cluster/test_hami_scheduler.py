@@ -40,7 +40,7 @@ def test_with_the_count_forced_to_one_only_one_pod_runs(node):
     assert hami.keeps_waiting(hami.submit(slice_of("second", chip)))
 
 
-def test_f08_f11_a_faulty_chip_is_avoided_and_then_used_again(node):
+def test_a_faulty_chip_is_avoided_and_then_used_again(node):
     node.start("910b3")
     hami, chip = Hami(node), chips(node.machine)[0]
     hami.wait_until_read(HANDSHAKE)
@@ -117,7 +117,7 @@ def test_neuron_pods_get_their_own_nodes_cores_or_a_refusal_that_names_the_sched
 
 
 @pytest.mark.parametrize("release", ["2.10", pytest.param("2.7", marks=peer("HAMI_SCHEDULER_2_7"))])
-def test_f10_f15_init_containers_sidecars_and_several_gpu_containers(node, release):
+def test_init_containers_sidecars_and_several_gpu_containers(node, release):
     old = release == "2.7"
     config = device_config(old_layout=old)
     node.start(

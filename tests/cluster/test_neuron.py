@@ -9,7 +9,7 @@ GEOMETRY = {"inf1.6xlarge": (4, 16, "/dev/neuron1"), "inf2.24xlarge": (6, 12, "/
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(GEOMETRY)), ids="-then-".join)
-def test_f19_each_node_has_its_own_geometry_whichever_starts_first(node, order):
+def test_each_node_has_its_own_geometry_whichever_starts_first(node, order):
     for profile in order:
         daemon, (devices, cores, file) = node.start(profile), GEOMETRY[profile]
         node.wait_allocatable(NEURON, devices)
@@ -66,7 +66,7 @@ def test_by_default_the_taint_comes_with_the_first_lost_pod_and_outlives_a_resta
     wait_for(lambda: not taints(), "the taint to go")
 
 
-def test_f19_without_a_scheduler_a_pod_gets_neighbours_and_the_resources_never_overlap(node):
+def test_without_a_scheduler_a_pod_gets_neighbours_and_the_resources_never_overlap(node):
     node.start("inf2.24xlarge", "--scheduler=none")
     node.wait_allocatable(NEURON, 6)
     node.machine.set_fault("neuron", 1, "ecc")

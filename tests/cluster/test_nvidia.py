@@ -11,7 +11,7 @@ def limits(seen):
     return [seen.env[name] for name in ("NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_MEMORY_LIMIT_0", "CUDA_DEVICE_SM_LIMIT")]
 
 
-def test_f17_two_containers_share_a_gpu_and_pod_resources_names_it(node):
+def test_two_containers_share_a_gpu_and_pod_resources_names_it(node):
     node.start("a100", "--cleanup-grace=0")
     node.wait_allocatable(GPU, 80)
     ids = cards(node.machine)
@@ -29,7 +29,7 @@ def test_f17_two_containers_share_a_gpu_and_pod_resources_names_it(node):
     wait_for(lambda: len(list(caches.iterdir())) == 2, "the cache folder to go")
 
 
-def test_f22_one_card_fails_and_recovers_while_seven_keep_admitting(node):
+def test_one_card_fails_and_recovers_while_seven_keep_admitting(node):
     node.start("a100")
     ids = cards(node.machine)
     node.machine.set_fault("nvidia", 3, "lost")
@@ -41,7 +41,7 @@ def test_f22_one_card_fails_and_recovers_while_seven_keep_admitting(node):
     assert limits(node.run(gpu_pod("late", (ids[3], 100, 0))))[0] == ids[3]
 
 
-def test_f18_one_process_serves_three_vendors_while_one_cli_hangs(node):
+def test_one_process_serves_three_vendors_while_one_cli_hangs(node):
     node.start("mixed", "--command-timeout=600")
     for resource, amount in ((GPU, 80), (B3, 32), (CORE, 12)):
         node.wait_allocatable(resource, amount)
@@ -55,7 +55,7 @@ def test_f18_one_process_serves_three_vendors_while_one_cli_hangs(node):
     assert limits(node.run(gpu_pod("gpu", (cards(node.machine)[1], 500, 5))))[1] == "500m"
 
 
-def test_f34_device_specs_reach_the_container_and_survive_a_reboot(node):
+def test_device_specs_reach_the_container_and_survive_a_reboot(node):
     node.start("a100", "--pass-device-specs")
     node.wait_allocatable(GPU, 80)
     before = node.run(gpu_pod("p", (cards(node.machine)[0], 100, 0), restartPolicy="Always"))

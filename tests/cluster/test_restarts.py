@@ -17,7 +17,8 @@ from tests.test_mig import MIG_NODE, mig_pod
 
 
 def served_by(daemon):
-    return daemon.get("/metrics")[1].count('outcome="served"')
+    lines = daemon.get("/metrics")[1].splitlines()
+    return sum(float(line.split()[-1]) for line in lines if 'allocations_total{outcome="served"' in line)
 
 
 def test_a_restarted_daemon_serves_from_memory_while_its_clis_have_not_answered(node):

@@ -11,7 +11,7 @@ from tests.support.pods import B3, GPU, VGPU, VGPU_CORES, VGPU_MEMORY, cards, co
 REGISTER = "volcano.sh/node-vgpu-register"
 
 
-def test_f05_f12_eight_large_cards_with_pods_bound_at_once_and_a_kubelet_restart(node):
+def test_eight_large_cards_with_pods_bound_at_once_and_a_kubelet_restart(node):
     daemon = node.start("a100-80gb", "--scheduler=volcano")
     node.wait_allocatable(VGPU_MEMORY, 655360)
     node.wait_allocatable(VGPU_CORES, 800)

@@ -3,13 +3,13 @@
 import asyncio
 import json
 
-from hami_plugin.allocation import checks
-from hami_plugin.allocation.stock import Stock
-from hami_plugin.cli.node import OPTIONS
+from hami_plugin.cli.machine import OPTIONS
 from hami_plugin.config.flags import Flags
-from hami_plugin.daemon.steward import stewards
+from hami_plugin.device_plugin import assignments
 from hami_plugin.errors import ApiError
 from hami_plugin.model import Census, Claim, Held, Hold
+from hami_plugin.node import checks
+from hami_plugin.node.configured import wanted_vendors
 from hami_plugin.pods import Pod
 from hami_plugin.schedulers import registry
 from hami_plugin.simulation.machine import Machine, SimulatedHost
@@ -51,22 +51,22 @@ class Bench:
         given = {name.replace("_", "-"): [str(value)] for name, value in self.given.items() if value is not None}
         flags, self.host = Flags(OPTIONS, given), CountingHost(self.machine, self.root)
         self.dialect, self.state = registry.chosen(flags), StateDirectory(self.folder / "state", self.host.identity())
-        every = stewards(flags, self.host, self.state, self.dialect, "node-1", self.notices.append)
-        (self.steward,) = [each for each in every if each.name in self.machine.read()]
-        self.vendor = self.steward.vendor
-        self.steward.reconfigure({})
+        every = wanted_vendors(flags, self.host, self.state, self.dialect.terms, "node-1", self.notices.append)
+        (self.configured,) = [each for each in every if each.name in self.machine.read()]
+        self.vendor = self.configured.vendor
+        self.configured.reconfigure({})
         return self
 
     def scan(self, times=1, held=(), complete=True):
         async def poll():
             self.host._slots.clear()  # each call here has an event loop of its own
             await self.vendor.scan()
-            self.steward.inventory(Held(frozenset(held), complete))
+            self.configured.inventory(Held(frozenset(held), complete))
             await self.vendor.prepare()
 
         for _ in range(times):
             asyncio.run(poll())
-            self.inventory = self.steward.inventory(Held(frozenset(held), complete))
+            self.inventory = self.configured.inventory(Held(frozenset(held), complete))
         return self.inventory
 
     @property
@@ -77,12 +77,12 @@ class Bench:
         return self.dialect.advert(self.inventory.offers).annotations
 
     def claim(self, raw, position=0, uid=UID):
-        stock = Stock(self.dialect, {self.vendor.name: self.vendor})
-        stock.offers = {offer.resource: offer for offer in self.scan().offers}
+        offers = {offer.resource: offer for offer in self.scan().offers}
         pod = Pod.parse(raw | {"metadata": raw["metadata"] | {"uid": uid}})
         container = pod.containers[position]
-        offer = stock.offers[next(name for name in container.limits if name in stock.offers)]
-        shares = stock.assigned(offer, stock.segment(offer, pod, container), container.limits[offer.resource])
+        offer = offers[next(name for name in container.limits if name in offers)]
+        segment = assignments.segment_of(self.dialect, offers.values(), offer, pod, container)
+        shares = assignments.assigned(self.vendor, offer, segment, container.limits[offer.resource])
         claim = Claim(offer, shares, tuple(offer.find(share.device) for share in shares), f"{uid}_main", pod, container)
         checks.check_devices(claim)
         return claim

@@ -6,6 +6,7 @@ import pytest
 
 from hami_plugin.simulation.kubelet import Rejected
 from hami_plugin.simulation.stage import Stage, wait_for
+from tests.support.forking import ForkedDaemon
 from tests.support.pods import LOCK
 
 
@@ -15,6 +16,8 @@ def patched(*statements):
 
 
 class Scene(Stage):
+    process_type = ForkedDaemon
+
     @property
     def log(self):
         return (self.folder / "log").read_text() if self.daemons else ""

@@ -1,21 +1,19 @@
-"""What is known about each chip, and the queries that find it out."""
+"""What is known about the chips, and how the answers of one probe change it. Pure values and functions."""
 
-import asyncio
-import functools
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from hami_plugin.errors import ParseError
 from hami_plugin.model import Usage
 from hami_plugin.text import excerpt
-from hami_plugin.vendors.ascend import npu_smi
-from hami_plugin.vendors.base import Vendor
+from hami_plugin.vendors.ascend.npu_smi import Mapped, Row
+
+LinkMatrix = tuple[bool, dict[int, dict[int, str]]]  # whether its labels are physical ids, and the links
 
 
-@dataclass
+@dataclass(frozen=True)
 class Chip:
+    """One chip, as it is stored. The first release fails on a field that it lacks, so none may be added."""
+
     card: int
     chip: int
     name: str
@@ -26,8 +24,6 @@ class Chip:
     physical: int | None = None
     assumed: bool = False  # the physical id was taken to equal the logic id
     die_id: str | None = None
-    early: bool = False  # last published under an id of the early form
-    improvised: bool = False  # and that only because its die id could not be read
     links: dict[str, str] = field(default_factory=dict)  # by the peer's key
 
     @property
@@ -39,118 +35,102 @@ class Chip:
         return "-i", str(self.card), "-c", str(self.chip)
 
 
-class Chips:
-    def __init__(self, vendor: Vendor, remembered: list[dict[str, Any]]) -> None:
-        self._vendor, self._host = vendor, vendor.host
-        self.by_key = {chip.key: chip for chip in (Chip(**fields) for fields in remembered)}
-        self.usage: dict[str, Usage] = {}
-        self.templates: dict[str, list[str]] = {}  # what the driver supports, by chip name
-        self._listed: set[str] = set()
+@dataclass
+class Answers:
+    """What the optional queries have said since the last probe ended."""
 
-    def facts(self) -> list[dict[str, Any]]:
-        return [vars(chip) for chip in self.in_order()]
+    ids: list[Mapped] = field(default_factory=list)
+    die_ids: dict[str, str] = field(default_factory=dict)  # by key
+    numa_nodes: dict[str, int | None] = field(default_factory=dict)
+    templates: dict[str, list[str]] = field(default_factory=dict)  # by chip name
+    links: LinkMatrix | None = None
+
+
+@dataclass(frozen=True)
+class Chips:
+    """Every chip that was ever seen, and what the last probe said of them."""
+
+    by_key: Mapping[str, Chip] = field(default_factory=dict)
+    rows: Mapping[str, Row] = field(default_factory=dict)  # of the chips that are listed
+    templates: Mapping[str, list[str]] = field(default_factory=dict)  # what the driver supports, by chip name
 
     def in_order(self) -> list[Chip]:
-        by_logic = all(chip.logic is not None for chip in self.by_key.values())
+        logic_ids = {chip.logic for chip in self.by_key.values()}
         # A lost chip may leave its logic id to another, and then only the cards' order is stable.
-        by_logic = by_logic and len({chip.logic for chip in self.by_key.values()}) == len(self.by_key)
+        by_logic = None not in logic_ids and len(logic_ids) == len(self.by_key)
         return sorted(self.by_key.values(), key=lambda c: (c.logic if by_logic else 0, c.card, c.chip))
 
-    def forget(self, key: str) -> None:
-        del self.by_key[key]
-        self._listed.discard(key)
-        self._vendor.drop_detail(f"board {key}")
+    def usage(self, key: str) -> Usage:
+        return Usage(self.rows[key].used_mib, self.rows[key].busy_percent) if key in self.rows else Usage()
 
-    async def probe(self) -> Mapping[str, str | None]:
-        answer = await self._host.run(npu_smi.TOOL, "info")
-        rows = {f"{row.card}/{row.chip or 0}": row for row in npu_smi.parse_info(answer.stdout or answer.stderr)}
-        for key, row in rows.items():
-            self._update(key, row)
-        self.usage = {key: Usage(row.used_mib, row.busy_percent) for key, row in rows.items()}
-        arrived, self._listed = set(rows) - self._listed, set(rows)
-        if arrived:
-            self._vendor.settling = True
-            await self._read_fixed_facts([self.by_key[key] for key in rows if key in arrived])
-        self._assume_physical_ids()
-        faults: dict[str, str | None] = dict.fromkeys(self.by_key, "npu-smi no longer lists it")
-        for key, row in rows.items():
-            ask = f"see `npu-smi info -t health {' '.join(self.by_key[key].address)}`"
-            faults[key] = None if row.health == "OK" else f"npu-smi reports its health as {excerpt(row.health)}; {ask}"
-        return faults
+    def fault(self, key: str) -> str | None:
+        if key not in self.rows:
+            return "npu-smi no longer lists it"
+        if (health := self.rows[key].health) == "OK":
+            return None
+        ask = f"see `npu-smi info -t health {' '.join(self.by_key[key].address)}`"
+        return f"npu-smi reports its health as {excerpt(health)}; {ask}"
 
-    def _update(self, key: str, row: npu_smi.Row) -> None:
-        chip = self.by_key.setdefault(key, Chip(row.card, row.chip or 0, row.name))
-        if row.name not in ("NA", "-"):
-            chip.name = row.name
-        chip.bus_id, chip.memory_mib = row.bus_id or chip.bus_id, row.memory_mib or chip.memory_mib
-        self._take_ids(npu_smi.Mapped(chip.card, chip.chip, row.logic, row.physical, chip.name))
+    def without(self, key: str) -> "Chips":
+        by_key = {other: chip for other, chip in self.by_key.items() if other != key}
+        return replace(self, by_key=by_key, rows={other: row for other, row in self.rows.items() if other != key})
 
-    def _take_ids(self, mapped: npu_smi.Mapped) -> None:
-        if chip := self.by_key.get(f"{mapped.card}/{mapped.chip}"):
-            chip.logic = chip.logic if mapped.logic is None else mapped.logic
-            if mapped.physical is not None:
-                chip.physical, chip.assumed = mapped.physical, False
+    def _with(self, changed: Iterable[Chip]) -> "Chips":
+        return replace(self, by_key={**self.by_key, **{chip.key: chip for chip in changed}})
 
-    async def _read_fixed_facts(self, arrived: list[Chip]) -> None:
-        detail, partial = self._vendor.read_detail, functools.partial
-        queries = [detail("map", "logic ids are taken from the order of the listing", self._read_map)]
-        for chip in arrived:
-            chip.numa_node = self._host.numa_node(chip.bus_id)
-            cost = f"the die id of chip {chip.key} could not be read"
-            queries.append(detail(f"board {chip.key}", cost, partial(self._read_board, chip)))
-        for chip in {chip.name: chip for chip in arrived}.values():
-            queries.append(detail(f"templates {chip.name}", None, partial(self._read_templates, chip)))
-        for number in self._device_files():
-            queries.append(detail(f"remap {number}", None, partial(self._read_remap, number)))
-        await asyncio.gather(*queries)
-        if len(self.by_key) > 1:
-            await detail("topology", "links between chips are not measured", self._read_topology)
+    def after_listing(self, listing: Sequence[Row]) -> "Chips":
+        rows = {f"{row.card}/{row.chip or 0}": row for row in listing}
+        listed = (
+            _listed(self.by_key.get(key) or Chip(row.card, row.chip or 0, row.name), row) for key, row in rows.items()
+        )
+        return replace(self._with(listed), rows=rows)
 
-    def _device_files(self) -> list[int]:
-        matches = (re.fullmatch(r"davinci([0-9]{1,4})", name) for name in self._host.list("/dev"))
-        return sorted(int(match[1]) for match in matches if match)
+    def after_answers(self, answers: Answers, device_files: Sequence[int]) -> "Chips":
+        chips = replace(self, templates={**self.templates, **answers.templates})
+        chips = chips._with(replace(chips.by_key[key], numa_node=node) for key, node in answers.numa_nodes.items())
+        for mapped in answers.ids:
+            if chip := chips.by_key.get(f"{mapped.card}/{mapped.chip}"):
+                chips = chips._with([_with_ids(chip, mapped.logic, mapped.physical)])
+        for key in sorted(answers.die_ids.keys() & chips.rows.keys()):
+            chips = chips._with_die_id(key, answers.die_ids[key])
+        if answers.links:
+            chips = chips._with_links(*answers.links)
+        return chips._with_assumed_physical_ids(device_files)
 
-    async def _query(self, *arguments: str) -> str:
-        return await self._host.output(npu_smi.TOOL, "info", *arguments)
+    def _with_die_id(self, key: str, die_id: str) -> "Chips":
+        chips = self
+        for twin in [other for other in self.by_key.values() if other.key != key and other.die_id == die_id]:
+            # One that is not listed is the same chip, under the card id it had before.
+            chips = chips._with([replace(twin, die_id=None)]) if twin.key in self.rows else chips.without(twin.key)
+        return chips._with([replace(chips.by_key[key], die_id=die_id)])
 
-    async def _read_map(self) -> None:
-        for mapped in npu_smi.parse_map(await self._query("-m")):
-            self._take_ids(mapped)
-
-    async def _read_remap(self, number: int) -> None:
-        self._take_ids(npu_smi.parse_remap(await self._query("-t", "phyid-remap", "-p", str(number))))
-
-    async def _read_templates(self, chip: Chip) -> None:
-        text = await self._query("-t", "template-info", "-i", str(chip.card))
-        self.templates[chip.name] = list(npu_smi.parse_templates(text))
-
-    async def _read_board(self, chip: Chip) -> None:
-        die_id = npu_smi.parse_board(await self._query("-t", "board", *chip.address)).die_id
-        if die_id is None:
-            raise ParseError("`npu-smi info -t board` printed no die id")
-        for twin in [other for other in self.by_key.values() if other is not chip and other.die_id == die_id]:
-            if twin.key in self._listed and twin.key < chip.key:
-                raise ParseError(f"it reads the same as that of chip {twin.key}")
-            twin.die_id = None
-            if twin.key not in self._listed:
-                self.forget(twin.key)  # the same chip, under the card id it had before
-        chip.die_id = die_id
-
-    async def _read_topology(self) -> None:
-        by_physical, matrix = npu_smi.parse_topology(await self._query("-t", "topo"))
+    def _with_links(self, by_physical: bool, matrix: dict[int, dict[int, str]]) -> "Chips":
         labels = {key: chip.physical if by_physical else chip.card for key, chip in self.by_key.items()}
+        linked = []
         for key, label in labels.items():
             if label is not None and (row := matrix.get(label)):
                 links = {peer: row[other] for peer, other in labels.items() if other in row and other != label}
-                self.by_key[key].links |= links
+                linked.append(replace(self.by_key[key], links=self.by_key[key].links | links))
+        return self._with(linked)
 
-    def _assume_physical_ids(self) -> None:
-        listed = [chip for chip in self.in_order() if chip.key in self._listed]
-        if all(chip.physical is not None for chip in listed):
-            return
+    def _with_assumed_physical_ids(self, device_files: Sequence[int]) -> "Chips":
+        listed = [chip for chip in self.in_order() if chip.key in self.rows]
         logic_ids = [position if chip.logic is None else chip.logic for position, chip in enumerate(listed)]
         pairs = list(zip(listed, logic_ids, strict=True))
-        if sorted(logic_ids) == self._device_files() and all(chip.physical in (None, n) for chip, n in pairs):
-            for chip, logic in pairs:
-                if chip.physical is None:
-                    chip.physical, chip.assumed = logic, True
+        if sorted(logic_ids) != device_files or any(chip.physical not in (None, logic) for chip, logic in pairs):
+            return self
+        return self._with(replace(chip, physical=logic, assumed=True) for chip, logic in pairs if chip.physical is None)
+
+
+def _listed(chip: Chip, row: Row) -> Chip:
+    return replace(
+        _with_ids(chip, row.logic, row.physical),
+        name=chip.name if row.name in ("NA", "-") else row.name,
+        bus_id=row.bus_id or chip.bus_id,
+        memory_mib=row.memory_mib or chip.memory_mib,
+    )
+
+
+def _with_ids(chip: Chip, logic: int | None, physical: int | None) -> Chip:
+    chip = chip if logic is None else replace(chip, logic=logic)
+    return chip if physical is None else replace(chip, physical=physical, assumed=False)

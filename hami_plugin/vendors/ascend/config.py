@@ -2,31 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from hami_plugin.config.flags import boolean, number, text, whole
 from hami_plugin.config.view import BUILT_IN, ConfigView, Section
 from hami_plugin.errors import ConfigError
+from hami_plugin.model import Slice
 from hami_plugin.vendors.filters import DeviceFilter, read_filter
 from hami_plugin.vendors.names import resource_name, word
 
 MAX_SHARES = 1000
 
 
-class Template(NamedTuple):
-    memory_mib: int
-    name: str
-
-
 @dataclass(frozen=True)
 class ChipSpec:
+    """One entry of the scheduler's chip table."""
+
     name: str
     word: str
     resource: str
     memory_resource: str
     memory_mib: int
     ai_cores: int
-    templates: tuple[Template, ...]  # smallest first
+    templates: tuple[Slice, ...]  # smallest first
 
     @property
     def shares(self) -> int:
@@ -34,7 +31,7 @@ class ChipSpec:
 
 
 def _built_in(name: str, word: str, memory: int, cores: int, **templates: int) -> ChipSpec:
-    sizes = tuple(Template(size, template) for template, size in templates.items())
+    sizes = tuple(Slice(size, template) for template, size in templates.items())
     return ChipSpec(name, word, f"huawei.com/{word}", f"huawei.com/{word}-memory", memory, cores, sizes)
 
 
@@ -57,6 +54,8 @@ _ENTRY_KEYS = ("hami-vnpu-core", "vDeviceCount", "filterDevices", "deviceCoreSca
 
 @dataclass(frozen=True)
 class Settings:
+    """What is in force on this node."""
+
     chips: tuple[ChipSpec, ...]
     soft: bool
     core_scaling: float
@@ -90,7 +89,7 @@ def _read_chip(section: Section) -> ChipSpec:
     templates = []
     for template in section.sections("templates"):
         template.check_keys(("name", "memory"), ("aiCore", "aiCPU"))
-        templates.append(Template(template.require("memory", whole(1)), template.require("name", word)))
+        templates.append(Slice(template.require("memory", whole(1)), template.require("name", word)))
     resource = section.require("resourceName", resource_name)
     chip = ChipSpec(
         name=section.require("chipName", text),

@@ -5,24 +5,33 @@ Publishing die ids beside such pods would make their chips look free.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from hami_plugin.model import Held
 from hami_plugin.vendors.ascend.chips import Chip
 
 
-def settle_forms(chips: Sequence[Chip], early_ids: Mapping[str, str], held: Held) -> None:
-    """Sets `early` and `improvised` on each chip. `early_ids` is by chip key."""
+@dataclass(frozen=True)
+class IdForm:
+    """How one chip was last published."""
+
+    early: bool = False
+    improvised: bool = False  # early only because its die id could not be read
+
+
+def settle_forms(
+    chips: Sequence[Chip], before: Mapping[str, IdForm], early_ids: Mapping[str, str], held: Held
+) -> dict[str, IdForm]:
+    """All mappings are by chip key."""
     in_use = held.ids | {unit.rpartition("-")[0] for unit in held.ids}
-    inherited = any(early_ids[chip.key] in in_use and not chip.improvised for chip in chips)
+    forms = {chip.key: before.get(chip.key, IdForm()) for chip in chips}
+    inherited = any(early_ids[key] in in_use and not form.improvised for key, form in forms.items())
     for chip in chips:
+        form = forms[chip.key]
         if chip.die_id is None:
-            chip.improvised = chip.improvised or not (chip.early or inherited)
-            chip.early = True
-        elif early_ids[chip.key] in in_use:
-            chip.early = True
-        elif chip.die_id in in_use:
-            chip.early = chip.improvised = False
-        elif inherited:
-            chip.early = True
-        elif held.complete:
-            chip.early = chip.improvised = False
+            forms[chip.key] = IdForm(True, form.improvised or not (form.early or inherited))
+        elif early_ids[chip.key] in in_use or (inherited and chip.die_id not in in_use):
+            forms[chip.key] = IdForm(True, form.improvised)
+        elif chip.die_id in in_use or held.complete:
+            forms[chip.key] = IdForm()
+    return forms

@@ -20,6 +20,8 @@ _DIE_ID = re.compile(r"[0-9A-F]{8}(?:-[0-9A-F]{8}){4}")
 
 
 class Row(NamedTuple):
+    """One chip of the main listing."""
+
     card: int
     chip: int | None
     logic: int | None
@@ -33,6 +35,8 @@ class Row(NamedTuple):
 
 
 class Mapped(NamedTuple):
+    """The four ids of one chip."""
+
     card: int
     chip: int
     logic: int | None
@@ -41,12 +45,16 @@ class Mapped(NamedTuple):
 
 
 class Board(NamedTuple):
+    """What identifies a chip for good."""
+
     name: str | None
     die_id: str | None
     bus_id: str | None
 
 
 class Vnpu(NamedTuple):
+    """One slice that the driver has made."""
+
     id: int
     container: str
     in_use: bool

@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Sequence
 
+from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.errors import CommandError, NotFound, ParseError, Refusal
 from hami_plugin.model import Claim, Grant, Mount, Problem
 from hami_plugin.vendors.ascend import npu_smi
 from hami_plugin.vendors.ascend.chips import Chip
-from hami_plugin.vendors.base import Vendor
+from hami_plugin.vendors.base import Context, Notice
 from hami_plugin.vendors.folders import Place, make_shared_folder
 from hami_plugin.vendors.limiter import Caches, Limiter
 
@@ -24,22 +24,27 @@ _RETRY_SECONDS = 60
 
 
 class SoftSlicing:
-    def __init__(self, vendor: Vendor) -> None:
-        self._vendor, self._host, flags = vendor, vendor.host, vendor.flags
-        home = vendor.hook_path(flags[options.UPSTREAM_HOOK_PATH] or "/usr/local/hami-vnpu-core")
+    """Opens the chips for sharing, installs the limiter, and adds it to grants."""
+
+    def __init__(self, vendor: str, context: Context) -> None:
+        self._vendor = vendor
+        self._host = context.host
+        self._tell = context.report
+        flags = context.flags
+        home = context.hook_path(vendor, flags[options.UPSTREAM_HOOK_PATH] or "/usr/local/hami-vnpu-core")
         self._region = Place(self._host, _SHARED_REGION, shared=True)
         self._places = Place(self._host, home), Place(self._host, f"{home}/containers"), self._region
         self.limiter = Limiter(self._places[0], "libvnpu.so", "/hami-vnpu-core", flags[options.LIMITER_SOURCE])
         self.caches = Caches(self._places[1], flags[options.CLEANUP_GRACE])
         self._checked: dict[str, float] = {}
-        self._prepared = False
+        self.problems: list[Problem] = []  # as of the last preparation
         self.refusals: dict[str, str] = {}  # why a chip cannot be shared, by its key
 
     async def prepare(self, chips: Sequence[Chip]) -> None:
         """`chips` are the healthy ones, so a chip that was reset in between is looked at again."""
         self.limiter.install()
-        self._prepared = True
-        now = time.monotonic()
+        self.problems = self.shortcomings(has_limiter=bool(self.limiter.current()))
+        now = clock.now()
         self._checked = {chip.key: self._checked[chip.key] for chip in chips if chip.key in self._checked}
         due = [
             chip
@@ -51,7 +56,7 @@ class SoftSlicing:
         make_shared_folder(self._host, self._region.path)
 
     async def _open(self, chip: Chip) -> None:
-        self._checked[chip.key] = time.monotonic()
+        self._checked[chip.key] = clock.now()
         try:
             if not await self._is_shared(chip):
                 listing = await self._host.run(npu_smi.TOOL, "info", "-t", "info-vnpu", *chip.address)
@@ -61,7 +66,9 @@ class SoftSlicing:
                 answer = await self._host.run(npu_smi.TOOL, *command, stdin="Y\n")
                 if not await self._is_shared(chip):
                     raise CommandError(f"{answer.describe()}; soft slicing needs an Arm host and driver 25.5 or later")
-                self._vendor.report("DeviceSharingEnabled", f"switched on device sharing for chip {chip.key}")
+                self._tell(
+                    Notice(self._vendor, "DeviceSharingEnabled", f"switched on device sharing for chip {chip.key}")
+                )
             self.refusals.pop(chip.key, None)
         except (CommandError, ParseError) as error:
             self.refusals[chip.key] = f"device sharing could not be switched on: {error}"
@@ -70,17 +77,15 @@ class SoftSlicing:
         text = await self._host.output(npu_smi.TOOL, "info", "-t", "device-share", *chip.address)
         return npu_smi.parse_fields(text).get("Device-share Status") == "True"
 
-    def folder_problems(self) -> list[Problem]:
-        return [problem for place in self._places for problem in place.problems(self._vendor.name)]
-
-    def problems(self) -> list[Problem]:
-        if not self._prepared:
-            return []
-        missing = self._vendor.problem("LimiterMissing", self.limiter.why_missing(), blocking=True)
-        return self.folder_problems() + ([] if self.limiter.current() else [missing])
+    def shortcomings(self, has_limiter: bool) -> list[Problem]:
+        problems = [problem for place in self._places for problem in place.problems(self._vendor)]
+        if not has_limiter:
+            problems.append(Problem("LimiterMissing", self.limiter.why_missing(), self._vendor, blocking=True))
+        return problems
 
     def add_to(self, grant: Grant, claim: Claim) -> None:
-        installed, first = self.limiter.require(), claim.shares[0]
+        installed = self.limiter.require()
+        first = claim.shares[0]
         if any(share.memory_mib != first.memory_mib for share in claim.shares):
             raise Refusal("its chips are assigned different amounts of memory, and the limiter takes one quota")
         make_shared_folder(self._host, self._region.path)

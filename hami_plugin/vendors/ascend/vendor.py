@@ -7,12 +7,28 @@ from typing import Any
 from hami_plugin import topology
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import Refusal
-from hami_plugin.model import Claim, Device, Grant, Held, Inventory, Link, Offer, Problem, Shape, Share, Unit, Usage
+from hami_plugin.model import (
+    Claim,
+    Device,
+    Family,
+    Grant,
+    Held,
+    Inventory,
+    Link,
+    Offer,
+    Problem,
+    Shape,
+    Share,
+    Terms,
+    Unit,
+)
+from hami_plugin.state import conform
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.ascend import slices
 from hami_plugin.vendors.ascend.chips import Chip, Chips
-from hami_plugin.vendors.ascend.config import ChipSpec, read_settings
-from hami_plugin.vendors.ascend.ids import settle_forms
+from hami_plugin.vendors.ascend.config import ChipSpec, read_chips, read_settings
+from hami_plugin.vendors.ascend.ids import IdForm, settle_forms
+from hami_plugin.vendors.ascend.probe import ChipProbe
 from hami_plugin.vendors.ascend.soft import SoftSlicing
 from hami_plugin.vendors.ascend.vnpus import VnpuSweeper
 from hami_plugin.vendors.base import Context, PciMatch, Tenants, Vendor
@@ -23,44 +39,70 @@ _TWO_CHIP_NAME = "Ascend910"  # the 910C, whose two chips make one module
 
 
 class Ascend(Vendor):
+    """Chips cut by the driver's templates, or shared through a limiter."""
+
     name = "ascend"
     pci = PciMatch("0x19e5", "device", ("0xd1", "0xd5", "0xd8"))
+    resource_prefixes = ("huawei.com/Ascend",)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._soft, self._sweeper = SoftSlicing(self), VnpuSweeper(self)
+        self._probe = ChipProbe(self.host, self.queries)
+        self._soft = SoftSlicing(self.name, context)
+        self._sweeper = VnpuSweeper(self.name, context)
         self._described: dict[str, tuple[Chip, Device]] = {}
 
+    @classmethod
+    def families(cls, config: ConfigView, terms: Terms) -> Sequence[Family]:
+        return [
+            Family(
+                chip.word,
+                chip.resource,
+                chip.memory_resource,
+                memory_mib=chip.memory_mib,
+                cores=chip.ai_cores,
+                shares=chip.shares,
+                slices=chip.templates,
+                shares_setting="vDeviceCount",
+            )
+            for chip in read_chips(config)[0]
+        ]
+
     def recall(self, facts: Mapping[str, Any]) -> None:
-        self._chips = Chips(self, facts.get("chips", []))
+        chips = conform(list[Chip], facts.get("chips", []))
+        forms = conform(list[IdForm], facts.get("chips", []))
+        self._chips = Chips({chip.key: chip for chip in chips})
+        self._forms = {chip.key: form for chip, form in zip(chips, forms, strict=True)}
 
     def facts(self) -> dict[str, Any]:
-        return {"chips": self._chips.facts()}
+        return {"chips": [vars(chip) | vars(self._forms.get(chip.key, IdForm())) for chip in self._chips.in_order()]}
 
     def configure(self, config: ConfigView) -> None:
         self._settings = read_settings(config)
 
     async def probe(self) -> Mapping[str, str | None]:
-        return await self._chips.probe()
+        self._chips = await self._probe.run(self._chips)
+        return {key: self._chips.fault(key) for key in self._chips.by_key}
 
     def forget(self, device_id: str) -> None:
         for chip in self._chips.in_order():
             if device_id in (chip.die_id, self._early_id(chip)):
-                self._chips.forget(chip.key)
+                self._chips = self._chips.without(chip.key)
 
     def _physical(self, chip: Chip) -> int | None:
         return self._settings.physical_ids.get(chip.key, chip.physical)
 
     def _early_id(self, chip: Chip) -> str:
-        spec, physical = self._settings.spec(chip.name), self._physical(chip)
+        spec = self._settings.spec(chip.name)
+        physical = self._physical(chip)
         number = f"{chip.card}.{chip.chip}" if physical is None else physical
         return f"{spec.word if spec else 'Ascend'}-{number}"
 
     def describe(self, held: Held) -> Inventory:
         chips = self._chips.in_order()
         early_ids = {chip.key: self._early_id(chip) for chip in chips}
-        settle_forms(chips, early_ids, held)
-        ids = {chip.key: chip.die_id if chip.die_id and not chip.early else early_ids[chip.key] for chip in chips}
+        self._forms = settle_forms(chips, self._forms, early_ids, held)
+        ids = early_ids | {chip.key: chip.die_id for chip in chips if chip.die_id and not self._forms[chip.key].early}
         problems: list[Problem] = []
         devices = [self._device(chip, index, ids, problems) for chip, index in zip(chips, _indexes(chips), strict=True)]
         measured = any(device.links for device in devices)
@@ -81,11 +123,13 @@ class Ascend(Vendor):
         if any(chip.assumed and chip.key not in self._settings.physical_ids for chip in chips):
             message = "`npu-smi info -t phyid-remap` failed; the /dev/davinciN numbers equal the logic ids and are used"
             problems.append(self.problem("PhysicalIdsAssumed", message))
-        problems += self._soft.problems() if self._settings.soft else self._sweeper.problems
+        problems += self._soft.problems if self._settings.soft else self._sweeper.problems
         return Inventory(self.name, tuple(devices), offers, tuple(problems))
 
     def _device(self, chip: Chip, index: int, ids: Mapping[str, str], problems: list[Problem]) -> Device:
-        settings, spec, physical = self._settings, self._settings.spec(chip.name), self._physical(chip)
+        settings = self._settings
+        spec = self._settings.spec(chip.name)
+        physical = self._physical(chip)
         names = (chip.die_id or ids[chip.key], self._early_id(chip))
         device = Device(
             vendor=self.name,
@@ -101,13 +145,15 @@ class Ascend(Vendor):
             minor=physical,
             links={ids[k]: Link(link, LINK_SCORES.get(link, 0)) for k, link in chip.links.items() if k in ids},
             aliases=tuple(name for name in names if name != ids[chip.key]),
-            usage=self._chips.usage.get(chip.key, Usage()),
+            usage=self._chips.usage(chip.key),
         )
         if any(settings.hidden.hides(name, chip.card) for name in names):
-            code, reason = "DeviceFiltered", "filterDevices hides it"
+            code = "DeviceFiltered"
+            reason = "filterDevices hides it"
         elif spec is None:
             known = ", ".join(spec.name for spec in settings.chips) or "no chips"
-            code, reason = "ChipNotConfigured", f"the config has no chipName {excerpt(chip.name)}, only {known}; add it"
+            code = "ChipNotConfigured"
+            reason = f"the config has no chipName {excerpt(chip.name)}, only {known}; add it"
         elif physical is None or sum(self._physical(other) == physical for other in self._chips.by_key.values()) > 1:
             code = "PhysicalIdUnknown"
             reason = (
@@ -209,10 +255,7 @@ class Ascend(Vendor):
             await self._soft.prepare([chip for chip, _ in self._described.values() if not self.health.fault(chip.key)])
 
     def prerequisites(self) -> list[Problem]:
-        if not self._settings.soft:
-            return []
-        missing = self.problem("LimiterMissing", self._soft.limiter.why_missing(), blocking=True)
-        return self._soft.folder_problems() + ([] if self._soft.limiter.source() else [missing])
+        return self._soft.shortcomings(bool(self._soft.limiter.source())) if self._settings.soft else []
 
     async def tidy(self, tenants: Tenants) -> None:
         await self._soft.caches.tidy(tenants)

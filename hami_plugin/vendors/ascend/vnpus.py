@@ -4,22 +4,25 @@ A vNPU names no pod, and one made by hand looks like a leaked one. So a vNPU cou
 appeared while a pod held that template on that chip.
 """
 
-import time
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
+from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.errors import CommandError, ParseError
 from hami_plugin.model import Census, Device, Problem
 from hami_plugin.vendors.ascend import npu_smi
 from hami_plugin.vendors.ascend.chips import Chip
-from hami_plugin.vendors.base import Tenants, Vendor
+from hami_plugin.vendors.base import Context, Notice, Tenants
 
 _LONGEST_PAUSE = 60
 
 
 def holders(census: Census, vendor: str, device: Device, template: str) -> tuple[int, bool]:
     """How many containers hold this template on the chip, and whether any other might."""
-    count, unsure = 0, False
+    count = 0
+    unsure = False
     for hold in census.holds:
         if hold.vendor == vendor:
             here = [share for share in hold.shares if share.device in (device.id, *device.aliases)]
@@ -34,26 +37,44 @@ def may_be_owned(vnpu: npu_smi.Vnpu, listing: list[npu_smi.Vnpu], holder_count: 
     return holder_count > 0 and (bool(vnpu.container.strip("0")) or attached < holder_count)
 
 
+@dataclass
+class _Record:
+    """What is stored of one chip. vNPUs go by `_name`."""
+
+    known: list[str] | None = None  # in the last listing; None before the first
+    ours: list[str] = field(default_factory=list)
+    granted: list[str] = field(default_factory=list)  # templates that were held or handed out since then
+
+
 class VnpuSweeper:
-    def __init__(self, vendor: Vendor) -> None:
-        self._vendor, self._host = vendor, vendor.host
-        self._policy, self._grace = vendor.flags[options.PARTITION_CLEANUP], vendor.flags[options.CLEANUP_GRACE]
-        # Per chip: "ours" and "known" name vNPUs; "granted" names templates handed out since the last listing.
-        self._file = vendor.context.state.file("ascend-vnpus")
+    """Lists each chip's vNPUs now and then, notes which are ours, and destroys those that have leaked."""
+
+    def __init__(self, vendor: str, context: Context) -> None:
+        self._vendor = vendor
+        self._host = context.host
+        self._tell = context.report
+        self._policy = context.flags[options.PARTITION_CLEANUP]
+        self._grace = context.flags[options.CLEANUP_GRACE]
+        self._file = context.state.file("ascend-vnpus")
         self._idle_since: dict[tuple[str, str], float] = {}
         self._swept = -float("inf")
         self.problems: list[Problem] = []
 
+    @contextlib.contextmanager
+    def _editing(self, chip: Chip) -> Iterator[_Record]:
+        records = self._file.load_as(dict[str, _Record], {})
+        yield records.setdefault(chip.key, _Record())
+        present = {key: {k: v for k, v in vars(record).items() if v is not None} for key, record in records.items()}
+        self._file.save(present)
+
     def note_grant(self, chip: Chip, template: str) -> None:
-        records = self._file.load()
-        record = records.setdefault(chip.key, {})
-        record["granted"] = sorted({*record.get("granted", ()), template})
-        self._file.save(records)
+        with self._editing(chip) as record:
+            record.granted = sorted({*record.granted, template})
 
     async def sweep(self, chips: Mapping[str, tuple[Chip, Device]], tenants: Tenants) -> None:
-        if time.monotonic() - self._swept < min(_LONGEST_PAUSE, self._grace / 2):
+        if clock.now() - self._swept < min(_LONGEST_PAUSE, self._grace / 2):
             return
-        self._swept = time.monotonic()
+        self._swept = clock.now()
         problems = []
         for chip, device in chips.values():
             try:
@@ -62,7 +83,7 @@ class VnpuSweeper:
                 reasons = [f"its vNPUs cannot be listed, so leaked ones stay: {error}"]
             else:
                 reasons = await self._sweep_chip(chip, device, listing, tenants)
-            problems += [self._vendor.problem("PartitionLeft", f"chip {chip.key}: {r}", device.id) for r in reasons]
+            problems += [Problem("PartitionLeft", f"chip {chip.key}: {r}", self._vendor, device.id) for r in reasons]
         self.problems = problems
 
     async def _list(self, chip: Chip) -> list[npu_smi.Vnpu]:
@@ -71,7 +92,8 @@ class VnpuSweeper:
     async def _sweep_chip(self, chip: Chip, device: Device, listing: list[npu_smi.Vnpu], tenants: Tenants) -> list[str]:
         idle = {(chip.key, _name(vnpu)): vnpu for vnpu in listing if not vnpu.in_use}
         self._idle_since = {key: at for key, at in self._idle_since.items() if key[0] != chip.key or key in idle}
-        census, now = tenants.cached(), time.monotonic()
+        census = tenants.cached()
+        now = clock.now()
         if census is None:
             return ["idle vNPUs stay while the API server is out of reach"] if idle else []
         ours = self._attribute(chip, device, listing, census)
@@ -93,30 +115,31 @@ class VnpuSweeper:
         return reasons
 
     def _needed(self, vnpu: npu_smi.Vnpu, listing: list[npu_smi.Vnpu], device: Device, census: Census) -> bool:
-        count, unsure = holders(census, self._vendor.name, device, vnpu.template)
+        count, unsure = holders(census, self._vendor, device, vnpu.template)
         return unsure or may_be_owned(vnpu, listing, count)
 
     def _attribute(self, chip: Chip, device: Device, listing: list[npu_smi.Vnpu], census: Census) -> set[str]:
-        records = self._file.load()
-        record = records.get(chip.key, {})
         held = {
             str(share.details["template"])
             for hold in census.holds
             for share in hold.shares
             if share.device == device.id and share.details.get("template")
         }
-        ours = {
-            _name(vnpu)
-            for vnpu in listing
-            if _name(vnpu) in record.get("ours", ())
-            or (vnpu.template in held and vnpu.container.strip("0"))
-            or (
-                _name(vnpu) not in record.get("known", [_name(vnpu)])
-                and vnpu.template in (*held, *record.get("granted", ()))
-            )
-        }
-        records[chip.key] = {"known": sorted(map(_name, listing)), "ours": sorted(ours), "granted": sorted(held)}
-        self._file.save(records)
+        with self._editing(chip) as record:
+            ours = {
+                _name(vnpu)
+                for vnpu in listing
+                if _name(vnpu) in record.ours
+                or (vnpu.template in held and vnpu.container.strip("0"))
+                or (
+                    record.known is not None
+                    and _name(vnpu) not in record.known
+                    and vnpu.template in (*held, *record.granted)
+                )
+            }
+            record.known = sorted(map(_name, listing))
+            record.ours = sorted(ours)
+            record.granted = sorted(held)
         return ours
 
     async def _destroy(self, chip: Chip, device: Device, vnpu: npu_smi.Vnpu, tenants: Tenants) -> str | None:
@@ -131,15 +154,12 @@ class VnpuSweeper:
                 return f"the driver did not destroy the leaked vNPU {vnpu.id}: {answer.describe()}"
         except (CommandError, ParseError) as error:
             return f"the leaked vNPU {vnpu.id} could not be destroyed: {error}"
-        records = self._file.load()
-        for names in (records[chip.key]["known"], records[chip.key]["ours"]):
-            if _name(vnpu) in names:
-                names.remove(_name(vnpu))  # the driver reuses ids
-        self._file.save(records)
+        with self._editing(chip) as record:  # the driver reuses ids
+            record.known = [name for name in record.known or () if name != _name(vnpu)]
+            record.ours = [name for name in record.ours if name != _name(vnpu)]
         self._idle_since.pop((chip.key, _name(vnpu)), None)
-        self._vendor.report(
-            "VnpuDestroyed", f"destroyed the leaked vNPU {vnpu.id} ({vnpu.template}) on chip {chip.key}"
-        )
+        message = f"destroyed the leaked vNPU {vnpu.id} ({vnpu.template}) on chip {chip.key}"
+        self._tell(Notice(self._vendor, "VnpuDestroyed", message))
         return None
 
 

@@ -18,6 +18,8 @@ _LARGEST = 4096  # no index or core count comes near it
 
 @dataclass
 class Entry:
+    """One device, as it is stored. The first release fails on a field that it lacks, so none may be added."""
+
     index: int
     cores: int  # logical
     memory_mib: int | None = None
@@ -54,7 +56,8 @@ def parse_listing(text: str) -> list[Entry]:
         raise ParseError(f"neuron-ls printed no list of devices: {excerpt(text)}")
     entries = []
     for item in document:
-        index, cores = _number(item.get("neuron_device")), _number(item.get("nc_count"))
+        index = _number(item.get("neuron_device"))
+        cores = _number(item.get("nc_count"))
         if index is None or cores is None or max(index, cores) > _LARGEST:
             raise ParseError(f"neuron-ls printed a device without a usable neuron_device or nc_count: {excerpt(item)}")
         entries.append(

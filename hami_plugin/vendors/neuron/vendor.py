@@ -7,7 +7,22 @@ from typing import Any
 from hami_plugin.config.flags import Option, one_of
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import ConfigError, NotFound, Refusal
-from hami_plugin.model import FABRIC_SCORE, Claim, Device, Grain, Grant, Held, Inventory, Link, Offer, Share, Unit
+from hami_plugin.model import (
+    FABRIC_SCORE,
+    Claim,
+    Device,
+    Family,
+    Grain,
+    Grant,
+    Held,
+    Inventory,
+    Link,
+    Offer,
+    Share,
+    Terms,
+    Unit,
+)
+from hami_plugin.state import conform
 from hami_plugin.text import integer
 from hami_plugin.vendors.base import PciMatch, Tenants, Vendor
 from hami_plugin.vendors.names import resource_name
@@ -15,7 +30,8 @@ from hami_plugin.vendors.neuron import cores, geometry, neuron_ls
 from hami_plugin.vendors.neuron.neuron_ls import SYSFS, Entry
 
 WORD = "AWSNeuron"
-DEVICE_RESOURCE, CORE_RESOURCE = "aws.amazon.com/neuron", "aws.amazon.com/neuroncore"
+DEVICE_RESOURCE = "aws.amazon.com/neuron"
+CORE_RESOURCE = "aws.amazon.com/neuroncore"
 VISIBLE_CORES = Option(
     "neuron-visible-cores",
     one_of("relative", "host"),
@@ -37,12 +53,20 @@ def read_resources(config: ConfigView) -> tuple[str, str]:
 
 
 class Neuron(Vendor):
+    """Devices that are handed out whole or core by core."""
+
     name = "neuron"
     pci = PciMatch("0x1d0f", "device", ("0x706", "0x716", "0x726", "0x736", "0x756"))
     options = (VISIBLE_CORES,)
+    resource_prefixes = ("aws.amazon.com/neuron",)
+
+    @classmethod
+    def families(cls, config: ConfigView, terms: Terms) -> Sequence[Family]:
+        devices, single_cores = read_resources(config)
+        return [Family(WORD, single_cores, whole_resource=devices)]
 
     def recall(self, facts: Mapping[str, Any]) -> None:
-        self._entries = [Entry(**fields) for fields in facts.get("devices", [])]  # always a sound geometry
+        self._entries = conform(list[Entry], facts.get("devices", []))  # always a sound geometry
         self._unsound: list[Entry] = []
         self._flaw: str | None = None
         self._json_flags = list(neuron_ls.JSON_FLAGS)

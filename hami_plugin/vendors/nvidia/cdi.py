@@ -2,9 +2,9 @@
 
 import asyncio
 import itertools
-import time
 from collections.abc import Sequence
 
+from hami_plugin import clock
 from hami_plugin.errors import CommandError, ParseError
 from hami_plugin.files import locked, write_atomically
 from hami_plugin.host import Host, Tool
@@ -22,8 +22,12 @@ def spec_path(device_class: str) -> str:
 
 
 class CdiSpecs:
+    """Keeps one spec for each class of device, and knows which names they hold."""
+
     def __init__(self, host: Host, arguments: Sequence[str], modes: dict[str, str]) -> None:
-        self._host, self._arguments, self._modes = host, arguments, modes
+        self._host = host
+        self._arguments = arguments
+        self._modes = modes
         self._names: dict[str, set[str]] = {}
         self._made_for: object = None
         self._tried = -float("inf")
@@ -40,11 +44,11 @@ class CdiSpecs:
         try:
             async with locked(self._host.path(FOLDER)):
                 intact = all(self._host.path(spec_path(device_class)).is_file() for device_class in self._names)
-                retry = self.errors and time.monotonic() - self._tried > _RETRY_SECONDS
+                retry = self.errors and clock.now() - self._tried > _RETRY_SECONDS
                 if devices != self._made_for or not intact or retry:
                     await asyncio.gather(*itertools.starmap(self._renew, self._modes.items()))
                     self._made_for = devices
-                    self._tried = time.monotonic()
+                    self._tried = clock.now()
         except OSError as error:
             self.errors["gpu"] = f"no CDI spec can be written in {FOLDER}: {error}"
 

@@ -15,6 +15,7 @@ from hami_plugin.vendors.nvidia import flags
 T = TypeVar("T")
 Allowlist = tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]  # (models, profiles)
 
+UNIT_SETTING = "gpuMemoryFactor"
 DEFAULT_ALLOWLIST: Allowlist = (
     (("A30",), ("1g.6gb", "2g.12gb", "4g.24gb")),
     (("A100-SXM4-40GB", "A100-40GB-PCIe", "A100-PCIE-40GB"), ("1g.5gb", "2g.10gb", "3g.20gb", "7g.40gb")),
@@ -41,6 +42,8 @@ _ENTRY_KEYS = (*map(str.lower, _PER_NODE_TOO), "operatingmode", "filterdevices")
 
 @dataclass(frozen=True)
 class Settings:
+    """What is in force on this node."""
+
     resource: str
     memory_resource: str
     core_resource: str
@@ -84,7 +87,7 @@ def read_settings(config: ConfigView, terms: Terms) -> Settings:
         split_count=pick("deviceSplitCount", whole(1, 1000), 10 if terms.scheduled else 1, flags.SPLIT_COUNT),
         memory_scaling=pick("deviceMemoryScaling", number(0.01, 1000), 1.0, flags.MEMORY_SCALING),
         core_scaling=pick("deviceCoreScaling", number(0.01, 1000), 1.0, flags.CORE_SCALING),
-        memory_unit_mib=pick("gpuMemoryFactor", whole(1, 65536), 1, flags.MEMORY_FACTOR),
+        memory_unit_mib=pick(UNIT_SETTING, whole(1, 65536), 1, flags.MEMORY_FACTOR),
         fallback_memory_mib=pick("preConfiguredDeviceMemory", whole(0, 2**21), 0),
         log_level=pick("libCudaLogLevel", one_of("", "0", "1", "2", "3", "4"), "1"),
         numa_hints=pick("enableNumaTopology", boolean, not terms.scheduled) or not terms.scheduled,

@@ -8,22 +8,25 @@ import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from hami_plugin.config import options
 from hami_plugin.errors import CommandError, Conflict, ParseError, PluginError, Refusal
+from hami_plugin.host import Tool
 from hami_plugin.model import Census, Problem, Share
-from hami_plugin.vendors.base import Tenants, Vendor
+from hami_plugin.vendors.base import Context, Notice, Tenants
 from hami_plugin.vendors.nvidia import mig_cli, mig_profiles
-from hami_plugin.vendors.nvidia.gpus import Gpu, Gpus
+from hami_plugin.vendors.nvidia.gpus import Gpu
 from hami_plugin.vendors.nvidia.mig_cli import Instance, Placements, ProfileRow
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice, MigDevices
 
 log = logging.getLogger(__name__)
+Capabilities = tuple[list[ProfileRow], dict[int, Placements]]  # the second by profile id
 
 
 @dataclass
 class Entry:
+    """One instance of ours, as it is stored. The first release fails on a field that it lacks, so none may be added."""
+
     gpu: str
     profile_id: int
     start: int
@@ -39,38 +42,51 @@ class Entry:
         return f"the MIG instance at {self.start}:{self.size} on {self.gpu}"
 
 
+@dataclass(frozen=True)
+class _Journal:
+    """The schema of nvidia-mig.json."""
+
+    instances: tuple[Entry, ...] = ()
+
+
 class DynamicMig:
-    def __init__(self, vendor: Vendor, gpus: Gpus, devices: MigDevices, remembered: Mapping[str, Any]) -> None:
-        self._vendor, self._host, self._tool, self._devices = vendor, vendor.host, gpus.tool, devices
-        self._file = vendor.context.state.file("nvidia-mig")
-        self._may_destroy = vendor.flags[options.PARTITION_CLEANUP] != "off"
+    """The instances that this daemon makes, and the profiles that each card allows."""
+
+    def __init__(
+        self, vendor: str, context: Context, tool: Tool, devices: MigDevices, remembered: Mapping[str, Capabilities]
+    ) -> None:
+        self._vendor = vendor
+        self._host = context.host
+        self._tell = context.report
+        self._tool = tool
+        self._devices = devices
+        self._file = context.state.file("nvidia-mig")
+        self._may_destroy = context.flags[options.PARTITION_CLEANUP] != "off"
         self._boot = self._host.boot_id()
         self._lock = asyncio.Lock()
-        self._fresh: set[str] = set()
-        self.capabilities = {
-            uuid: (
-                [ProfileRow._make(row) for row in rows],
-                {int(i): Placements(tuple(s), n) for i, (s, n) in at.items()},
-            )
-            for uuid, (rows, at) in remembered.items()
-        }
+        self._profiles_read: set[str] = set()
+        self._switched_on: set[str] = set()
+        self.capabilities = dict(remembered)
         self.foreign: dict[str, list[Instance]] = {}
         self.problems: list[Problem] = []
 
-    def _journal(self) -> list[Entry]:
-        return [Entry(**fields) for fields in self._file.load().get("instances", [])]
+    def _report(self, action: str, message: str) -> None:
+        self._tell(Notice(self._vendor, action, message))
+
+    def _journal(self) -> Sequence[Entry]:
+        return self._file.load_as(_Journal, _Journal()).instances
 
     def _write(self, entry: Entry, keep: bool = True, must: bool = False) -> None:
         others = [other for other in self._journal() if (other.gpu, other.start) != (entry.gpu, entry.start)]
         self._file.save({"instances": [vars(each) for each in ([*others, entry] if keep else others)]}, must)
 
     async def read_capabilities(self, gpu: Gpu) -> None:
-        if gpu.uuid not in self._fresh:
+        if gpu.uuid not in self._profiles_read:
             profiles, placements = await asyncio.gather(
                 *(self._host.output(self._tool, "mig", "-i", gpu.uuid, flag) for flag in ("-lgip", "-lgipp"))
             )
             self.capabilities[gpu.uuid] = mig_cli.parse_profiles(profiles), mig_cli.parse_placements(placements)
-            self._fresh.add(gpu.uuid)
+            self._profiles_read.add(gpu.uuid)
 
     async def _instances(self, gpu: str) -> list[Instance]:
         answer = await self._host.run(self._tool, "mig", "-i", gpu, "-lgi")
@@ -127,7 +143,8 @@ class DynamicMig:
                 return
 
     async def _create(self, entry: Entry) -> MigDevice:
-        entry.uuid, entry.boot = None, self._boot
+        entry.uuid = None
+        entry.boot = self._boot
         self._write(entry, must=True)
         answer = await self._host.run(
             self._tool, "mig", "-i", entry.gpu, "-cgi", f"{entry.profile_id}:{entry.start}", "-C"
@@ -142,7 +159,7 @@ class DynamicMig:
         ):
             entry.uuid = device.uuid
             self._write(entry)
-            self._vendor.report("MigInstanceCreated", f"made {entry} for the pod with uid {entry.pod_uid}")
+            self._report("MigInstanceCreated", f"made {entry} for the pod with uid {entry.pod_uid}")
             return device
         if instance:
             await self._destroy(entry, instance, "making it failed part-way", rollback=True)
@@ -162,7 +179,7 @@ class DynamicMig:
         if instance in await self._instances(entry.gpu):
             raise Conflict(f"the driver would not destroy {entry}: {answer.describe()}", passing=True)
         self._write(entry, keep=False)
-        self._vendor.report("MigInstanceDestroyed", f"destroyed {entry}, because {reason}")
+        self._report("MigInstanceDestroyed", f"destroyed {entry}, because {reason}")
 
     async def _adopt(self, gpu: str, instance: Instance, census: Census) -> Entry | None:
         """An instance that the kubelet's own record gives to a live pod, as after a migration or a lost journal."""
@@ -186,14 +203,18 @@ class DynamicMig:
                     reasons = await (self._tidy_card if gpu.mig_enabled else self._enable)(gpu, tenants)
             except (CommandError, ParseError, Refusal) as error:
                 reasons = [str(error)]
-            problems += [self._vendor.problem("PartitionLeft", f"{gpu.uuid}: {reason}", gpu.uuid) for reason in reasons]
+            problems += [
+                Problem("PartitionLeft", f"{gpu.uuid}: {reason}", self._vendor, gpu.uuid) for reason in reasons
+            ]
         self.problems = problems
 
     async def _tidy_card(self, gpu: Gpu, tenants: Tenants) -> list[str]:
-        instances, census = await self._instances(gpu.uuid), tenants.cached()
+        instances = await self._instances(gpu.uuid)
+        census = tenants.cached()
         if census is None:
             return ["MIG instances stay as they are while the API server is out of reach"] if instances else []
-        foreign, reasons = [], []
+        foreign = []
+        reasons = []
         for instance in instances:
             owner = self._owner(gpu.uuid, instance) or await self._adopt(gpu.uuid, instance, census)
             if owner is None:
@@ -227,7 +248,7 @@ class DynamicMig:
             return [f"MIG is off and --partition-cleanup is too; run `nvidia-smi -i {gpu.uuid} -mig 1`"]
 
         def in_use(census: Census | None) -> bool:
-            holds = [hold for hold in census.holds if hold.vendor == self._vendor.name] if census else None
+            holds = [hold for hold in census.holds if hold.vendor == self._vendor] if census else None
             return holds is None or any(not h.shares or any(s.device == gpu.uuid for s in h.shares) for h in holds)
 
         query = ("-i", gpu.uuid, "--query-compute-apps=pid", "--format=csv,noheader")
@@ -237,9 +258,9 @@ class DynamicMig:
             or in_use(await tenants.fresh())
         ):
             return ["MIG is not switched on while a pod or a process may be using the card"]
-        if f"enable {gpu.uuid}" in self._fresh:
+        if gpu.uuid in self._switched_on:
             return ["MIG was switched on but is still pending; reset the card or reboot"]
         await self._host.output(self._tool, "-i", gpu.uuid, "-mig", "1")
-        self._fresh.add(f"enable {gpu.uuid}")
-        self._vendor.report("MigModeEnabled", f"switched on MIG for {gpu.uuid}")
+        self._switched_on.add(gpu.uuid)
+        self._report("MigModeEnabled", f"switched on MIG for {gpu.uuid}")
         return []

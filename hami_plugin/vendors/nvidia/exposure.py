@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from hami_plugin.errors import Refusal
 from hami_plugin.model import Device, Grant, Mount
-from hami_plugin.vendors.base import Vendor
+from hami_plugin.vendors.base import Context
 from hami_plugin.vendors.nvidia import flags
 from hami_plugin.vendors.nvidia.cdi import KIND_VENDOR, CdiSpecs
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice
@@ -15,9 +15,12 @@ _CONTROL_FILES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", 
 
 
 class Exposure:
-    def __init__(self, vendor: Vendor) -> None:
-        self._host, self._flags = vendor.host, vendor.flags
-        given, defaults = vendor.flags, vendor.context.terms.defaults
+    """Makes the part of a grant that names the devices."""
+
+    def __init__(self, context: Context) -> None:
+        self._host = context.host
+        self._flags = given = context.flags
+        defaults = context.terms.defaults
         self._strategies = given[flags.LIST_STRATEGY] or flags.LIST_STRATEGY.default
         self._features = [
             name
@@ -47,7 +50,8 @@ class Exposure:
             else str(card.index if by_index else card.id)
             for card, mig in zip(cards, instances, strict=True)
         ]
-        grant, channels = Grant(), self._channels()
+        grant = Grant()
+        channels = self._channels()
         if self.cdi:
             self._add_cdi(grant, self.cdi, names, channels)
         if all(strategy.startswith("cdi") for strategy in self._strategies):

@@ -5,7 +5,7 @@ import uuid
 from hami_plugin.config import options
 from hami_plugin.errors import Refusal
 from hami_plugin.model import Claim, Grant, Mount, Problem
-from hami_plugin.vendors.base import Vendor
+from hami_plugin.vendors.base import Context
 from hami_plugin.vendors.folders import Place, make_shared_folder
 from hami_plugin.vendors.limiter import Caches, Limiter
 from hami_plugin.vendors.nvidia import flags
@@ -25,23 +25,23 @@ def is_partial(claim: Claim) -> bool:
 
 
 class Limits:
-    """The two upstream plugins lay the same things out differently; `shared_cache` tells which to follow."""
+    """Installs the limiter and adds it to grants, laid out as the plugin that we stand in for does."""
 
-    def __init__(self, vendor: Vendor) -> None:
-        self._host, self._flags = vendor.host, vendor.flags
-        self._shared_cache = vendor.context.terms.shared_cache
+    def __init__(self, vendor: str, context: Context) -> None:
+        self._vendor = vendor
+        self._host = context.host
+        self._flags = context.flags
+        self._layout = context.terms.limiter
         upstream = self._flags[options.UPSTREAM_HOOK_PATH]
-        if self._shared_cache:
-            self._home = vendor.hook_path(upstream or _DEFAULT_HOME)
-            self._mounted_at, caches = _DEFAULT_HOME, f"{self._home}/vgpu/containers"
-        else:
-            self._home = vendor.hook_path(f"{upstream}/vgpu" if upstream else _DEFAULT_HOME)
-            self._mounted_at, caches = self._home, f"{self._home}/containers"
-        self._vendor = vendor.name
+        self._home = context.hook_path(vendor, upstream + self._layout.below_hook_path if upstream else _DEFAULT_HOME)
+        self._mounted_at = self._layout.mounted_at or self._home
+        self._cache_mounted_at = context.terms.shared_cache or self._mounted_at
+        home = Place(self._host, self._home)
+        caches = Place(self._host, f"{self._home}/{self._layout.caches}")
         self._lock_folder = Place(self._host, _LOCK_FOLDER, shared=True)
-        self._places = Place(self._host, self._home), Place(self._host, caches), self._lock_folder
-        self.limiter = Limiter(self._places[0], _LIBRARY, self._mounted_at, self._flags[options.LIMITER_SOURCE])
-        self.caches = Caches(self._places[1], self._flags[options.CLEANUP_GRACE])
+        self._places = home, caches, self._lock_folder
+        self.limiter = Limiter(home, _LIBRARY, self._mounted_at, self._flags[options.LIMITER_SOURCE])
+        self.caches = Caches(caches, self._flags[options.CLEANUP_GRACE])
 
     def folder_problems(self) -> list[Problem]:
         return [problem for place in self._places for problem in place.problems(self._vendor)]
@@ -59,14 +59,14 @@ class Limits:
         if len(claim.shares) > _MOST_DEVICES:
             raise Refusal(f"the limiter handles at most {_MOST_DEVICES} GPUs in one container")
         make_shared_folder(self._host, self._lock_folder.path)
-        cache = self._shared_cache or self._mounted_at
+        cache = self._cache_mounted_at
         for position, share in enumerate(claim.shares):
             grant.env[f"CUDA_DEVICE_MEMORY_LIMIT_{position}"] = f"{share.memory_mib}m"
         grant.env["CUDA_DEVICE_SM_LIMIT"] = str(claim.shares[0].cores)
         grant.env["CUDA_DEVICE_MEMORY_SHARED_CACHE"] = f"{cache}/{uuid.uuid4()}.cache"
-        if (settings.core_scaling if self._shared_cache else settings.memory_scaling) > 1:
+        if (settings.core_scaling if self._layout.oversubscribes_by_cores else settings.memory_scaling) > 1:
             grant.env["CUDA_OVERSUBSCRIBE"] = "true"
-        if settings.log_level and not self._shared_cache:
+        if settings.log_level and self._layout.sets_log_level:
             grant.env["LIBCUDA_LOG_LEVEL"] = settings.log_level
         if not settings.core_limit:
             grant.env["GPU_CORE_UTILIZATION_POLICY"] = "disable"
@@ -77,11 +77,15 @@ class Limits:
         ]
         if not self._opts_out(claim):
             grant.mounts.append(Mount("/etc/ld.so.preload", installed.preload))
-        if not self._shared_cache and self._host.path(f"{self._home}/license").exists():
+        if self._layout.mounts_licence and self._host.path(f"{self._home}/license").exists():
             grant.mounts.append(Mount("/tmp/license", f"{self._home}/license"))
             grant.mounts.append(Mount("/usr/bin/vgpuvalidator", f"{self._home}/vgpuvalidator"))
 
     def _opts_out(self, claim: Claim) -> bool:
         value = claim.container.env.get("CUDA_DISABLE_CONTROL") if claim.container else None
-        asked = value is not None if self._shared_cache else value in ("1", "t", "T", "true", "True", "TRUE")
+        asked = (
+            value is not None
+            if self._layout.opts_out_by_any_value
+            else value in ("1", "t", "T", "true", "True", "TRUE")
+        )
         return asked and self._flags[flags.ALLOW_OPT_OUT]

@@ -11,6 +11,8 @@ _ROW = rf"^\| +{_N} +MIG ([\w.+-]{{1,30}}) +{_N} +"
 
 
 class ProfileRow(NamedTuple):
+    """One size of instance that a card can make."""
+
     gpu: int
     name: str
     id: int
@@ -20,11 +22,15 @@ class ProfileRow(NamedTuple):
 
 
 class Placements(NamedTuple):
+    """Where the instances of one profile can lie."""
+
     starts: tuple[int, ...]
     size: int
 
 
 class Instance(NamedTuple):
+    """One GPU instance that exists."""
+
     gpu: int
     name: str
     profile_id: int

@@ -1,5 +1,6 @@
 """MIG instances as the runtime names them, followed as they come and go."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hami_plugin.errors import ParseError
@@ -8,6 +9,8 @@ from hami_plugin.vendors.nvidia import nvidia_smi
 
 
 class MigDevice(NamedTuple):
+    """An instance that a container can use."""
+
     uuid: str
     gpu: str
     position: int
@@ -18,9 +21,12 @@ class MigDevice(NamedTuple):
 
 
 class MigDevices:
-    def __init__(self, host: Host, tool: Tool, remembered: list[list[str | int]]) -> None:
-        self._host, self._tool = host, tool
-        self.known = [MigDevice._make(fields) for fields in remembered]
+    """The last complete list of them."""
+
+    def __init__(self, host: Host, tool: Tool, remembered: Sequence[MigDevice]) -> None:
+        self._host = host
+        self._tool = tool
+        self.known = list(remembered)
         self._listing: object = None
 
     async def refresh(self, force: bool = False) -> list[MigDevice]:
@@ -40,5 +46,6 @@ class MigDevices:
                         raise ParseError(f"the MIG instances of {gpu.uuid} changed while they were being read")
                     ids = detail.gpu_instance, detail.compute_instance
                     found.append(MigDevice(uuid, gpu.uuid, position, profile, *ids, detail.memory_mib or 0))
-        self.known, self._listing = found, listing
+        self.known = found
+        self._listing = listing
         return found

@@ -26,9 +26,11 @@ def offered_profiles(
     foreign: Sequence[Instance],
 ) -> tuple[int, tuple[Profile, ...]]:
     """The most instances that fit, and the profiles, less the placements under someone else's instances."""
-    count, profiles = 0, []
+    count = 0
+    profiles = []
     for name in allowed:
-        row, slices = match_row(name, rows), re.match(r"([0-9])g", name)
+        row = match_row(name, rows)
+        slices = re.match(r"([0-9])g", name)
         if row is None or slices is None or row.id not in placements:
             continue
         starts, size = placements[row.id]
@@ -46,7 +48,9 @@ def vet(share: Share, device: Device) -> Share:
     placement = share.details.get("placement")
     if not isinstance(placement, dict):
         raise Refusal("this node makes MIG instances, and its assignment names none; that takes HAMi 2.10 or later")
-    name, start, size = share.details.get("profile"), placement.get("start", 0), placement.get("size")
+    name = share.details.get("profile")
+    start = placement.get("start", 0)
+    size = placement.get("size")
     for profile in device.profiles:
         if (name, size) == (profile.name, profile.size) and start in profile.starts:
             if profile.memory_mib > share.memory_mib + 32:

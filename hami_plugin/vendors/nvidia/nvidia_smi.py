@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 from hami_plugin.errors import CommandError, NotFound, ParseError
 from hami_plugin.host import pci_address
@@ -21,18 +22,24 @@ _LISTED_MIG = re.compile(r"MIG ([\w.+-]{1,30}) +Device +([0-9]{1,3}): \(UUID: (M
 
 
 class Table(NamedTuple):
+    """The answer to a CSV query."""
+
     rows: list[dict[str, str | None]]  # None where the driver has no value
     lost: list[str]  # PCI addresses
     flagged: dict[int, str]  # by row position: a fault that shows only as a placeholder in some cells
 
 
 class MigDevice(NamedTuple):
+    """An instance as `-L` lists it."""
+
     position: int
     profile: str
     uuid: str
 
 
 class ListedGpu(NamedTuple):
+    """A card as `-L` lists it."""
+
     number: int
     name: str
     uuid: str
@@ -40,12 +47,16 @@ class ListedGpu(NamedTuple):
 
 
 class MigDetail(NamedTuple):
+    """What only the XML says of an instance."""
+
     gpu_instance: int | None
     compute_instance: int | None
     memory_mib: int | None
 
 
 class Detail(NamedTuple):
+    """What only the XML says of a card."""
+
     minor: int | None
     mig_devices: dict[int | None, MigDetail]  # by position
 
@@ -107,8 +118,6 @@ def parse_list(text: str) -> list[ListedGpu]:
 
 def parse_details(text: str) -> dict[str, Detail]:
     """`nvidia-smi -q -x`, by GPU UUID. No other query has minor numbers."""
-    from xml.etree import ElementTree
-
     try:
         if "<!ENTITY" in text:
             raise ValueError("it declares entities")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from hami_plugin.host import Host, pci_address
@@ -24,16 +24,25 @@ def is_fatal(xid: int, ignored: str, fatal: str) -> bool:
     return xid in map(integer, on) or not (xid in APPLICATION_XIDS or xid in map(integer, off))
 
 
+@dataclass(frozen=True)
+class XidMemory:
+    """How far the log of one boot was read, and what it held."""
+
+    boot: str | None = None
+    sequence: int = -1
+    held: dict[str, int] = field(default_factory=dict)
+
+
 class XidLog:
     """Fatal XIDs by PCI address. The log is read from its start, so a restart hides nothing."""
 
-    def __init__(self, host: Host, ignored: str, fatal: str, remembered: Mapping[str, Any]) -> None:
-        self._host, self._lists, self._boot = host, (ignored, fatal), host.boot_id()
-        same_boot = remembered.get("boot") == self._boot
-        self._sequence: int = remembered["sequence"] if same_boot else -1
-        self.held: dict[str, int] = {
-            address: xid for address, xid in (remembered["held"] if same_boot else {}).items() if self._fatal(xid)
-        }
+    def __init__(self, host: Host, ignored: str, fatal: str, remembered: XidMemory) -> None:
+        self._host = host
+        self._lists = ignored, fatal
+        self._boot = host.boot_id()
+        remembered = remembered if remembered.boot == self._boot else XidMemory()
+        self._sequence = remembered.sequence
+        self.held = {address: xid for address, xid in remembered.held.items() if self._fatal(xid)}
         self._descriptor: int | None = None
         self.error: str | None = None
 

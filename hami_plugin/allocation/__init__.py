@@ -1,1 +1,0 @@
-"""From the kubelet's nameless Allocate call to one container's own, checked share."""

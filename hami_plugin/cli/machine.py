@@ -1,0 +1,111 @@
+"""What the commands that look at this machine have in common."""
+
+import asyncio
+import contextlib
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hami_plugin.config import options
+from hami_plugin.config.flags import Flags, Option
+from hami_plugin.errors import ConfigError
+from hami_plugin.host import Host
+from hami_plugin.kubelet.checkpoint import CheckpointReader
+from hami_plugin.model import Device, Held, Inventory, Offer, Problem
+from hami_plugin.node.configured import ConfiguredVendor, remembered_labels, wanted_vendors
+from hami_plugin.node.problems import absences
+from hami_plugin.schedulers import registry
+from hami_plugin.simulation.machine import Machine, SimulatedHost
+from hami_plugin.state import StateDirectory
+from hami_plugin.text import excerpt
+from hami_plugin.vendors.base import Vendor
+from hami_plugin.vendors.registry import VENDORS
+
+OPTIONS: tuple[Option[Any], ...] = (
+    *options.OF_A_NODE,
+    *registry.OPTIONS,
+    *(option for vendor in VENDORS.values() for option in vendor.options),
+)
+
+
+def node_name(flags: Flags) -> str:
+    if not flags[options.NODE_NAME]:
+        raise ConfigError("this node's name is not known; set --node-name or $NODE_NAME")
+    return flags[options.NODE_NAME]
+
+
+@contextlib.contextmanager
+def open_host(flags: Flags, keep: bool = False) -> Iterator[Host]:
+    """With `keep`, a simulated machine is made in the state directory, where later commands find it."""
+    root = flags[options.HOST_ROOT]
+    timeout = flags[options.COMMAND_TIMEOUT]
+    simulated = flags[options.SIMULATE]
+    if not root.is_dir():
+        raise ConfigError(f"--host-root {root} is not a folder; mount the host's root there")
+    if not simulated:
+        yield Host(root, timeout)
+        return
+    kept = flags[options.STATE_DIR] / "simulated"
+    with contextlib.suppress(ConfigError):
+        keep = keep or Machine(kept).read().get("profile") == simulated
+    if "/" in simulated:
+        yield SimulatedHost(Machine(Path(simulated)), root, timeout)
+    elif keep:
+        yield SimulatedHost(Machine.create(kept, simulated), root, timeout)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            yield SimulatedHost(Machine.create(Path(folder), simulated), root, timeout)
+
+
+def configured(flags: Flags, host: Host, remembering: bool = True) -> list[ConfiguredVendor]:
+    """The vendors as the daemon would set them up, with its memory but without writing to it."""
+    folder = flags[options.STATE_DIR] if remembering else Path("/dev/null")
+    state = StateDirectory(folder, host.identity(), read_only=True)
+    found = wanted_vendors(
+        flags, host, state, registry.chosen(flags).terms, flags[options.NODE_NAME] or socket.gethostname()
+    )
+    labels = remembered_labels(state)
+    for each in found:
+        each.reconfigure(labels)
+    return found
+
+
+def remembered(flags: Flags, device_id: str) -> tuple[Vendor, Device]:
+    with open_host(flags) as host:
+        for each in configured(flags, host):
+            for device in each.vendor.describe(Held()).devices:
+                if device_id in (device.id, *device.aliases):
+                    return each.vendor, device
+    remedy = "take the id from `discover`, and check --state-dir"
+    raise ConfigError(f"the daemon knows no device {excerpt(device_id)}; {remedy}")
+
+
+class Survey(NamedTuple):
+    """What one probe of every vendor found."""
+
+    inventories: dict[str, Inventory]
+    problems: list[Problem]
+
+    @property
+    def devices(self) -> list[Device]:
+        return [d for found in self.inventories.values() for d in sorted(found.devices, key=lambda d: d.index)]
+
+    @property
+    def offers(self) -> list[Offer]:
+        return [offer for found in self.inventories.values() for offer in found.offers]
+
+
+def survey(flags: Flags, every: list[ConfiguredVendor], remembering: bool = True) -> Survey:
+    async def scan() -> None:
+        await asyncio.gather(*(each.vendor.scan() for each in every))
+
+    asyncio.run(scan())
+    checkpoint = CheckpointReader(flags[options.KUBELET_DIR]).read() if remembering else None
+    held = (
+        Held(frozenset(each for entry in checkpoint.entries.values() for each in entry.ids)) if checkpoint else Held()
+    )
+    inventories = {each.name: each.inventory(held) for each in every}
+    problems = [problem for found in inventories.values() for problem in found.problems]
+    return Survey(inventories, problems + absences(inventories, bool(flags[options.VENDORS])))

@@ -1,0 +1,59 @@
+"""Wires the node core, its front end and the HTTP endpoints together."""
+
+import asyncio
+import functools
+import logging
+
+from hami_plugin import __version__, metrics
+from hami_plugin.cluster.api import Api
+from hami_plugin.cluster.link import ClusterLink
+from hami_plugin.config import options
+from hami_plugin.config.flags import Flags
+from hami_plugin.daemon import gauges, http
+from hami_plugin.device_plugin.front_end import DevicePlugin
+from hami_plugin.host import Host
+from hami_plugin.node.owner import NodeCore
+from hami_plugin.schedulers import registry
+from hami_plugin.state import StateDirectory
+from hami_plugin.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+
+class Daemon:
+    """Everything that runs on one node."""
+
+    def __init__(self, flags: Flags, host: Host) -> None:
+        host.observe = metrics.observe_command
+        state = StateDirectory(flags[options.STATE_DIR], host.identity())
+        self._listen = flags[options.LISTEN]
+        self._dialect = registry.chosen(flags)
+        self._tasks = Tasks()
+        self._cluster = ClusterLink(Api(flags[options.KUBECONFIG]), flags[options.NODE_NAME])
+        self._core = NodeCore(flags, host, state, self._cluster, self._dialect.terms)
+        self._front_end = DevicePlugin(flags, state, self._cluster, self._core, self._dialect, self._tasks)
+
+    async def run(self, stop: asyncio.Event) -> None:
+        log.info("hami-plugin %s on %s, scheduler %s", __version__, self._cluster.node_name, self._dialect.name)
+        self._core.start(self._tasks, self._front_end.standing)
+        self._front_end.start()
+        self._cluster.start()
+        self._tasks.start("sending events", self._cluster.events.run)
+        if self._listen != "off":
+            serve = functools.partial(http.serve, self._listen, self._core.unhealthy, self._unready, self._scrape)
+            self._tasks.start("the HTTP endpoints", serve)
+        await stop.wait()
+        await self._front_end.stop()
+        await self._tasks.stop()
+        log.info("stopped")
+
+    def _unready(self) -> list[str]:
+        return list(dict.fromkeys([*self._core.unready(), *self._front_end.unready()]))
+
+    async def _scrape(self) -> bytes:
+        core = self._core
+        return gauges.page(
+            *gauges.daemon_gauges(not self._unready(), self._front_end.registered(), core.reporter.current),
+            *gauges.device_gauges(core.state.devices, core.ledger.holds()),
+            *gauges.use_gauges(await core.usage()),
+        )

@@ -1,0 +1,162 @@
+"""Puts the device plugin together, and derives the Node's and the kubelet's view from one state."""
+
+import asyncio
+import contextlib
+
+from hami_plugin import clock
+from hami_plugin.cluster.link import ClusterLink
+from hami_plugin.config import options
+from hami_plugin.config.flags import Flags
+from hami_plugin.device_plugin.allocator import Allocator
+from hami_plugin.device_plugin.endpoints import Endpoints
+from hami_plugin.device_plugin.holds import CheckpointHolds
+from hami_plugin.device_plugin.identify import Identifier
+from hami_plugin.device_plugin.locks import Locks
+from hami_plugin.device_plugin.outcomes import Outcomes
+from hami_plugin.device_plugin.ownership import Ownership
+from hami_plugin.device_plugin.publisher import Publisher
+from hami_plugin.device_plugin.status_resources import StatusResources
+from hami_plugin.kubelet.checkpoint import CheckpointReader
+from hami_plugin.kubelet.pod_resources import PodResources
+from hami_plugin.model import Offer, Problem
+from hami_plugin.node.owner import NodeCore
+from hami_plugin.node.store import NodeState, withdrawn
+from hami_plugin.schedulers.dialect import Advert, Dialect
+from hami_plugin.state import StateDirectory
+from hami_plugin.tasks import Tasks
+
+_ANNOTATION_HEAD_START = 0.6  # the scheduler must hear of a fault first, but an API outage must not hide it
+_BURST_SECONDS = 0.5
+_RECHECK_SECONDS = 1.0
+
+
+class DevicePlugin:
+    """The front end for the kubelet's device plugin API, under one scheduler dialect."""
+
+    def __init__(
+        self, flags: Flags, state: StateDirectory, cluster: ClusterLink, core: NodeCore, dialect: Dialect, tasks: Tasks
+    ) -> None:
+        kubelet_dir = flags[options.KUBELET_DIR]
+        vendors = {name: runner.vendor for name, runner in core.runners.items()}
+        self._cluster = cluster
+        self._core = core
+        self._dialect = dialect
+        self._tasks = tasks
+        self._stale = asyncio.Event()
+        self._publishing = asyncio.Lock()
+        self._began = clock.now()
+        self._leaving = False
+        self._cost_a_pod: set[str] = set()  # faulty devices
+        self._kubelet = PodResources(kubelet_dir)
+        self._checkpoint = CheckpointReader(kubelet_dir)
+        self._holds = CheckpointHolds(dialect, vendors, cluster.pods, self._checkpoint)
+        self._endpoints = Endpoints(kubelet_dir, tasks)
+        self._ownership = Ownership(core, cluster, self._kubelet, self._endpoints, self._stale.set)
+        self._locks = Locks(dialect, self._ownership, cluster)
+        self._outcomes = Outcomes(dialect, self._ownership, cluster, self._holds, self._locks, state.file("outcomes"))
+        self._publisher = Publisher(cluster, self._stale.set)
+        self._status_resources = StatusResources(state)
+        identifier = Identifier(cluster, self._kubelet, self._checkpoint, core.ledger, self._holds)
+        self._allocator = Allocator(
+            flags, core, dialect, cluster, self._holds, identifier, self._outcomes, self._fault_cost_a_pod
+        )
+        self.standing = self._ownership.standing
+        self.registered = self._endpoints.registered
+        core.ledger.sources.append(self._holds)
+        core.store.listeners.append(self._stale.set)
+
+    def start(self) -> None:
+        self._tasks.start("deriving the views", self._keep_publishing)
+        self._tasks.start("following pods", self._follow_pods)
+        self._tasks.start("watching for rivals", self._ownership.watch)
+        self._tasks.start("checking access", self._ownership.check_access)
+        self._tasks.start("writing the Node", self._publisher.run)
+        self._tasks.start("releasing locks", self._locks.run)
+
+    async def stop(self) -> None:
+        """A pod whose call is cut off, or that arrives while the kubelet has no plugin, fails for good."""
+        if not self._endpoints.shared_with_peer():
+            await self._allocator.drain()
+            return
+        async with self._locks.holding_off_pods():
+            await self._allocator.drain()
+            async with self._publishing:
+                self._leaving = True
+            await self._endpoints.leave_to_peer(self._kubelet)
+
+    async def _follow_pods(self) -> None:
+        changed = asyncio.Event()
+        self._cluster.pods.listeners.append(changed.set)
+        while True:
+            await clock.wait(changed, None)
+            self._holds.prune()
+            self._stale.set()  # held ids are part of the kubelet's lists
+            if not self._cluster.trouble and self._holds.has_strangers():
+                await self._cluster.pods.news(clock.now() + _BURST_SECONDS)
+            await asyncio.sleep(_BURST_SECONDS)
+
+    async def _keep_publishing(self) -> None:
+        while True:
+            # What stands in the way ends without any event that we could hear of.
+            gathering = self._is_gathering()
+            obstructed = await self._publish() or self._ownership.waiting() or gathering
+            await clock.wait(self._stale, _RECHECK_SECONDS if obstructed else None)
+
+    def _is_gathering(self) -> bool:
+        """At start the vendors get a moment to finish, so that the Node is patched once."""
+        return bool(self._core.starting()) and clock.now() < self._began + _RECHECK_SECONDS
+
+    async def _publish(self) -> list[Problem]:
+        async with self._publishing:
+            if self._leaving:
+                return []
+            await self._ownership.survey()
+            state = self._core.state
+            held_ids = self._holds.kubelet_ids()
+            listed = self._listed(state)
+            amounts = [o for o in self._shown(state) if o not in listed and not self._ownership.yields(o.vendor)]
+            obstacles = self._status_resources.obstacles(amounts, self._checkpoint.read(), held_ids)
+            may_advertise = state.informed and not self._is_gathering()
+            if may_advertise and self._publisher.want(self._advert(state, amounts, obstacles)):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._publisher.until_tried(), _ANNOTATION_HEAD_START)
+            self._endpoints.keep_open(listed, self._allocator, self._ownership.may_register)
+            self._endpoints.show(listed, held_ids, state.devices)
+            problems = [*obstacles, *self._ownership.problems(), *self._publisher.problems]
+            self._core.reporter.update("device plugin", problems)
+            self._locks.look_again()
+            if self._ownership.scheduled() and state.informed:
+                self._outcomes.resume()
+            return obstacles
+
+    def _shown(self, state: NodeState) -> list[Offer]:
+        return [offer for offer in state.offers.values() if offer.vendor not in state.withheld]
+
+    def _listed(self, state: NodeState) -> list[Offer]:
+        return [offer for offer in self._shown(state) if not self._status_resources.takes(offer)]
+
+    def _advert(self, state: NodeState, amounts: list[Offer], obstacles: list[Problem]) -> Advert:
+        self._cost_a_pod &= {device.id for device in state.devices if device.fault}
+        blocked = {problem.vendor for problem in obstacles}
+        ours = [offer for offer in self._shown(state) if offer.resource not in self._ownership.yielded]
+        advert = self._dialect.advert([withdrawn(o) if o.vendor in blocked else o for o in ours], self._cost_a_pod)
+        # Never 0: at its next restart the kubelet would kill the pods that use it.
+        advert.capacity = {offer.resource: amount for offer in amounts if (amount := sum(offer.tallies))}
+        return advert
+
+    async def _fault_cost_a_pod(self, device: str) -> None:
+        """A scheduler that cannot see the fault must be stopped before the pod's replacement gets to it."""
+        if device not in self._cost_a_pod:
+            self._cost_a_pod.add(device)
+            await self._publish()
+
+    def unready(self) -> list[str]:
+        reasons = [*map(str, self._ownership.waiting()), *self._endpoints.troubles(self._listed(self._core.state))]
+        if offers := self._ownership.scheduled():
+            lagging = (
+                None
+                if self._publisher.shows(self._dialect.register_keys(offers))
+                else "the Node does not show the devices yet"
+            )
+            reasons += filter(None, [self._cluster.trouble or self._publisher.trouble or lagging])
+        return reasons

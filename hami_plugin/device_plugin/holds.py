@@ -1,0 +1,158 @@
+"""The device plugin's part of the ledger, from the kubelet's checkpoint, the pods and our own answers.
+
+Invariant: the kubelet frees ids lazily, so an entry of its checkpoint counts until its pod is known to have ended.
+A uid that the copy lacks has ended only if the watch saw it go, or a list younger than the entry lacks it too.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from hami_plugin import clock
+from hami_plugin.cluster.mirror import Mirror
+from hami_plugin.device_plugin import assignments
+from hami_plugin.errors import Refusal
+from hami_plugin.kubelet.checkpoint import CheckpointReader, Entry
+from hami_plugin.model import Claim, Grain, Hold, Offer, Share
+from hami_plugin.pods import Container, Pod
+from hami_plugin.schedulers.dialect import Dialect
+from hami_plugin.vendors.base import Vendor
+
+Key = tuple[str, str, str]  # pod uid, container, resource
+
+
+class _Derived(NamedTuple):
+    """A hold with what it came from, so that 110 pods' annotations are not decoded at every call."""
+
+    pod: Pod | None
+    offer: Offer
+    entry: Entry | None
+    hold: Hold
+
+
+class CheckpointHolds:
+    """The hold source of the device plugin front end."""
+
+    def __init__(
+        self, dialect: Dialect, vendors: Mapping[str, Vendor], pods: Mirror[Pod], checkpoint: CheckpointReader
+    ) -> None:
+        self._dialect = dialect
+        self._vendors = vendors
+        self._pods = pods
+        self._checkpoint = checkpoint
+        self._granted: dict[Key, tuple[Share, ...]] = {}  # outranks annotations, which can be edited later
+        self._refused: set[str] = set()  # uids
+        self._derived: dict[Key, _Derived] = {}
+        self._noticed: dict[str, float] = {}  # when each uid of the checkpoint was first seen
+
+    def record(self, claim: Claim) -> None:
+        if claim.pod and claim.container:
+            key = claim.pod.uid, claim.container.name, claim.offer.resource
+            self._granted[key] = claim.shares
+            self._derived.pop(key, None)
+
+    def record_refusal(self, pod: Pod) -> None:
+        self._refused.add(pod.uid)
+
+    def has_granted(self, pod: Pod, container: Container, resource: str) -> bool:
+        return (pod.uid, container.name, resource) in self._granted
+
+    def has_answered(self, pod: Pod, container: Container, resource: str) -> bool:
+        return pod.uid in self._refused or self.has_granted(pod, container, resource)
+
+    def is_served(self, pod: Pod, container: Container, resource: str) -> bool:
+        return self.has_granted(pod, container, resource) or (pod.uid, container.name, resource) in self._entries()
+
+    def prune(self) -> None:
+        live = {pod.uid for pod in self._pods.items.values() if not pod.finished}
+        self._granted = {key: shares for key, shares in self._granted.items() if key[0] in live}
+        self._derived = {key: derived for key, derived in self._derived.items() if key[0] in live}
+        self._refused &= live
+
+    def _entries(self) -> dict[Key, Entry]:
+        checkpoint = self._checkpoint.read()
+        return checkpoint.entries if checkpoint else {}
+
+    def _live_entries(self) -> Iterator[tuple[Entry, Pod | None]]:
+        entries = self._entries()
+        pods = {pod.uid: pod for pod in self._pods.items.values()}
+        deleted = {pod.uid for pod in self._pods.deleted}
+        now = clock.now()
+        self._noticed = {uid: self._noticed.get(uid, now) for uid, _, _ in entries}
+        for entry in entries.values():
+            if pod := pods.get(entry.pod_uid):
+                if not pod.finished:
+                    yield entry, pod
+            elif entry.pod_uid not in deleted and self._pods.listed_at < self._noticed[entry.pod_uid]:
+                yield entry, None
+
+    def has_strangers(self) -> bool:
+        """Whether a list of the pods could free some ids."""
+        return any(pod is None for _, pod in self._live_entries())
+
+    def kubelet_ids(self) -> dict[str, frozenset[str]]:
+        ids: dict[str, set[str]] = {}
+        for entry, _ in self._live_entries():
+            ids.setdefault(entry.resource, set()).update(entry.ids)
+        return {resource: frozenset(each) for resource, each in ids.items()}
+
+    def ids_in_use(self, offers: Mapping[str, Offer]) -> set[str]:
+        tallied = {offer.resource for offer in offers.values() if offer.grain is Grain.TALLY}
+        ids = {each for resource, group in self.kubelet_ids().items() if resource not in tallied for each in group}
+        for offer, pod, container in self._scheduled_requests(offers):
+            with contextlib.suppress(Refusal):  # then it names no device
+                segment = assignments.segment_of(self._dialect, offers.values(), offer, pod, container)
+                ids.update(share.device for share in segment.shares)
+        return ids
+
+    def _scheduled_requests(self, offers: Mapping[str, Offer]) -> Iterator[tuple[Offer, Pod, Container]]:
+        for pod in self._pods.items.values():
+            for container in () if pod.finished else pod.containers:
+                for resource, limit in container.limits.items():
+                    if limit > 0 and resource in offers and offers[resource].scheduled:
+                        yield offers[resource], pod, container
+
+    def holds(self, offers: Mapping[str, Offer]) -> Iterator[Hold]:
+        entries = self._entries()
+        for offer, pod, container in self._scheduled_requests(offers):
+            key = pod.uid, container.name, offer.resource
+            if key in self._granted or key in entries or pod.phase == "Running":
+                yield self._hold(key, offers, pod, entries.get(key))
+        if chosen := {name for name, offer in offers.items() if not offer.scheduled and offer.grain is not Grain.TALLY}:
+            for entry, owner in self._live_entries():
+                if entry.resource in chosen:
+                    yield self._hold(entry[:3], offers, owner, entry)
+
+    def _hold(self, key: Key, offers: Mapping[str, Offer], pod: Pod | None, entry: Entry | None) -> Hold:
+        uid, name, resource = key
+        offer = offers[resource]
+        if (known := self._derived.get(key)) and known.pod is pod and known.offer is offer and known.entry == entry:
+            return known.hold
+        container = next((each for each in pod.containers if each.name == name), None) if pod else None
+        response = entry.response if entry else b""
+        folder = assignments.named_folder(uid, name)
+        if entry and (nameless := assignments.nameless_folder(entry.ids)).encode() in response:
+            folder = nameless
+        shares = self._shares(key, offers, pod, container, entry)
+        hold = Hold(offer.vendor, resource, uid, name, shares, pod, container, response, folder)
+        self._derived[key] = _Derived(pod, offer, entry, hold)
+        return hold
+
+    def _shares(
+        self, key: Key, offers: Mapping[str, Offer], pod: Pod | None, container: Container | None, entry: Entry | None
+    ) -> tuple[Share, ...]:
+        """As much as can be made out. An assignment that no longer passes the checks still holds its devices."""
+        offer = offers[key[2]]
+        vendor = self._vendors[offer.vendor]
+        shares: tuple[Share, ...] = ()
+        with contextlib.suppress(Refusal):
+            if entry and not offer.scheduled:
+                shares = assignments.chosen(vendor, offer, entry.ids)
+            elif key in self._granted:
+                shares = self._granted[key]
+            elif pod and container:
+                segment = assignments.segment_of(self._dialect, offers.values(), offer, pod, container)
+                shares = tuple(replace(share, details={}) for share in segment.shares)
+                shares = assignments.assigned(vendor, offer, segment, container.limits[offer.resource])
+        return shares

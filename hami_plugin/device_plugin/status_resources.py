@@ -1,0 +1,63 @@
+"""Amounts with more ids than the kubelet can take, which go into the node's status instead."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from hami_plugin.kubelet.checkpoint import Checkpoint
+from hami_plugin.kubelet.device_list import MESSAGE_LIMIT, encoded_size
+from hami_plugin.model import Grain, Offer, Problem
+from hami_plugin.state import StateDirectory
+
+
+def smallest_factor(offer: Offer) -> int:
+    scale = next(scale for scale in range(1, 1 << 20) if encoded_size(offer, scale) <= MESSAGE_LIMIT)
+    return scale * offer.memory_unit_mib
+
+
+@dataclass(frozen=True)
+class _Remembered:
+    """The schema of status-resources.json."""
+
+    resources: tuple[str, ...] = ()
+
+
+class StatusResources:
+    """A resource that once went through the status stays there: the kubelet takes a change of route badly."""
+
+    def __init__(self, state: StateDirectory) -> None:
+        self._file = state.file("status-resources")
+        self.names = set(self._file.load_as(_Remembered, _Remembered()).resources)
+
+    def takes(self, offer: Offer) -> bool:
+        if offer.grain is not Grain.TALLY:
+            return False
+        if encoded_size(offer) > MESSAGE_LIMIT:
+            self.names.add(offer.resource)
+        if offer.resource in self.names:
+            self._file.save({"resources": sorted(self.names)})
+        return offer.resource in self.names
+
+    def forget(self) -> None:
+        self.names.clear()
+        self._file.save({})
+
+    def obstacles(self, offers: list[Offer], checkpoint: Checkpoint | None, held: Collection[str]) -> list[Problem]:
+        return [problem for offer in offers if (problem := self._obstacle(offer, checkpoint, held))]
+
+    def _obstacle(self, offer: Offer, checkpoint: Checkpoint | None, held: Collection[str]) -> Problem | None:
+        """The kubelet does not let go of a name that a plugin served."""
+        if offer.resource in held:
+            cause = (
+                "while pods that got it from the earlier plugin remain, new pods fail; let them finish or delete them"
+            )
+        elif checkpoint and offer.resource in checkpoint.resources:
+            cause = "it overwrites the amount for up to 5 minutes after that plugin stopped; no action is needed"
+        else:
+            return None
+        message = (
+            f"{offer.resource} is too large for the kubelet's list and is published in the node's status, but the "
+            f"kubelet still takes it for a plugin's resource, so no new pod is placed here: {cause}. "
+            f"(A {offer.unit_setting} of {smallest_factor(offer)} would fit the list, "
+            "and changes the unit for every pod.)"
+        )
+        return Problem("ResourceNameInUse", message, offer.vendor, blocking=True)

@@ -1,0 +1,46 @@
+"""The ways in which a Node can list its devices, from every dialect's rows and every vendor's config."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hami_plugin.config.flags import Flags
+from hami_plugin.config.view import ConfigView
+from hami_plugin.model import Family
+from hami_plugin.schedulers import registry
+from hami_plugin.schedulers.dialect import Row
+from hami_plugin.vendors.registry import VENDORS
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One vendor's annotations under one scheduler."""
+
+    scheduler: str
+    vendor: str
+    row: Row
+    pattern: re.Pattern[str]  # of its register's key
+    families: tuple[Family, ...]
+
+    def family(self, word: str) -> Family:
+        """A word that the config lacks gets its usual resource, or none."""
+        named = (family for family in self.families if family.word == word)
+        return next(named, None) or Family(word, self.row.resource.format(word=word))
+
+
+def schemes(config: ConfigView) -> list[Scheme]:
+    """Where two schedulers read the same key, the first stands for both."""
+    found: dict[tuple[str, str], Scheme] = {}
+    for name, make in registry.DIALECTS.items():
+        dialect = make(Flags())
+        for vendor, row in dialect.rows.items():
+            # A scheduler that renames the resources has a config of its own, which is not the one that we were given.
+            view = ConfigView((), config.flags, "", {}) if row.terms.defaults else config
+            families = tuple(VENDORS[vendor].families(view, row.terms))
+            scheme = Scheme(name, vendor, row, dialect.key_pattern(vendor, row.register), families)
+            found.setdefault((vendor, row.register), scheme)
+    return list(found.values())
+
+
+def lock_keys(known: Iterable[Scheme]) -> list[str]:
+    return sorted({scheme.row.lock for scheme in known if scheme.row.lock})

@@ -1,0 +1,190 @@
+"""What the front ends stand on: the state, the ledger, and the one way from a claim to a grant."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from hami_plugin import clock
+from hami_plugin.cluster.link import ClusterLink
+from hami_plugin.config import options
+from hami_plugin.config.flags import Flags
+from hami_plugin.config.sources import read_sources
+from hami_plugin.errors import Conflict
+from hami_plugin.host import Host
+from hami_plugin.model import Claim, Grant, Held, Hold, Terms, Use
+from hami_plugin.node import checks
+from hami_plugin.node.configured import remembered_labels, wanted_vendors
+from hami_plugin.node.ledger import Ledger
+from hami_plugin.node.problems import Reporter, absences
+from hami_plugin.node.runner import AskStanding, Runner
+from hami_plugin.node.store import NodeState, Store
+from hami_plugin.state import StateDirectory
+from hami_plugin.tasks import Tasks
+
+_CONFIG_SECONDS = 5
+_BURST_SECONDS = 0.5  # gathers a burst of pod events into one pass
+_STATUS_LAG = 1.0  # the kubelet frees a finished pod's ids a moment before the API shows it finished
+
+
+class NodeCore:
+    """Derives the node's state from its vendors, its config and its pods. Nothing else writes to the store."""
+
+    def __init__(
+        self, flags: Flags, host: Host, state: StateDirectory, cluster: ClusterLink, terms: Callable[[str], Terms]
+    ) -> None:
+        self._flags = flags
+        self._cluster = cluster
+        self.reporter = Reporter(cluster.events)
+        self.store = Store()
+        self.ledger = Ledger(self.store, cluster.pods, flags[options.KUBELET_DIR])
+        self._labels = remembered_labels(state)
+        self._node_file = state.file("node")
+        vendors = wanted_vendors(flags, host, state, terms, cluster.node_name, self.reporter.notice)
+        self.runners = {
+            each.name: Runner(each, self.ledger, functools.partial(self._derive, each.name)) for each in vendors
+        }
+        self._held = Held()
+        self._announced: dict[str, object] = {}
+        self._stale = asyncio.Event()
+        cluster.pods.listeners.append(self._stale.set)
+        cluster.nodes.listeners.append(self._node_changed)
+
+    @property
+    def state(self) -> NodeState:
+        return self.store.state
+
+    def start(self, tasks: Tasks, standing: AskStanding) -> None:
+        self._reconfigure()
+        self._refresh()
+        for name, runner in self.runners.items():
+            tasks.start(f"polling {name}", functools.partial(runner.poll, standing))
+            tasks.start(f"tidying {name}", functools.partial(runner.tidy, standing))
+        tasks.start("following changes", self._follow)
+
+    def _node_changed(self) -> None:
+        if (node := self._cluster.node) and (node.labels != self._labels or not self.state.informed):
+            self._stale.set()
+
+    async def _follow(self) -> None:
+        """Pods, labels and config files change what is offered, too."""
+        while True:
+            stale = await clock.wait(self._stale, min(_CONFIG_SECONDS, self._flags[options.POLL_INTERVAL]))
+            if self._reconfigure() or stale:
+                self._refresh()
+            if stale and self.state.informed:
+                await asyncio.sleep(_BURST_SECONDS)
+
+    def _reconfigure(self) -> bool:
+        if node := self._cluster.node:
+            self._labels = node.labels
+            self._node_file.save({"labels": self._labels})
+        files = functools.cache(functools.partial(read_sources, self._flags))
+        changed = [runner for runner in self.runners.values() if runner.configured.reconfigure(self._labels, files)]
+        for runner in changed:
+            runner.reconfigured()
+        return bool(changed)
+
+    def _refresh(self) -> None:
+        self._held = self.ledger.held(self.state.offers)
+        self._derive(*self.runners)
+
+    def _derive(self, *vendors: str) -> None:
+        runners = [self.runners[name] for name in vendors if self.runners[name].describable]
+        state = self._described(self.state, runners)
+        if state.offers.keys() != self.state.offers.keys():
+            # What pods hold of a resource can be read only once it is on offer, and it may decide the devices' ids.
+            self._held = self.ledger.held(state.offers)
+            state = self._described(state, runners)
+        node = self._cluster.node
+        self.store.swap(
+            replace(
+                state,
+                probed=frozenset(name for name, runner in self.runners.items() if runner.probed),
+                withheld=frozenset(name for name, runner in self.runners.items() if not runner.offering),
+                informed=state.informed or (self._held.complete and node is not None and node.labels == self._labels),
+            )
+        )
+        self._report()
+
+    def _described(self, state: NodeState, runners: list[Runner]) -> NodeState:
+        offered = {offer.vendor for offer in state.offers.values()}
+        partial = Held(self._held.ids)
+        return state.with_inventories(
+            runner.inventory(self._held if runner.vendor.name in offered else partial) for runner in runners
+        )
+
+    def _report(self) -> None:
+        inventories = self.state.inventories
+        problems = [problem for found in inventories.values() for problem in found.problems]
+        if len(inventories) == len(self.runners):
+            problems += absences(inventories, bool(self._flags[options.VENDORS]))
+        self.reporter.update("node", problems)
+        for name, found in inventories.items():
+            configured = self.runners[name].configured
+            if found.offers and self._announced.get(name) != configured.view.effective:
+                self._announced[name] = configured.view.effective
+                self.reporter.tell("Configured", f"{name}: {configured.summary()}")
+
+    async def grant(self, vendor: str, make_claim: Callable[[], Claim], deadline: float) -> tuple[Claim, Grant]:
+        """Raises Refusal. The claim is made anew for each try, since the state may change during a conflict.
+
+        A conflict counts only once a list of the pods that is younger than the conflict still shows it.
+        """
+        runner = self.runners[vendor]
+        await runner.until_prepared()
+        fresh_from = None
+        while True:
+            claim = make_claim()
+            try:
+                checks.check_devices(claim)
+                checks.check_free(claim, self.ledger.holds(vendor))
+                grant = await runner.vendor.grant(claim, self.ledger)
+            except Conflict as conflict:
+                fresh_from = fresh_from or clock.now() + (0 if claim.offer.scheduled else _STATUS_LAG)
+                confirmed = self._cluster.pods.listed_at >= fresh_from
+                if clock.now() >= deadline or (confirmed and not conflict.passing):
+                    raise
+                await self._cluster.pods.news(deadline)
+                continue
+            if claim.pod and claim.container:
+                uid = claim.pod.uid
+                name = claim.container.name
+                runner.note_grant(
+                    Hold(
+                        vendor,
+                        claim.offer.resource,
+                        uid,
+                        name,
+                        claim.shares,
+                        claim.pod,
+                        claim.container,
+                        folder=claim.folder,
+                    )
+                )
+            return claim, grant
+
+    async def usage(self) -> list[Use]:
+        measured = [runner.vendor.usage(self.ledger.holds(name)) for name, runner in self.runners.items()]
+        return [use for uses in await asyncio.gather(*measured) for use in uses]
+
+    def why_unfit(self, vendor: str) -> str | None:
+        """What would keep this daemon from serving a vendor's pods, as far as the node goes."""
+        if vendor not in self.state.probed or not self.runners[vendor].prepared:
+            return "the first probe is not done"
+        return next((each.message for each in self.state.inventories[vendor].problems if each.blocking), None)
+
+    def unhealthy(self) -> list[str]:
+        return [f"the poll of {name} has stalled" for name, runner in self.runners.items() if runner.stalled]
+
+    def starting(self) -> list[str]:
+        """The vendors whose first probe, or the preparation after it, is under way."""
+        preparing = self.state.withheld & {offer.vendor for offer in self.state.offers.values()}
+        return [name for name in self.runners if name not in self.state.probed or name in preparing]
+
+    def unready(self) -> list[str]:
+        reasons = [f"{name}: the first probe is not done" for name in self.starting()]
+        reasons += [str(problem) for problem in self.reporter.current if problem.blocking]
+        if not self.state.offers:
+            reasons += ["no device is offered", *map(str, self.reporter.current)]
+        return reasons

@@ -1,0 +1,60 @@
+"""Tells of each problem once when it begins and once when it ends."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from hami_plugin import metrics
+from hami_plugin.cluster.events import Events
+from hami_plugin.model import Inventory, Problem
+from hami_plugin.vendors.base import Notice
+
+log = logging.getLogger(__name__)
+# Their messages quote whatever a failing CLI prints, which must not count as news each time.
+_KNOWN_BY_CODE = ("DriverUnreachable", "DeviceUnhealthy", "QueryFailed", "TakeoverDelayed")
+
+
+def _identity(problem: Problem) -> tuple[object, ...]:
+    return problem.vendor, problem.code, problem.device, None if problem.code in _KNOWN_BY_CODE else problem.message
+
+
+def absences(inventories: Mapping[str, Inventory], named: bool) -> list[Problem]:
+    """A missing vendor is a problem only if it was asked for by name, or if there is no other."""
+    absent = {vendor: found.absence for vendor, found in inventories.items() if found.absence}
+    if not named and len(absent) < len(inventories):
+        return []
+    remedy = "if the node has such devices, install the driver, or point --host-root at the root that holds it"
+    return [Problem("NoDevices", f"{why}; {remedy}", vendor, blocking=True) for vendor, why in absent.items()]
+
+
+class Reporter:
+    """Turns the problems that each part has at present into Events and log lines."""
+
+    def __init__(self, events: Events) -> None:
+        self._events = events
+        self._current: dict[str, dict[tuple[object, ...], Problem]] = {}
+
+    @property
+    def current(self) -> list[Problem]:
+        return [problem for problems in self._current.values() for problem in problems.values()]
+
+    def update(self, part: str, problems: Iterable[Problem]) -> None:
+        before = self._current.get(part, {})
+        after = self._current[part] = {_identity(problem): problem for problem in problems}
+        remaining = {key[:3] for key in after}
+        for key, problem in before.items():
+            if key[:3] not in remaining and problem.code == "DeviceUnhealthy":
+                self.tell("DeviceRecovered", f"{problem.vendor}: {problem.device} is no longer faulty")
+            elif key[:3] not in remaining:
+                self.tell("ProblemResolved", str(replace(problem, message=f"no longer the case: {problem.message}")))
+        for key, problem in after.items():
+            if key not in before:
+                self.tell(problem.code, str(problem), warning=True)
+
+    def tell(self, reason: str, message: str, warning: bool = False) -> None:
+        log.log(logging.WARNING if warning else logging.INFO, "%s: %s", reason, message)
+        self._events.on_node(reason, message, warning)
+
+    def notice(self, notice: Notice) -> None:
+        metrics.PARTITION_CHANGES.labels(notice.vendor, notice.action).inc()
+        self.tell(notice.action, notice.message)

@@ -1,0 +1,157 @@
+"""The loops that keep one vendor current. Each vendor has its own, so a hung CLI delays no other."""
+
+import asyncio
+import enum
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from hami_plugin import clock
+from hami_plugin.config import options
+from hami_plugin.errors import ApiError, Refusal
+from hami_plugin.model import Held, Hold, Inventory
+from hami_plugin.node.configured import ConfiguredVendor
+from hami_plugin.node.ledger import Ledger
+
+log = logging.getLogger(__name__)
+_CONFIRM_SECONDS = 1.0  # between the probes that confirm a recovery
+_SEARCH_SECONDS = 3.0  # while a driver that should be there is not up yet
+
+
+class Standing(enum.Enum):
+    """Whose a vendor's devices are, as the front end sees it."""
+
+    OURS = enum.auto()
+    NEXT = enum.auto()  # an earlier daemon's until this one can serve, which preparing shows
+    THEIRS = enum.auto()
+
+
+AskStanding = Callable[[str], Awaitable[Standing]]
+
+
+class Runner:
+    """Probes, prepares and tidies for one vendor. It calls `on_change` whenever `inventory` may differ."""
+
+    def __init__(self, configured: ConfiguredVendor, ledger: Ledger, on_change: Callable[[], None]) -> None:
+        self.configured = configured
+        self.vendor = configured.vendor
+        self._ledger = ledger
+        self._on_change = on_change
+        self._interval = self.vendor.flags[options.POLL_INTERVAL]
+        self._patience = 3 * self._interval + 20 * self.vendor.flags[options.COMMAND_TIMEOUT]
+        self._polled = clock.now()
+        self._hurried = asyncio.Event()
+        self._preparing: asyncio.Task[None] | None = None
+        self._prepared_for: frozenset[str] | None = None  # device ids
+        self._refusal: str | None = None  # of the last preparation
+        self._holds: dict[tuple[str, str, str], Hold] = {}
+        self._device_ids: frozenset[str] = frozenset()
+        self._absent = False
+        self.probed = False
+        # Pods fail while a slow CLI is awaited, so remembered devices are offered at once.
+        self.offering = bool(self.vendor.describe(Held()).devices)
+
+    @property
+    def stalled(self) -> bool:
+        """Every command has a deadline, so only a fault of our own can hold a poll this long."""
+        return clock.now() - self._polled > self._patience
+
+    @property
+    def prepared(self) -> bool:
+        return self._prepared_for == self._device_ids
+
+    @property
+    def describable(self) -> bool:
+        return (self.offering or self.probed) and not self.vendor.settling
+
+    def inventory(self, held: Held) -> Inventory:
+        found = self.configured.inventory(held)
+        self._device_ids = frozenset(device.id for device in found.devices)
+        self._absent = found.absence is not None
+        if self._refusal:
+            problem = self.vendor.problem(
+                "NodeNotPrepared", f"pods are refused, because {self._refusal}", blocking=True
+            )
+            return replace(found, problems=(*found.problems, problem))
+        return found
+
+    def reconfigured(self) -> None:
+        """New settings may need other things in place, which must not wait for the next poll."""
+        self._prepared_for = None
+        self._hurried.set()
+
+    async def poll(self, standing: AskStanding) -> None:
+        while True:
+            began = self._polled = clock.now()
+            await self.vendor.scan()
+            self.probed = True
+            self._on_change()
+            if self._device_ids and self.configured.sources is not None:
+                await self._prepare_unless_theirs(standing)
+            await clock.wait(self._hurried, max(0.02, began + self._pause() - clock.now()))
+
+    def _pause(self) -> float:
+        if self.vendor.health.recovering:
+            return min(self._interval, _CONFIRM_SECONDS)
+        if not self._device_ids and not self._absent:
+            return min(self._interval, _SEARCH_SECONDS)
+        return self._interval
+
+    async def _prepare_unless_theirs(self, standing: AskStanding) -> None:
+        if await standing(self.vendor.name) is Standing.THEIRS:
+            self._prepared_for = None
+        elif self.offering:
+            self.prepare()  # not awaited, since a slow tool must not hide a fault
+        else:
+            await asyncio.shield(self.prepare())
+        if not self.offering:
+            self.offering = True
+            self._on_change()
+
+    def prepare(self) -> asyncio.Task[None]:
+        if self._preparing is None or self._preparing.done():
+            self._preparing = asyncio.create_task(self._prepare())
+        return self._preparing
+
+    async def until_prepared(self) -> None:
+        while not self.prepared:
+            await asyncio.shield(self.prepare())
+
+    async def _prepare(self) -> None:
+        device_ids = self._device_ids
+        try:
+            await self.vendor.prepare()
+            self._refusal = None
+        except Refusal as refusal:
+            self._refusal = str(refusal)
+        except Exception as error:
+            log.exception("preparing %s failed", self.vendor.name)
+            self._refusal = f"the daemon failed ({error!r}); please report this"
+        self._prepared_for = device_ids
+        self._on_change()
+
+    def note_grant(self, hold: Hold) -> None:
+        """So that a container that comes and goes between two passes is released too."""
+        self._holds[hold.key] = hold
+
+    async def tidy(self, standing: AskStanding) -> None:
+        while True:
+            await asyncio.sleep(self._interval)
+            if not self.probed:
+                continue
+            await self.vendor.retry_detail()
+            if self._device_ids and self.prepared and await standing(self.vendor.name) is Standing.OURS:
+                try:
+                    await self._release_ended()
+                    await self.vendor.tidy(self._ledger)
+                except ApiError as error:
+                    log.info("%s is tidied later, since the pods cannot be read: %s", self.vendor.name, error)
+
+    async def _release_ended(self) -> None:
+        if (census := self._ledger.cached()) is None:
+            return
+        self._holds |= {hold.key: hold for hold in census.holds if hold.vendor == self.vendor.name}
+        current = {hold.key for hold in census.holds}
+        for hold in [each for each in self._holds.values() if each.key not in current and census.ended(each.pod_uid)]:
+            del self._holds[hold.key]
+            await self.vendor.release(hold)

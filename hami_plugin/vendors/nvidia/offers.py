@@ -1,0 +1,185 @@
+"""From cards, MIG instances and settings to what is offered."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from hami_plugin.model import Device, Grain, Inventory, Link, Offer, Problem, Terms, Usage
+from hami_plugin.topology import PCIE_SCORES
+from hami_plugin.vendors.nvidia import mig_profiles
+from hami_plugin.vendors.nvidia.config import UNIT_SETTING, Settings
+from hami_plugin.vendors.nvidia.dynamic_mig import Capabilities
+from hami_plugin.vendors.nvidia.gpus import Gpu, Gpus
+from hami_plugin.vendors.nvidia.mig_cli import Instance
+from hami_plugin.vendors.nvidia.mig_devices import MigDevice
+
+WORD = "NVIDIA"
+
+
+def link_score(name: str, same_numa_node: bool) -> int:
+    """Upstream's weights. `topo -m` hides the PCIe path behind an NVLink, so the NUMA nodes stand in for it."""
+    if nvlinks := re.fullmatch(r"NV([0-9]{1,2})", name):
+        return 100 * int(nvlinks[1]) + PCIE_SCORES["NODE" if same_numa_node else "SYS"]
+    return PCIE_SCORES.get(name, 0)
+
+
+@dataclass(frozen=True)
+class OfferMaker:
+    """Everything that the offers follow from."""
+
+    vendor: str
+    terms: Terms
+    settings: Settings
+    strategy: str
+    gpus: Gpus
+    fault: Callable[[str], str | None]
+    instances: Sequence[MigDevice]
+    capabilities: Mapping[str, Capabilities]
+    foreign: Mapping[str, Sequence[Instance]]
+
+    def inventory(self) -> Inventory:
+        problems: list[Problem] = []
+        cards = [self._card(gpu, problems) for gpu in self.gpus.in_order()]
+        instances = self._static_instances({card.id: card for card in cards})
+        as_gpus = [card for card in cards if card.shares]
+        by_resource = {self.settings.resource: as_gpus}
+        for instance, device in instances:
+            if self.strategy == "mixed":
+                by_resource.setdefault(f"nvidia.com/mig-{instance.profile.replace('+', '.')}", []).append(device)
+            else:
+                as_gpus.append(device)
+        if self.strategy == "single" and instances and len({device.model for device in as_gpus}) > 1:
+            message = "--mig-strategy single needs every card cut into instances of one profile; use mixed"
+            problems.append(Problem("MigLayoutInvalid", message, self.vendor, blocking=True))
+            by_resource = {}
+        offers = [
+            offer for resource, devices in by_resource.items() if devices for offer in self._offers(resource, devices)
+        ]
+        devices = (*cards, *(device for _, device in instances))
+        return Inventory(self.vendor, devices, tuple(offers), tuple(problems))
+
+    def _card(self, gpu: Gpu, problems: list[Problem]) -> Device:
+        settings = self.settings
+        terms = self.terms
+        peers = self.gpus.by_uuid
+        card = Device(
+            vendor=self.vendor,
+            id=gpu.uuid,
+            index=gpu.index,
+            model=gpu.name,
+            shares=0,
+            memory_mib=gpu.memory_mib,
+            cores=100,
+            fault=self.fault(gpu.uuid),
+            bus_id=gpu.bus_id,
+            numa_node=gpu.numa_node,
+            minor=gpu.minor,
+            links={
+                peer: Link(name, link_score(name, peers[peer].numa_node == gpu.numa_node))
+                for peer, name in gpu.links.items()
+                if peer in peers
+            },
+            mode=settings.mode,
+            usage=self.gpus.usage(gpu.uuid),
+        )
+        memory = gpu.memory_mib or settings.fallback_memory_mib
+        if settings.hidden.hides(gpu.uuid, gpu.index):
+            code = "DeviceFiltered"
+            reason = "filterdevices hides it"
+        elif not memory and (terms.scheduled or settings.split_count > 1):
+            code = "MemoryUnknown"
+            reason = "the driver reports no memory size; set preConfiguredDeviceMemory to its MiB"
+        elif settings.mode == "mig":
+            rows, placements = self.capabilities.get(gpu.uuid, ([], {})) if gpu.mig_enabled else ([], {})
+            allowed = settings.allowed_profiles(gpu.name)
+            count, profiles = mig_profiles.offered_profiles(allowed, rows, placements, self.foreign.get(gpu.uuid, ()))
+            if count:
+                fault = card.fault or (None if profiles else "instances made by someone else fill it")
+                return replace(
+                    card, shares=count, offered_memory_mib=memory, offered_cores=100, profiles=profiles, fault=fault
+                )
+            code = "MigUnavailable"
+            reason = (
+                "MIG is not switched on yet"
+                if allowed and not gpu.mig_enabled
+                else "migProfileAllowlist has no profile for it"
+            )
+        elif gpu.mig_enabled:
+            if self.strategy != "none" and any(instance.gpu == gpu.uuid for instance in self.instances):
+                return card  # its instances are offered in its place
+            code = "MigUnavailable"
+            reason = (
+                "MIG is on, so it cannot be used whole; make instances and set --mig-strategy, or set operatingmode mig"
+            )
+        else:
+            unit = settings.memory_unit_mib
+            return replace(
+                card,
+                shares=settings.split_count,
+                offered_memory_mib=memory // unit * unit if terms.tallied else int(memory * settings.memory_scaling),
+                offered_cores=int(settings.core_scaling * 100),
+            )
+        problems.append(
+            Problem(code, f"{gpu.uuid} (index {gpu.index}) is not offered: {reason}", self.vendor, gpu.uuid)
+        )
+        return card
+
+    def _static_instances(self, cards: Mapping[str, Device]) -> list[tuple[MigDevice, Device]]:
+        found: list[tuple[MigDevice, Device]] = []
+        for instance in self.instances if self.strategy != "none" else ():
+            card = cards.get(instance.gpu)
+            if card and self.gpus.by_uuid[card.id].mig_enabled and not self.settings.hidden.hides(card.id, card.index):
+                device = replace(
+                    card,
+                    id=instance.uuid,
+                    index=max(other.index for other in cards.values()) + 1 + len(found),
+                    model=f"{card.model} MIG {instance.profile}",
+                    shares=1,
+                    memory_mib=instance.memory_mib,
+                    links={},
+                    offered_memory_mib=instance.memory_mib,
+                    offered_cores=100,
+                    usage=Usage(),
+                )
+                found.append((instance, device))
+        return found
+
+    def _offers(self, resource: str, devices: list[Device]) -> list[Offer]:
+        settings = self.settings
+        terms = self.terms
+        offer = Offer(
+            self.vendor,
+            resource,
+            WORD,
+            tuple(devices),
+            scheduled=terms.scheduled and resource == settings.resource,
+            unit_format="{id}-{number}" if devices[0].id in self.gpus.by_uuid else "{id}",
+            numa_hints=settings.numa_hints,
+            memory_unit_mib=settings.memory_unit_mib if terms.tallied else 1,
+            memory_resource=settings.memory_resource,
+            rival_sockets=_upstream_sockets(resource),
+            unit_setting=UNIT_SETTING,
+        )
+        if not (terms.tallied and offer.scheduled):
+            return [offer]
+        amounts = {
+            (settings.memory_resource, "memory"): [d.offered_memory_mib // offer.memory_unit_mib for d in devices],
+            (settings.core_resource, "core"): [device.offered_cores for device in devices],
+        }
+        return [offer] + [
+            replace(
+                offer,
+                resource=name,
+                grain=Grain.TALLY,
+                scheduled=False,
+                numa_hints=False,
+                unit_format=f"{{id}}-{label}-{{number}}",
+                tallies=tuple(tallies),
+                rival_sockets=_upstream_sockets(name),
+            )
+            for (name, label), tallies in amounts.items()
+        ]
+
+
+def _upstream_sockets(resource: str) -> tuple[str, ...]:
+    return (f"nvidia-{resource.partition('/')[2]}.sock",)

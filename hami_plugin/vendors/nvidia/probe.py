@@ -1,0 +1,119 @@
+"""The queries that find out about the GPUs."""
+
+import asyncio
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hami_plugin.errors import CommandError, ParseError
+from hami_plugin.host import Host, Tool
+from hami_plugin.vendors.matrix import parse_matrix
+from hami_plugin.vendors.nvidia import nvidia_smi
+from hami_plugin.vendors.nvidia.gpus import ESSENTIAL_FIELDS, OPTIONAL_FIELDS, REMAP, Gpu, Gpus
+from hami_plugin.vendors.nvidia.nvidia_smi import Table, amount
+from hami_plugin.vendors.queries import OptionalQueries
+
+_CSV = "--format=csv,noheader,nounits"
+_PROC = "/proc/driver/nvidia/gpus"
+
+
+class GpuProbe:
+    """Learns what this driver can be asked. The answers of optional queries wait here for the end of a probe."""
+
+    def __init__(self, host: Host, tool: Tool, queries: OptionalQueries) -> None:
+        self._host = host
+        self._tool = tool
+        self._queries = queries
+        self._fields = [*ESSENTIAL_FIELDS, *OPTIONAL_FIELDS]
+        self._has_remap_query = True
+        self._numa_nodes: dict[str, int | None] = {}
+        self._minors: dict[str, int] = {}
+        self._links: dict[str, dict[str, str]] = {}
+
+    async def run(self, known: Gpus) -> Gpus:
+        table = await self._read_table(known)
+        found = known.after(table)
+        reads = [self._read_fixed_facts(found)] if found.rows.keys() - known.rows.keys() else []
+        remap_failed, *_ = await asyncio.gather(self._read_remapping(table), *reads)
+        return replace(
+            found,
+            by_uuid={uuid: self._completed(gpu) for uuid, gpu in found.by_uuid.items()},
+            remap_failed=known.remap_failed if remap_failed is None else remap_failed,
+        )
+
+    def _completed(self, gpu: Gpu) -> Gpu:
+        return replace(
+            gpu,
+            numa_node=self._numa_nodes.get(gpu.uuid, gpu.numa_node),
+            minor=self._minors.get(gpu.uuid, gpu.minor),
+            links=gpu.links | self._links.get(gpu.uuid, {}),
+        )
+
+    async def _read_table(self, known: Gpus) -> Table:
+        table = await self._query()
+        if table.rows:
+            return table
+        # Some drivers give up at the first lost card, so the others are asked for by name.
+        names = {address: address for address in self._host.list(_PROC)}
+        names |= {gpu.address: gpu.uuid for gpu in known.by_uuid.values()}
+        while not table.rows and (others := [names[each] for each in sorted(names.keys() - set(table.lost))]):
+            rest = await self._query("-i", ",".join(others))
+            if not rest.rows and set(rest.lost) <= set(table.lost):
+                break
+            table = rest._replace(lost=table.lost + rest.lost)
+        return table
+
+    async def _query(self, *selection: str) -> Table:
+        """One unknown field fails the whole query, so each that is rejected is dropped for good."""
+        while True:
+            answer = await self._host.run(self._tool, f"--query-gpu={','.join(self._fields)}", _CSV, *selection)
+            rejected = nvidia_smi.rejected_field(answer.stdout + answer.stderr)
+            if rejected not in OPTIONAL_FIELDS or rejected not in self._fields:
+                lost = [line for line in answer.stderr.splitlines() if "device handle" in line]
+                return nvidia_smi.parse_table("\n".join([answer.stdout or answer.stderr, *lost]), self._fields)
+            self._fields.remove(rejected)
+
+    async def _read_remapping(self, table: Table) -> frozenset[str | None] | None:
+        """The cards on which it has failed; None when that cannot be learnt."""
+
+        def failed(answered: Table, key: str) -> frozenset[str | None]:
+            return frozenset(row[key] for row in answered.rows if row[REMAP] == "Yes" or amount(row[REMAP]))
+
+        if REMAP in self._fields:
+            return failed(table, "uuid")
+        if not self._has_remap_query:
+            return None
+        try:
+            answer = await self._host.run(self._tool, f"--query-remapped-rows=gpu_uuid,{REMAP}", _CSV)
+            self._has_remap_query = answer.status != 2  # the status of an option that this driver lacks
+            return failed(nvidia_smi.parse_table(answer.stdout, ("gpu_uuid", REMAP)), "gpu_uuid")
+        except (CommandError, ParseError):
+            return None
+
+    async def _read_fixed_facts(self, found: Gpus) -> None:
+        listed = [found.by_uuid[uuid] for uuid in found.rows]
+        self._numa_nodes = {gpu.uuid: self._host.numa_node(gpu.bus_id) for gpu in listed}
+        minors = functools.partial(self._read_minors, listed)
+        reads = [self._queries.ask("minors", "the GPUs' minor numbers are unknown", minors)]
+        if len(found.by_uuid) > 1:
+            links = functools.partial(self._read_links, listed)
+            reads.append(self._queries.ask("topology", "links are not measured", links))
+        await asyncio.gather(*reads)
+
+    async def _read_minors(self, listed: Sequence[Gpu]) -> None:
+        """The driver's own files are instant, where the XML takes seconds on a large machine."""
+        texts = {gpu.uuid: self._host.read(f"{_PROC}/{gpu.address}/information") or "" for gpu in listed}
+        found = {uuid: re.search(r"Device Minor:\s+([0-9]{1,4})", text) for uuid, text in texts.items()}
+        self._minors |= {uuid: int(match[1]) for uuid, match in found.items() if match}
+        if not all(found.values()):
+            details = nvidia_smi.parse_details(await self._host.output(self._tool, "-q", "-x"))
+            self._minors |= {uuid: detail.minor for uuid, detail in details.items() if detail.minor is not None}
+
+    async def _read_links(self, listed: Sequence[Gpu]) -> None:
+        matrix = parse_matrix(await self._host.output(self._tool, "topo", "-m"), "GPU")
+        for gpu in listed:
+            row = matrix.get(gpu.index, {})
+            self._links[gpu.uuid] = {
+                peer.uuid: row[peer.index] for peer in listed if peer.index in row and peer is not gpu
+            }

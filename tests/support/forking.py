@@ -1,0 +1,42 @@
+"""Daemons forked from a server that has imported everything once. Importing is most of what a start costs."""
+
+import multiprocessing
+import os
+import sys
+
+from hami_plugin.cli import main
+from hami_plugin.simulation.stage import LAUNCHER, DaemonProcess
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["hami_plugin.cli.run", __name__])
+
+
+def _run(launcher, arguments, env, log):
+    os.environ.clear()
+    os.environ.update(env)
+    with open(log, "ab") as output:
+        for stream in (1, 2):
+            os.dup2(output.fileno(), stream)
+    sys.argv[1:] = arguments
+    if launcher == LAUNCHER:
+        sys.exit(main())
+    exec(launcher[1], {})
+
+
+class _Forked(_CONTEXT.Process):
+    """With the two methods of Popen that the tests use and that it lacks."""
+
+    def poll(self):
+        return self.exitcode
+
+    def wait(self, seconds):
+        self.join(seconds)
+        assert self.exitcode is not None, "the daemon did not stop"
+
+
+class ForkedDaemon(DaemonProcess):
+    def _launch(self, launcher, arguments, env):
+        self.log.touch()
+        process = _Forked(target=_run, args=(launcher, arguments, env, self.log))
+        process.start()
+        return process
