@@ -3,6 +3,7 @@ import time
 import pytest
 
 from hami_plugin.kubelet.checkpoint import FILE_NAME
+from hami_plugin.kubelet.stubs.deviceplugin_pb2 import AllocateRequest, PreferredAllocationRequest
 from hami_plugin.simulation.kubelet import Rejected
 from hami_plugin.simulation.stage import wait_for
 from tests.support.pods import (
@@ -231,10 +232,58 @@ def test_allocate_has_its_own_deadline(node):
 def test_the_preference_follows_the_scheduler_and_never_fails(node):
     (served,) = node.run(gpu_pod("p", *((card, 100, 0) for card in node.cards[2:])))
     assert sorted(each.rpartition("-")[0] for each in served.ids) == sorted(node.cards[2:])
-    from hami_plugin.kubelet.stubs.deviceplugin_pb2 import PreferredAllocationRequest
-
     nonsense = PreferredAllocationRequest(container_requests=[{"available_deviceIDs": ["?"], "allocation_size": 5}])
     assert not node.kubelet.connections[GPU].stub.GetPreferredAllocation(nonsense).container_responses[0].deviceIDs
+
+
+def test_an_assignment_for_another_node_or_an_unhealthy_device_is_refused(node):
+    foreign = sized(node, "p", 100)
+    foreign["metadata"]["annotations"]["hami.io/vgpu-node"] = "node-2"
+    assert "was made for the node 'node-2'" in node.refusal(foreign)
+    node.machine.set_fault("nvidia", 0, "ecc")
+    node.wait_healthy(GPU, 70)
+    assert "is unhealthy" in node.refusal(sized(node, "q", 100))
+
+
+def test_a_preference_for_one_pod_is_not_used_for_a_call_with_other_ids(node):
+    first, second = node.bind(sized(node, "a", 100)), node.bind(sized(node, "b", 200))
+    stub, free = node.kubelet.connections[GPU].stub, node.kubelet.healthy(GPU)
+    node.kubelet.pods = {first.uid: first}
+    wish = PreferredAllocationRequest(container_requests=[{"available_deviceIDs": free, "allocation_size": 1}])
+    assert stub.GetPreferredAllocation(wish).container_responses[0].deviceIDs == free[:1]
+    node.kubelet.pods = {second.uid: second}
+    (response,) = stub.Allocate(AllocateRequest(container_requests=[{"devices_ids": free[1:2]}])).container_responses
+    assert response.envs["CUDA_DEVICE_MEMORY_LIMIT_0"] == "200m"
+
+
+def test_a_call_that_is_under_way_is_seen_through_at_shutdown(node):
+    def stop_meanwhile(method, path, token):
+        if method == "GET" and path.endswith("/pods/p"):
+            node.daemons[0].process.terminate()
+            time.sleep(0.5)
+
+    node.api.intercept = stop_meanwhile
+    assert limit(node.run(sized(node, "p", 100))[0]) == "100m"
+    node.daemons[0].process.wait(30)
+
+
+def test_the_daemon_forgets_its_grants_when_their_pods_have_gone(scene):
+    """It would otherwise grow with every pod. A pod that comes back under its uid shows what is still held."""
+    node = scene("t4")
+    daemon, card = node.start(node.limiters), cards(node.machine)[0]
+    node.run(gpu_pod("p", (card, 100, 0)))
+    stored = node.api.objects["pods"]["p"]
+    node.delete("p")
+    node.kubelet.write_checkpoint()
+
+    def held():
+        return f'shares_allocated{{device="{card}",vendor="nvidia"}} 1.0' in daemon.get("/metrics")[1]
+
+    wait_for(lambda: not held())
+    time.sleep(1)
+    node.api.put("pods", stored | {"status": {}})
+    time.sleep(0.2)
+    assert not held()
 
 
 def test_untrusted_text_stays_text(node):

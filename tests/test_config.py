@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from hami_plugin.cli.machine import OPTIONS
@@ -55,6 +57,13 @@ def test_files_as_people_save_them(discover, content):
     assert discover(content) == (8, "")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_with_an_escaped_emoji_and_a_boolean(discover, encoding):
+    entry = {"name": "node-1", "devicesplitcount": 3, "enablenumatopology": True}
+    content = json.dumps({"note": "\N{ROCKET}", "nodeconfig": [entry]}).encode(encoding)
+    assert discover(content, "--node-config-file", "t4") == (3, "")
+
+
 def test_json_indented_with_tabs(discover):
     assert discover(
         '{\n\t"nodeconfig": [{"name": "node-1",\n\t"devicesplitcount": "3"}]}', "--node-config-file", "t4"
@@ -74,6 +83,10 @@ def test_json_indented_with_tabs(discover):
         (CLEAN.replace("8192", "16"), "memory is in MiB"),
         (CLEAN.replace("commonWord: Ascend910B3", "commonWord: a/b"), "commonWord is 'a/b'"),
         (CLEAN + "vnpus: []", "repeats the key 'vnpus'"),
+        ('{"vnpus": [], "vnpus": []}', "repeats the key 'vnpus'"),
+        ('{"a": ' + "[" * 32 + "]" * 32 + "}", "nested more than 32 levels"),
+        ("a: " + "[\n" * 400_000, "nested more than 32 levels"),
+        ('{"a": [' + "0," * 200_000 + "0]}", "more than 200000 values"),
         ("vnpus: [", "not valid YAML or JSON"),
         ("vnpus:\n\tconfigs: []", "replace the tabs there"),
         (b"\xff\x00", "not UTF-8"),

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from hami_plugin.errors import Refusal
+from hami_plugin.model import Hold, Share
 from hami_plugin.simulation import mig
 from hami_plugin.simulation.kubelet import Rejected
 from hami_plugin.simulation.stage import wait_for
@@ -123,6 +124,53 @@ def test_mig_is_not_switched_on_under_a_process(bench):
     gpu.tidy()
     assert not card(gpu.machine)["mig"]
     assert "may be using the card" in gpu.problems["PartitionLeft"]
+
+
+@pytest.mark.parametrize("seen_by", ["holds", "unwatched"])
+@pytest.mark.parametrize("readable", [True, False])
+def test_mig_is_not_switched_on_under_a_pod(bench, seen_by, readable):
+    gpu = bench("a100-single", node=MIG_NODE)
+    getattr(gpu, seen_by).append(Hold("nvidia", GPU, UID, "main", (Share(cards(gpu.machine)[0]),) * readable))
+    gpu.tidy()
+    assert not card(gpu.machine)["mig"]
+
+
+@pytest.mark.parametrize("occasion", ["tidying", "a new pod"])
+def test_an_instance_stays_when_the_fresh_read_shows_a_pod_that_the_cache_lacks(gpu, occasion):
+    gpu.grant(mig_pod(gpu.machine, "p", "2g.10gb", 2))
+    gpu.unwatched, gpu.holds = gpu.holds, []
+    if occasion == "tidying":
+        gpu.tidy()
+    else:
+        with pytest.raises(Refusal, match="still holds"):
+            gpu.grant(mig_pod(gpu.machine, "new", "1g.5gb", 3), uid="new")
+    assert starts(gpu.machine) == [2]
+
+
+def test_an_instance_that_someone_else_made_again_is_spared(gpu):
+    gpu.grant(mig_pod(gpu.machine, "p", "2g.10gb", 2))
+    gpu.holds.clear()
+    change_card(gpu.machine, instances=[card(gpu.machine)["instances"][0] | {"id": 6}])
+    gpu.tidy()
+    assert "made again by someone else" in gpu.problems["PartitionLeft"]
+    gpu.tidy()
+    assert starts(gpu.machine) == [2]
+
+
+def test_an_instance_from_after_a_reboot_is_not_ours_because_the_journal_had_its_place(gpu):
+    gpu.grant(mig_pod(gpu.machine, "p", "2g.10gb", 2))
+    gpu.holds.clear()
+    with gpu.machine.edit() as state:
+        state["boot"] = "another"
+    gpu.restart().tidy()
+    assert starts(gpu.machine) == [2]
+
+
+def test_no_instance_is_made_that_the_journal_cannot_record(gpu):
+    (gpu.folder / "state/nvidia-mig.json").mkdir()
+    with pytest.raises(Refusal, match="--state-dir"):
+        gpu.grant(mig_pod(gpu.machine, "p", "2g.10gb", 2))
+    assert starts(gpu.machine) == []
 
 
 def test_an_instance_lives_until_its_pod_has_really_ended(gpu):

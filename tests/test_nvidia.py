@@ -300,6 +300,19 @@ def test_without_the_limiter_only_a_whole_card_is_served(bench):
     assert gpu.host.path(mounts(share(gpu))["/usr/local/vgpu/libvgpu.so"]).read_text() == "left by upstream"
 
 
+@pytest.mark.parametrize("obstacle", ["file", "link"])
+def test_an_unusable_lock_folder_is_replaced_and_named_and_without_a_spare_the_node_is_not_ready(bench, obstacle):
+    gpu = bench("t4")
+    usual = gpu.root / "tmp/vgpulock"
+    usual.parent.mkdir()
+    usual.touch() if obstacle == "file" else usual.symlink_to("/")
+    assert mounts(share(gpu))["/tmp/vgpulock"] == "/var/lib/hami-plugin/mounts/tmp/vgpulock"
+    assert "/tmp/vgpulock cannot be used" in gpu.problems["FolderMoved"]
+    (spare := gpu.root / "var/lib/hami-plugin/mounts/tmp/vgpulock").rmdir()
+    spare.touch()
+    assert [(each.code, each.blocking) for each in gpu.vendor.prerequisites()] == [("FolderUnusable", True)]
+
+
 def test_replayed_paths_are_back_after_a_reboot(bench):
     gpu = bench("t4")
     found = mounts(share(gpu))

@@ -127,20 +127,24 @@ splinters = st.one_of(
 
 
 @pytest.mark.parametrize("name", PARSERS)
+def test_each_sample_is_one_that_its_parser_reads(name):
+    text, parse = PARSERS[name]
+    assert parse(text)
+
+
 @seeded
 @given(
     edits=st.lists(st.tuples(st.floats(0, 1), st.integers(0, 30), splinters), min_size=1, max_size=4),
     alone=st.booleans(),
 )
-def test_any_input_gives_a_value_or_a_named_error(name, edits, alone):
-    text, parse = PARSERS[name]
-    assert parse(text)
-    text = "" if alone else text
-    for where, length, splinter in edits:
-        start = int(where * len(text))
-        text = text[:start] + splinter + text[start + length :]
-    with contextlib.suppress(PluginError):
-        parse(text)
+def test_any_input_gives_a_value_or_a_named_error(edits, alone):
+    for sample, parse in PARSERS.values():
+        text = "" if alone else sample
+        for where, length, splinter in edits:
+            start = int(where * len(text))
+            text = text[:start] + splinter + text[start + length :]
+        with contextlib.suppress(PluginError):
+            parse(text)
 
 
 @pytest.mark.parametrize("name", PARSERS)

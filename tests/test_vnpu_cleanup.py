@@ -2,8 +2,9 @@ import time
 
 import pytest
 
+from hami_plugin.model import Hold, Share
 from hami_plugin.simulation.stage import wait_for
-from tests.support.pods import ascend_pod, chips
+from tests.support.pods import B3, ascend_pod, chips
 
 ATTACHED, DETACHED = "f" * 12, "0" * 12
 
@@ -88,3 +89,43 @@ def test_exit_status_zero_is_no_proof_that_a_vnpu_is_gone(npu):
     npu.tidy()
     assert "did not destroy the leaked vNPU 101: exit status 0" in npu.problems["PartitionLeft"]
     assert [notice.message for notice in npu.notices] == ["destroyed the leaked vNPU 100 (vir05_1c_16g) on chip 0/0"]
+
+
+def test_a_vnpu_stays_when_the_fresh_read_shows_a_pod_that_the_cache_lacks(npu):
+    npu.grant(ascend_pod("unseen", chips(npu.machine)[0]))
+    npu.unwatched, npu.holds = npu.holds, []
+    npu.tidy(2)
+    assert left(npu.machine) == [100]
+
+
+@pytest.mark.parametrize("readable", ["nothing", "the chip alone"])
+def test_a_hold_that_cannot_be_read_stops_the_sweep(npu, readable):
+    shares = () if readable == "nothing" else (Share(chips(npu.machine)[0], 16384),)
+    npu.holds = [Hold("ascend", B3, "uid", "main", shares)]
+    npu.tidy(2)
+    assert left(npu.machine) == [100]
+    npu.holds = [Hold("nvidia", "nvidia.com/gpu", "uid", "main", ())]
+    npu.tidy()
+    assert left(npu.machine) == []
+
+
+def test_a_vnpu_that_is_opened_between_two_listings_stays(npu):
+    async def cached_listing_then_opened(chip, listings=npu.vendor._sweeper._list):
+        found = await listings(chip)
+        with npu.machine.edit() as state:
+            state["ascend"]["devices"][0]["vnpus"][0]["status"] = 1
+        return found
+
+    npu.vendor._sweeper._list = cached_listing_then_opened
+    npu.tidy()
+    assert not [call for call in npu.host.calls if "destroy" in call]
+
+
+def test_a_vnpu_that_was_there_before_the_first_listing_is_not_taken_for_ours(bench):
+    npu = bench("910b3", cleanup_grace=0)
+    add_vnpu(npu.machine, 100, DETACHED)
+    npu.grant(ascend_pod("p", chips(npu.machine)[0]))
+    npu.tidy()
+    npu.holds.clear()
+    npu.tidy(2)
+    assert left(npu.machine) == [100]

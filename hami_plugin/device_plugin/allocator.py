@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from hami_plugin.text import printable
 
 log = logging.getLogger(__name__)
 _OPTIONAL_SECONDS = 2.0  # for what only improves an answer
+_PAIR_SECONDS = 1.0  # the longest that Allocate is expected after its preference
 _WAITING_PART = 0.8  # of the time allowed; the rest is for making the grant
 
 
@@ -36,7 +38,6 @@ class Expected(NamedTuple):
     size: int
     ids: frozenset[str]
     who: Candidate | Refusal
-    at: float
 
 
 class Allocator:
@@ -65,14 +66,17 @@ class Allocator:
         self._expected: Expected | None = None
         self._busy = asyncio.Lock()
         self._calls = 0
+        self._preferred_at = -math.inf  # of a preference whose Allocate has not come yet
 
     async def drain(self) -> None:
         """Returns after a lull, so that a pod is not cut off between two of its calls."""
         deadline = clock.now() + self._budget
-        calls = None
-        while (calls != self._calls or self._busy.locked()) and clock.now() < deadline:
+        quiet_checks = 0
+        while quiet_checks < 2 and clock.now() < deadline:  # the second lets the last answer reach the kubelet
             calls = self._calls
             await asyncio.sleep(0.05)
+            allocate_is_due = clock.now() < self._preferred_at + _PAIR_SECONDS
+            quiet_checks = 0 if calls != self._calls or self._busy.locked() or allocate_is_due else quiet_checks + 1
 
     def _offer(self, resource: str) -> Offer:
         return self._core.state.offers[resource]
@@ -103,8 +107,9 @@ class Allocator:
         except Exception:
             log.exception("no preference for %s", resource)
         metrics.PREFERENCE_SECONDS.labels(resource).observe(clock.now() - began)
+        self._preferred_at = clock.now()
         if who is not None:
-            self._expected = Expected(resource, size, frozenset(ids), who, clock.now())
+            self._expected = Expected(resource, size, frozenset(ids), who)
         return ids
 
     def _needs_identity(self, offer: Offer) -> bool:
@@ -135,6 +140,9 @@ class Allocator:
         offer = self._offer(resource)
         began = clock.now()
         self._calls += 1
+        if began > self._preferred_at + _PAIR_SECONDS:
+            self._expected = None
+        self._preferred_at = -math.inf
         if offer.grain is Grain.TALLY:
             return Grant()
         who = None
@@ -172,8 +180,6 @@ class Allocator:
         expected = self._expected
         self._expected = None
         if expected is None or (expected.resource, expected.size) != (offer.resource, len(ids)):
-            return None
-        if clock.now() - expected.at > 1:
             return None
         if isinstance(expected.who, Refusal):
             raise expected.who

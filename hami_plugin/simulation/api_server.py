@@ -8,7 +8,7 @@ from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import SplitResult, parse_qs, urlsplit
 
 from hami_plugin.pods import Json
 
@@ -43,36 +43,20 @@ def _as_merge_patch(item: Json, operations: list[Json]) -> Json | None:
     return patch
 
 
-class ApiServer:
-    """The stored objects, and the switches that make the server misbehave."""
+class Objects:
+    """The stored objects and their history."""
 
     def __init__(self, node_name: str) -> None:
         self.node_name = node_name
         self.objects: dict[str, dict[str, Json]] = {"nodes": {}, "pods": {}}
         self.events: list[Json] = []
-        self.requests: list[tuple[str, str]] = []
-        self.intercept: Callable[[str, str, str], int | None] = lambda method, path, token: None
-        self.watches_stalled = False
-        self.oldest_version = 0  # watches from before it get a 410
         self.changes: list[tuple[str, str, Json]] = []
         self.lock = threading.Condition()
-        self.closed = False
         self.put("nodes", {"metadata": {"name": node_name, "annotations": {}, "labels": {}}, "spec": {}, "status": {}})
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), lambda *arguments: _Handler(self, *arguments))
-        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
     @property
     def node(self) -> Json:
         return self.objects["nodes"][self.node_name]
-
-    def write_kubeconfig(self, path: Path, token: str = "stand-in") -> None:
-        config = {
-            "current-context": "it",
-            "clusters": [{"name": "it", "cluster": {"server": f"http://127.0.0.1:{self._server.server_port}"}}],
-            "users": [{"name": "it", "user": {"token": token}}],
-            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
-        }
-        path.write_text(json.dumps(config))
 
     def put(self, kind: str, item: Json, change: str = "MODIFIED") -> Json:
         with self.lock:
@@ -90,6 +74,55 @@ class ApiServer:
             item = copy.deepcopy(self.objects[kind][name])
             merge(item, patch)
             return self.put(kind, item)
+
+    def answer(self, method: str, url: SplitResult, body: Any) -> tuple[int, Json]:
+        kind, name = _subject(url)
+        if kind == "events":
+            self.events.append(body)
+            return 201, body
+        if not name:
+            return 200, {
+                "metadata": {"resourceVersion": str(len(self.changes))},
+                "items": [*self.objects[kind].values()],
+            }
+        if not (item := self.objects[kind].get(name)):
+            return 404, {"message": f"{name} not found"}
+        if isinstance(body, list) and (body := _as_merge_patch(item, body)) is None:
+            return 422, {"message": "the server rejected our request due to an error in our request"}
+        given = body.get("metadata", {})
+        actual = item["metadata"]
+        if any(given.get(key, actual[key]) != actual[key] for key in ("uid", "resourceVersion")):
+            return 409, {"message": "the object has been modified"}
+        return 200, self.patch(kind, name, body) if method == "PATCH" and "dryRun" not in url.query else item
+
+
+def _subject(url: SplitResult) -> tuple[str, str]:
+    parts = url.path.split("/")[3:]
+    kind, name = [*(parts[2:] if parts[0] == "namespaces" else parts), ""][:2]
+    return kind, name
+
+
+class ApiServer(Objects):
+    """Serves the objects, with switches that make it misbehave."""
+
+    def __init__(self, node_name: str) -> None:
+        super().__init__(node_name)
+        self.requests: list[tuple[str, str]] = []
+        self.intercept: Callable[[str, str, str], int | None] = lambda method, path, token: None
+        self.watches_stalled = False
+        self.oldest_version = 0  # watches from before it get a 410
+        self.closed = False
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), lambda *arguments: _Handler(self, *arguments))
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def write_kubeconfig(self, path: Path, token: str = "stand-in") -> None:
+        config = {
+            "current-context": "it",
+            "clusters": [{"name": "it", "cluster": {"server": f"http://127.0.0.1:{self._server.server_port}"}}],
+            "users": [{"name": "it", "user": {"token": token}}],
+            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+        }
+        path.write_text(json.dumps(config))
 
     def close(self) -> None:
         with self.lock:
@@ -119,37 +152,18 @@ class _Handler(BaseHTTPRequestHandler):
         api = self._api
         url = urlsplit(self.path)
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length") or 0)) or "{}")
-        parts = url.path.split("/")[3:]
         query = parse_qs(url.query)
-        kind, name = [*(parts[2:] if parts[0] == "namespaces" else parts), ""][:2]
         api.requests.append((self.command, self.path))
         if status := api.intercept(self.command, self.path, self.headers.get("Authorization", "")):
             self._reply(status, {"message": "intercepted"})
         elif "watch" in query:
-            self._watch(kind, int(query["resourceVersion"][0]))
+            self._watch(_subject(url)[0], int(query["resourceVersion"][0]))
         else:
             with api.lock:
-                answer = self._answer(kind, name, body, "dryRun" in query)
+                answer = api.answer(self.command, url, body)
             self._reply(*answer)
 
     do_GET = do_PATCH = do_POST = _serve
-
-    def _answer(self, kind: str, name: str, body: Any, dry_run: bool) -> tuple[int, Json]:
-        api = self._api
-        if kind == "events":
-            api.events.append(body)
-            return 201, body
-        if not name:
-            return 200, {"metadata": {"resourceVersion": str(len(api.changes))}, "items": [*api.objects[kind].values()]}
-        if not (item := api.objects[kind].get(name)):
-            return 404, {"message": f"{name} not found"}
-        if isinstance(body, list) and (body := _as_merge_patch(item, body)) is None:
-            return 422, {"message": "the server rejected our request due to an error in our request"}
-        given = body.get("metadata", {})
-        actual = item["metadata"]
-        if any(given.get(key, actual[key]) != actual[key] for key in ("uid", "resourceVersion")):
-            return 409, {"message": "the object has been modified"}
-        return 200, api.patch(kind, name, body) if self.command == "PATCH" and not dry_run else item
 
     def _reply(self, status: int, body: Json) -> None:
         data = json.dumps(body).encode()

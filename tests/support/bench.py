@@ -44,6 +44,7 @@ class Bench:
                 (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
                 self.given[flag] = folder / name
         self.holds, self.lingering, self.api_down, self.notices = [], set(), False, []
+        self.unwatched = []  # holds that only a fresh read shows
         self.restart()
 
     def restart(self, **flags):
@@ -100,11 +101,13 @@ class Bench:
             asyncio.run(self.vendor.tidy(self))
         self.scan()
 
+    def census(self, holds):
+        return Census(frozenset(hold.pod_uid for hold in holds), frozenset(self.lingering), tuple(holds))
+
     def cached(self):
-        live = frozenset(hold.pod_uid for hold in self.holds)
-        return None if self.api_down else Census(live, frozenset(self.lingering), tuple(self.holds))
+        return None if self.api_down else self.census(self.holds)
 
     async def fresh(self):
         if self.api_down:
             raise ApiError("the API server is down")
-        return self.cached()
+        return self.census(self.holds + self.unwatched)

@@ -1,0 +1,83 @@
+"""The daemon's parts in one process, on a clock that jumps to the next timer instead of waiting for it."""
+
+import asyncio
+import copy
+import functools
+import selectors
+from urllib.parse import urlsplit
+
+from hami_plugin.cluster.link import ClusterLink
+from hami_plugin.errors import ApiError
+from hami_plugin.pods import Pod
+from hami_plugin.simulation.api_server import Objects
+
+
+class _JumpingLoop(asyncio.SelectorEventLoop):
+    def __init__(self):
+        self._now, loop = 1000.0, self
+
+        class Selector(selectors.DefaultSelector):
+            def select(self, timeout=None):
+                assert timeout is not None, "everything waits, and no timer is set"
+                loop._now += timeout
+                return super().select(0)
+
+        super().__init__(Selector())
+
+    def time(self):
+        return self._now
+
+
+def clocked(test):
+    @functools.wraps(test)
+    def run(*arguments, **named):
+        with asyncio.Runner(loop_factory=_JumpingLoop) as runner:
+            runner.run(test(*arguments, **named))
+
+    return run
+
+
+class Cluster(ClusterLink):
+    """A link to the stand-in's objects with no HTTP in between. The watch moves only when `deliver` is called."""
+
+    def __init__(self):
+        self.store, self.calls, self._delivered = Objects("node-1"), [], 0
+        self.status, self.delay = lambda method, path: None, lambda method, path: 0
+        super().__init__(self, "node-1")
+
+    async def connect(self):
+        for mirror in (self.nodes, self.pods):
+            await mirror.refresh()
+            mirror.error = None
+        return self
+
+    async def call(self, method, path, body=None, kind=""):
+        """The answer is made at once, and arrives after the delay."""
+        self.calls.append((asyncio.get_running_loop().time(), method, path))
+        status = self.status(method, path)
+        if not status:
+            status, answer = self.store.answer(method, urlsplit(path), copy.deepcopy(body) or {})
+        await asyncio.sleep(self.delay(method, path) + 0.001)
+        if status >= 300:
+            raise ApiError(f"status {status}", status)
+        return answer
+
+    def deliver(self):
+        for kind, change, item in self.store.changes[self._delivered :]:
+            mirror = self.pods if kind == "pods" else self.nodes
+            mirror._take_event(mirror._parse(item), change == "DELETED")
+        self._delivered = len(self.store.changes)
+
+    def bind(self, pod, **status):
+        return Pod.parse(self.store.put("pods", pod | {"spec": pod["spec"] | {"nodeName": "node-1"}, "status": status}))
+
+    def delete(self, name):
+        self.store.put("pods", self.store.objects["pods"][name], "DELETED")
+
+    def annotate(self, annotations):
+        self.store.patch("nodes", "node-1", {"metadata": {"annotations": annotations}})
+        self.deliver()
+
+    @property
+    def annotations(self):
+        return self.store.node["metadata"]["annotations"]

@@ -1,0 +1,37 @@
+"""Small values for the tables of pure rules."""
+
+from dataclasses import replace
+
+from hami_plugin.model import Claim, Device, Hold, Offer, Share
+from hami_plugin.pods import Container, Pod, Role
+
+R = "example.com/device"
+INIT, SIDECAR, REGULAR = Role.INIT, Role.SIDECAR, Role.REGULAR
+
+
+def box(name="main", role=REGULAR, count=1, **more):
+    return Container(name, role, {R: count}, **more)
+
+
+def made(name, *containers, **fields):
+    """A bound pod that the kubelet has not dealt with. Its uid is its name unless given."""
+    pod = Pod("ns", name, name, 1, "node-1", "Pending", False, False, {}, containers or (box(),))
+    return replace(pod, **fields)
+
+
+def device(index=0, shares=4, **fields):
+    return replace(Device("any", f"d{index}", index, "model", shares, offered_memory_mib=100), **fields)
+
+
+def offer(*devices, scheduled=True, **fields):
+    return Offer("any", R, "W", devices or (device(),), scheduled, **fields)
+
+
+def claim(pod, memory=0, position=0, slots=(), cores=0, of=None):
+    of = of or offer()
+    return Claim(of, (Share("d0", memory, cores, frozenset(slots)),), of.devices[:1], "", pod, pod.containers[position])
+
+
+def hold(pod, memory=0, position=0, slots=(), on="d0"):
+    container = pod.containers[position]
+    return Hold("any", R, pod.uid, container.name, (Share(on, memory, 0, frozenset(slots)),), pod, container)
