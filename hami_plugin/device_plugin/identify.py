@@ -74,19 +74,23 @@ class Identifier:
             await self._pods.news(limit)
 
     async def _gather(self, resource: str, count: int, may_list: bool) -> Evidence:
-        listing = None
+        held = None
         try:
-            listing = await self._kubelet.pods(resource) if may_list else None
+            held = await self._kubelet.pods() if may_list else None
         except KubeletError as error:
             log.warning("pod resources cannot be asked, so only a lone waiting pod can be served: %s", error)
+        listing = None
+        if held is not None:
+            listing = {name: {container for container, of in pairs if of == resource} for name, pairs in held.items()}
         checkpoint = self._checkpoint.read(force=True)
+
+        def recorded(pod: Pod, container: Container) -> bool:
+            if checkpoint is None:
+                return self._holds.has_granted(pod, container, resource)
+            return (pod.uid, container.name, resource) in checkpoint.entries
+
         admitted = self._ledger.admitted_uids()
-        if checkpoint is None:
-            return Evidence(
-                resource, count, listing, lambda p, c: self._holds.has_granted(p, c, resource), False, admitted
-            )
-        entries = checkpoint.entries
-        return Evidence(resource, count, listing, lambda p, c: (p.uid, c.name, resource) in entries, True, admitted)
+        return Evidence(resource, count, listing, recorded, checkpoint is not None, admitted, held or {})
 
     async def _read_open_names(self, evidence: Evidence) -> Candidate | None:
         """The usual case, in one round trip."""

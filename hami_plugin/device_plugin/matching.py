@@ -29,6 +29,13 @@ class Evidence(NamedTuple):
     recorded: Callable[[Pod, Container], bool]
     authoritative: bool  # `recorded` is the kubelet's checkpoint, not our own memory
     admitted: Collection[str] = ()  # uids that have a folder of the kubelet's
+    held: Mapping[str, set[tuple[str, str]]] = {}  # the listing for all resources, as (container, resource)
+
+
+def is_queued_behind_a_namesake(pod: Pod, evidence: Evidence) -> bool:
+    """The kubelet shows devices under this name that this pod does not ask for."""
+    asked = {(container.name, resource) for container in pod.containers for resource in container.limits}
+    return not asked.issuperset(evidence.held.get(pod.key, ()))
 
 
 def next_container(pod: Pod, evidence: Evidence) -> Container | None:
@@ -50,6 +57,8 @@ def candidates(pods: Iterable[Pod], evidence: Evidence, started: bool = False) -
     for pod in pods:
         unlisted = evidence.listing is not None and pod.key not in evidence.listing
         if (pod.started or pod.uid in evidence.admitted) != started or pod.finished or unlisted:
+            continue
+        if is_queued_behind_a_namesake(pod, evidence):
             continue
         if container := next_container(pod, evidence):
             found.append(Candidate(pod, container))

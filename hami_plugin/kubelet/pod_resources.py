@@ -54,11 +54,11 @@ class PodResources:
                     raise KubeletError(f"{self.path}: {error.details()}") from None
             await asyncio.sleep(0.012)
 
-    async def pods(self, resource: str) -> dict[str, set[str]]:
-        """For each pod that the kubelet has taken up, the containers that already hold the resource."""
-        listing: dict[str, set[str]] = {}
+    async def pods(self) -> dict[str, set[tuple[str, str]]]:
+        """For each pod that the kubelet has taken up, the (container, resource) pairs that already hold devices."""
+        listing: dict[str, set[tuple[str, str]]] = {}
         for pod in (await self._call("List", messages.ListPodResourcesRequest())).pod_resources:
-            served = {c.name for c in pod.containers for devices in c.devices if devices.resource_name == resource}
+            served = {(each.name, devices.resource_name) for each in pod.containers for devices in each.devices}
             # A name is listed twice while a force-deleted pod and its namesake overlap.
             key = f"{pod.namespace}/{pod.name}"
             listing[key] = served & listing.get(key, served)

@@ -43,6 +43,7 @@ class Chaos:
         self.violations, self.settling, self.locks, self.samples = [], [], [], []
         self.faulty = dict.fromkeys(VIEWS)
         self.all_up_since, self.done = None, threading.Event()
+        self.crashes = 0
         self.link, self.to_replace, self.replaced = node.proxy(), [], 0
         self.start_daemon()
 
@@ -136,7 +137,16 @@ class Chaos:
         self.leaving.discard(name)
         self.replaced += self.submit(name, chance)
 
+    def revive_the_kubelet(self):
+        """As its service manager would. It panics when a force-deleted pod's start overlaps an admission."""
+        crashes = (self.node.cluster_dir / "log/kubelet").read_bytes().count(b"\npanic: ")
+        if crashes > self.crashes:
+            self.crashes = crashes
+            self.restart_kubelet(None)
+
     def views_are_right(self):
+        if not self.node.kubelet_allocatable():
+            self.revive_the_kubelet()
         with contextlib.suppress(ApiError, KeyError, OSError, ValueError):
             annotations, healthy = self.node.annotations(), self.node.kubelet_allocatable()
             for vendor, (resource, key, shares, _) in VIEWS.items():

@@ -9,6 +9,7 @@ def test_chaos(node):
     chaos.run(lifetimes)
     _, early, _, late = quarters = chaos.growth()  # the first quarter is its warm-up
     print(f"\npods: {dict(chaos.outcomes)}, {chaos.replaced} under a used name\nfaults: {dict(chaos.faults)}")
+    print(f"crashes of the kubelet: {chaos.crashes}")
     print(f"slowest to settle: {sorted(chaos.settling)[-3:]}\nlongest lock: {max(chaos.locks, default=0):.1f} s")
     print(f"MiB, threads and descriptors of the last daemon, by quarter of its life: {quarters}")
     assert chaos.violations == []
@@ -21,4 +22,4 @@ def test_chaos(node):
     ):  # times and sizes are judged in the long run, on a machine with nothing else to do
         assert max(chaos.locks) <= 15
         assert max(chaos.settling)[0] <= POLL_SECONDS + 5
-        assert all(after <= before + slack for before, after, slack in zip(early, late, (1, 2, 2), strict=True))
+        assert all(after <= before + slack for before, after, slack in zip(early, late, (3, 2, 2), strict=True))

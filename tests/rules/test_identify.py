@@ -20,8 +20,8 @@ class Scene(Books):
         super().__init__(cluster, folder)
         self.listing = {"default/p": set()}
 
-        async def pods(resource):
-            return self.listing
+        async def pods():
+            return {name: {(each, GPU) for each in served} for name, served in self.listing.items()}
 
         kubelet = SimpleNamespace(pods=pods)
         checkpoint = SimpleNamespace(read=lambda force: SimpleNamespace(entries=self.entries))

@@ -20,6 +20,11 @@ CANDIDATES = {
     "not one that has started": ([made("a", started=True), made("b")], evidence({"a": "", "b": ""}), ["b/main"]),
     "not one that has failed": ([made("a", phase="Failed"), made("b")], evidence({"a": "", "b": ""}), ["b/main"]),
     "not one that has a folder": ([made("a"), made("b")], evidence({"a": "", "b": ""}, admitted=["a"]), ["b/main"]),
+    "not one whose name still shows its predecessor's devices": (
+        [made("a"), made("b")],
+        evidence({"a": "", "b": ""})._replace(held={"ns/a": {("main", "example.com/other")}}),
+        ["b/main"],
+    ),
     "a terminating one is still admitted": ([made("a", terminating=True)], evidence({"a": ""}), ["a/main"]),
     "the size tells two apart": (
         [made("a"), made("b", box(count=2))],
