@@ -17,7 +17,7 @@ from hami_plugin.errors import ApiError, KubeletError, Refusal
 from hami_plugin.kubelet.checkpoint import CheckpointReader
 from hami_plugin.kubelet.pod_resources import PodResources
 from hami_plugin.node.ledger import Ledger
-from hami_plugin.pods import Pod
+from hami_plugin.pods import Container, Pod
 
 log = logging.getLogger(__name__)
 _MOST_SINGLE_READS = 4  # beyond that one list is cheaper
