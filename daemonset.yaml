@@ -22,6 +22,9 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -65,6 +68,7 @@ spec:
       tolerations:
         - operator: Exists
       serviceAccountName: hami-plugin
+      hostPID: true
       containers:
         - name: hami-plugin
           image: hami-plugin:0.1.0
@@ -94,6 +98,14 @@ spec:
             requests:
               cpu: 50m
               memory: 128Mi
+          volumeMounts:
+            - {name: host, mountPath: /host, mountPropagation: HostToContainer}
+            - {name: kubelet, mountPath: /var/lib/kubelet, mountPropagation: HostToContainer}
+            - {name: state, mountPath: /var/lib/hami-plugin}
+            - {name: tmp, mountPath: /tmp}
+            - {name: config-0, mountPath: /etc/hami-plugin/hami-scheduler-device, readOnly: true}
+            - {name: config-1, mountPath: /etc/hami-plugin/hami-device-plugin, readOnly: true}
+            - {name: config-2, mountPath: /etc/hami-plugin/hami-device-node-config, readOnly: true}
           ports:
             - {name: metrics, containerPort: 9396}
           readinessProbe:
@@ -105,14 +117,6 @@ spec:
             periodSeconds: 20
             timeoutSeconds: 5
             failureThreshold: 3
-          volumeMounts:
-            - {name: host, mountPath: /host, mountPropagation: HostToContainer}
-            - {name: kubelet, mountPath: /var/lib/kubelet, mountPropagation: HostToContainer}
-            - {name: state, mountPath: /var/lib/hami-plugin}
-            - {name: tmp, mountPath: /tmp}
-            - {name: config-0, mountPath: /etc/hami-plugin/hami-scheduler-device, readOnly: true}
-            - {name: config-1, mountPath: /etc/hami-plugin/hami-device-plugin, readOnly: true}
-            - {name: config-2, mountPath: /etc/hami-plugin/hami-device-node-config, readOnly: true}
       volumes:
         - {name: host, hostPath: {path: /, type: Directory}}
         - {name: kubelet, hostPath: {path: /var/lib/kubelet, type: Directory}}
@@ -166,6 +170,7 @@ spec:
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
           securityContext:
             runAsUser: 0
+            seLinuxOptions: {type: spc_t}  # a host path is never relabelled
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
@@ -221,6 +226,7 @@ spec:
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
           securityContext:
             runAsUser: 0
+            seLinuxOptions: {type: spc_t}  # a host path is never relabelled
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}

@@ -17,6 +17,7 @@ from hami_plugin.text import integer
 SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 CONCURRENT_CALLS = 16
 _TOP = Path("/")
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel gives it this inode on every machine
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Tool:
     homes: tuple[str, ...] = ()  # folders searched after PATH
     libraries: tuple[str, ...] = ()
     roots: tuple[str, ...] = ("/",)  # a driver container keeps its tools under a root of its own
+    patience: float = 1  # times the usual deadline
 
 
 def resolve(root: Path, path: str) -> Path:
@@ -76,10 +78,10 @@ class Host:
         """The host path that the container runtime must be given for a device file."""
         return path
 
-    def read(self, path: str) -> str | None:
+    def read(self, path: str, limit: int = 4096) -> str | None:
         try:
             with open(self.hardware_path(path), "rb", buffering=0) as file:
-                return file.read(4096).decode(errors="replace").strip()
+                return file.read(limit).decode(errors="replace").strip()
         except (OSError, ValueError):
             return None
 
@@ -102,6 +104,10 @@ class Host:
     def boot_id(self) -> str:
         return self.read("/proc/sys/kernel/random/boot_id") or ""
 
+    def sees_all_processes(self) -> bool:
+        """Whether this process is in the host's PID namespace."""
+        return os.stat("/proc/self/ns/pid").st_ino == _FIRST_PID_NAMESPACE
+
     def locate(self, tool: Tool) -> tuple[Path, str]:
         """The root that a tool lives under, and its path there."""
         if (found := self._located.get(tool)) and os.access(resolve(*found), os.X_OK):
@@ -122,14 +128,15 @@ class Host:
     async def run(self, tool: Tool, *arguments: str, stdin: str = "") -> Answer:
         async with self._slots.setdefault(tool.name, asyncio.Semaphore(CONCURRENT_CALLS)):
             began = clock.now()
+            timeout = self.timeout * tool.patience
             try:
-                async with asyncio.timeout(self.timeout):
+                async with asyncio.timeout(timeout):
                     answer = await self.execute(tool, arguments, stdin)
             except NotFound:
                 raise
             except (CommandError, OSError) as error:
                 self.observe(tool.name, clock.now() - began, False)
-                late = f"gave no answer within {self.timeout:g} s and was killed; the driver may be stuck"
+                late = f"gave no answer within {timeout:g} s and was killed; the driver may be stuck"
                 cause = late if isinstance(error, TimeoutError) else f"failed: {error}"
                 raise CommandError(f"`{' '.join([tool.name, *arguments])}` {cause}") from None
             self.observe(tool.name, clock.now() - began, answer.status == 0)

@@ -31,8 +31,8 @@ class RecordingHost(Host):
     def identity(self) -> str:
         return self._inner.identity()  # kept out of a recording, which people pass around
 
-    def read(self, path: str) -> str | None:
-        self._index["read"][path] = text = super().read(path)
+    def read(self, path: str, limit: int = 4096) -> str | None:
+        self._index["read"][path] = text = super().read(path, limit)
         return text
 
     def list(self, path: str) -> list[str]:
@@ -83,7 +83,7 @@ class ReplayHost(Host):
         except (OSError, ParseError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise ConfigError(f"{folder} is not a recording ({error}); make one with `discover --record`") from None
 
-    def read(self, path: str) -> str | None:
+    def read(self, path: str, limit: int = 4096) -> str | None:
         return self._files.get(path)
 
     def list(self, path: str) -> list[str]:

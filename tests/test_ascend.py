@@ -90,7 +90,7 @@ def test_physical_ids_without_phyid_remap(bench):
     npu = bench("310p3-duo")
     refuse(npu, "phyid-remap")
     assert [device.minor for device in npu.scan().devices] == [0, 1, 2, 3]
-    assert set(npu.problems) == {"PhysicalIdsAssumed"}
+    assert set(npu.problems) == {"PhysicalIdsAssumed", "ChipMemoryDiffers"}
 
 
 def test_unknown_physical_ids_are_a_named_problem_until_the_node_maps_them(bench):
@@ -262,8 +262,10 @@ def test_a_pod_in_the_wrong_mode_is_refused(bench):
     with pytest.raises(Refusal, match="this node slices by template"):
         hard.grant(soft_pod(chip, 5000, 0))
     soft = bench("910b3", node=SOFT_NODE, limiter_source=None)
+    insistent = ascend_pod("p", chip)
+    insistent["metadata"]["annotations"]["huawei.com/vnpu-mode"] = "template"
     with pytest.raises(Refusal, match="soft-slicing mode cannot make"):
-        soft.grant(ascend_pod("p", chip))
+        soft.grant(insistent)
     with pytest.raises(Refusal, match=r"libvnpu\.so is missing"):
         soft.grant(soft_pod(chip, 5000, 0))
     assert soft.grant(ascend_pod("p", chip, None, 65536)).env == {"ASCEND_VISIBLE_DEVICES": "0"}

@@ -12,7 +12,9 @@ from tests.support.pods import B3, GPU, LOCK, chips
 
 @pytest.mark.parametrize("profile", [name for name in PROFILES if name != "gb10"])
 def test_every_profile_is_discovered_without_a_problem(cli, profile):
-    found = cli("discover", "-o", "json", "--simulate", profile).json
+    unlike_hamis_table = profile in ("310p3-duo", "950pr")
+    scheduler = "none" if unlike_hamis_table else "hami"
+    found = cli("discover", "-o", "json", "--simulate", profile, "--scheduler", scheduler).json
     assert found["problems"] == []
     keys = {
         "vendor",

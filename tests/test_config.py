@@ -15,7 +15,6 @@ CHIP = """
     resourceMemoryName: huawei.com/Ascend910B3-memory
     memoryAllocatable: 65536
     superPod: false
-    someFutureKey: 1
     templates: [{name: vir05_1c_16g, memory: 8192}]
 """
 OTHERS = "cambricon: {resourceCountName: 7}\niluvatars: [{chipName: MR-V100}]\n"
@@ -60,7 +59,7 @@ def test_files_as_people_save_them(discover, content):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_with_an_escaped_emoji_and_a_boolean(discover, encoding):
     entry = {"name": "node-1", "devicesplitcount": 3, "enablenumatopology": True}
-    content = json.dumps({"note": "\N{ROCKET}", "nodeconfig": [entry]}).encode(encoding)
+    content = json.dumps({"nodeconfig": [{"name": "\N{ROCKET}"}, entry]}).encode(encoding)
     assert discover(content, "--node-config-file", "t4") == (3, "")
 
 
@@ -73,11 +72,7 @@ def test_json_indented_with_tabs(discover):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (
-            CLEAN.replace("templates", "templats"),
-            "vnpus.configs[0].templats is not a known key; did you mean templates?",
-        ),
-        (CLEAN.replace("vnpus", "vnpu"), "did you mean vnpus?"),
+        (CLEAN + "  filterDevices: {index: [0]}", "may be meant to hide a device"),
         (CLEAN.replace("65536", "64Gi"), "vnpus.configs[0].memoryAllocatable is '64Gi', but must be a whole number"),
         (CLEAN.replace("8192", "0"), "templates[0].memory is '0'"),
         (CLEAN.replace("8192", "16"), "memory is in MiB"),
@@ -115,7 +110,10 @@ def test_a_broken_config_is_named_and_offers_nothing(discover, content, message)
         ("name: node-1, filterDevices: {indexes: [0]}", "did you mean index?"),
         ("name: node-1, filterDevices: {index: [first]}", "nodes[0].filterDevices.index is a list, but must be"),
         ("name: node-1, vDeviceCount: [2]", "nodes[0].vDeviceCount is a list"),
-        ("nmae: node-1, vDeviceCount: 2", "give it a name or matchLabels"),
+        ("name: node-1, reserved: {uuid: [a]}", "may be meant to hide a device"),
+        ("name: node-1, excludedCards: [0]", "may be meant to hide a device"),
+        ("nodelabelselector: {matchFields: []}, filterDevices: {index: [0]}", "matchFields is not a known key"),
+        ("nmae: node-1, filterDevices: {index: [0]}", "give it a name or matchLabels"),
     ],
 )
 def test_a_slip_in_the_nodes_entry_hands_out_nothing(discover, entry, message):

@@ -53,7 +53,8 @@ def test_an_idle_daemon_is_silent_and_reads_only_its_own_node(scene):
     requests, log = list(node.api.requests), node.log
     time.sleep(2)
     assert (node.api.requests, node.log) == (requests, log)
-    assert all("node-1" in path for method, path in requests if method != "POST")
+    beyond = [path.partition("?")[0] for method, path in requests if method != "POST" and "node-1" not in path]
+    assert beyond == ["/api/v1/configmaps"]  # once, on a new node
     assert node_patches(node) == 1
     assert all("built-in values" in message for message in node.events("Configured"))
 

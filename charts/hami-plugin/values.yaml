@@ -1,19 +1,21 @@
 image:
   repository: hami-plugin
   tag: ""  # the chart's appVersion
+  digest: ""  # sha256:..., which beats the tag
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
 scheduler: hami  # hami, volcano or none
 vendors: []  # all that are found
 
-# Existing ConfigMaps in the release's namespace. Each is optional.
+# Existing ConfigMaps in the release's namespace: one name, a list, or [] for none.
+# With null, `helm install` finds HAMi's under any release name, and stops if they are in another namespace.
 configMaps:
   # Those with a device-config.yaml; for each vendor the first that has its block is used.
-  # null: hami-scheduler-device under hami, volcano-vgpu-device-config under volcano, none otherwise.
+  # Failing that: hami-scheduler-device under hami, volcano-vgpu-device-config under volcano, none otherwise.
   device: null
   # Those with a config.json or node-config.yaml.
-  # null: hami-device-plugin (volcano-vgpu-node-config under volcano) and hami-device-node-config.
+  # Failing that: hami-device-plugin (volcano-vgpu-node-config under volcano) and hami-device-node-config.
   node: null
 
 # Any flag, as its variable: HAMI_PLUGIN_REGISTER_FORMAT: legacy. Commands run by `kubectl exec` see them too.
@@ -25,7 +27,14 @@ affinity: {}
 tolerations:
   - operator: Exists
 hostNetwork: false
-kubeletDir: /var/lib/kubelet
+hostPID: true  # without it npu-smi refuses vNPU commands, and nvidia-smi shows no processes
+priorityClassName: system-node-critical
+runtimeClassName: ""
+podAnnotations: {}
+podLabels: {}
+extraVolumes: []
+extraVolumeMounts: []
+kubeletDir: /var/lib/kubelet  # the kubelet's --root-dir
 stateDir: /var/lib/hami-plugin
 port: 9396
 resources:
@@ -44,6 +53,9 @@ limiters:
     image: projecthami/ascend-device-plugin:v1.4.0
     files: /usr/local/hami-vnpu-core-assets/libvnpu.so
     nodeSelector: {hami-plugin.io/soft-slicing: "true"}
+
+# Set by `helm template` only, to render the pod that cleans this node. See docs/install.md.
+cleanupNode: ""
 
 podMonitor:
   enabled: false

@@ -18,7 +18,7 @@ COMMANDS = {
     "doctor": "check this node's prerequisites",
     "config": "show each effective setting and where it came from",
     "cleanup": "remove what the daemon wrote on the Node, or retire a device",
-    "clear-fault": "clear a GPU's XID after a reset",
+    "clear-fault": "clear a fault from the kernel log, after a reset",
     "simulate": "make a simulated machine, or give it faults",
     "demo": "watch the daemon share simulated hardware",
 }

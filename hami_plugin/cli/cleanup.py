@@ -14,6 +14,7 @@ from hami_plugin.errors import ConfigError, KubeletError, PluginError
 from hami_plugin.inspection.schemes import schemes
 from hami_plugin.kubelet import sockets
 from hami_plugin.kubelet.checkpoint import CheckpointReader
+from hami_plugin.kubelet.folders import plugin_folder
 from hami_plugin.kubelet.pod_resources import PodResources
 from hami_plugin.model import Held, Offer
 from hami_plugin.pods import Json, Node, Pod
@@ -110,9 +111,10 @@ def _is_usual(resource: str) -> bool:
 
 def _still_served(flags: Flags, offers: list[Offer], current: Node) -> str | None:
     root = flags[options.KUBELET_DIR]
-    if not (root / "device-plugins").is_dir():
-        raise PluginError(f"{root}/device-plugins is missing, so running plugins cannot be seen; run this on the node")
-    live = [each for each in sockets.others(root / "device-plugins") if each.live]
+    folder = plugin_folder(flags)
+    if not folder.is_dir():
+        raise PluginError(f"{folder} is missing, so running plugins cannot be seen; run this on the node")
+    live = [each for each in sockets.others(folder) if each.live]
     for each in live:
         if each.tag or any(each.matches(offer.rival_sockets) for offer in offers):
             return f"a plugin still listens on {each.name}"

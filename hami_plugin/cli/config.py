@@ -14,17 +14,22 @@ OPTIONS = (OUTPUT, *machine.OPTIONS)
 def main(flags: Flags, given: argparse.Namespace) -> int:
     with machine.open_host(flags) as host:
         every = machine.configured(flags, host)
+        machine.survey(flags, every)
+    additions = {each.name: text for each in every if (text := each.vendor.config_to_add())}
     settings = [(s.name, *effective) for s in every if s.sources is not None for effective in s.view.effective]
     settings += [("flag", option.name, flags[option], flags.origin(option) or "default") for option in machine.OPTIONS]
     errors = [f"{configured.name}: {configured.error}" for configured in every if configured.error]
     warnings = [f"{configured.name}: {warning}" for configured in every for warning in configured.view.warnings]
     if flags[OUTPUT] == "json":
         named = [dict(zip(("scope", "key", "value", "origin"), row, strict=True)) for row in settings]
-        print_json({"settings": named, "warnings": warnings, "errors": errors})
+        print_json({"settings": named, "warnings": warnings, "errors": errors, "additions": additions})
     else:
         print(
             table(("SCOPE", "KEY", "ORIGIN", "VALUE"), ((s, key, origin, _shown(v)) for s, key, v, origin in settings))
         )
+        for name, text in additions.items():
+            print(f"\n# {name}: put this in the scheduler's device-config.yaml, in place of any entry of the same name")
+            print("\n".join(map(printable, text.splitlines())))
         for line in (*(f"warning: {each}" for each in warnings), *(f"error: {each}" for each in errors)):
             print(printable(line), file=sys.stderr)
     return 1 if errors else 0

@@ -12,11 +12,15 @@ from hami_plugin.cli.output import OUTPUT, print_json
 from hami_plugin.cluster.api import Api, node_path
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
+from hami_plugin.device_plugin import widening
+from hami_plugin.device_plugin.first_install import new_vendors, scheduler_config_maps
 from hami_plugin.errors import PluginError
 from hami_plugin.kubelet import sockets
+from hami_plugin.kubelet.folders import plugin_folder
 from hami_plugin.kubelet.pod_resources import PodResources
 from hami_plugin.kubelet.rivals import Rivals
 from hami_plugin.node.configured import ConfiguredVendor
+from hami_plugin.pods import Node
 from hami_plugin.schedulers import registry
 from hami_plugin.text import printable
 
@@ -42,6 +46,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         every = machine.configured(flags, host)
         found = machine.survey(flags, every)
         checks = [*_vendors(every, found), *_kubelet(flags, found), *_folders(flags), *_cluster(flags)]
+        checks += _first_install(flags, every, found)
     if flags[OUTPUT] == "json":
         print_json({"checks": [check._asdict() for check in checks]})
     else:
@@ -64,7 +69,7 @@ def _vendors(every: list[ConfiguredVendor], found: machine.Survey) -> Iterator[C
             yield Check(
                 configured.name, "ok" if offered else "fault", message + ("" if offered else "; see its problems")
             )
-            problems += configured.vendor.prerequisites()
+            problems += [*configured.vendor.prerequisites(), *configured.vendor.runtime_problems()]
         if inventory.devices and not configured.error:
             yield Check(f"{configured.name} config", "ok", configured.summary())
     for problem in problems:
@@ -75,7 +80,7 @@ def _vendors(every: list[ConfiguredVendor], found: machine.Survey) -> Iterator[C
 def _kubelet(flags: Flags, found: machine.Survey) -> Iterator[Check]:
     root = flags[options.KUBELET_DIR]
     for name, path, cost in (
-        ("kubelet", root / "device-plugins" / sockets.KUBELET, "nothing can be registered"),
+        ("kubelet", plugin_folder(flags) / sockets.KUBELET, "nothing can be registered"),
         ("pod resources", root / "pod-resources" / sockets.KUBELET, "pods that arrive together are refused"),
     ):
         if sockets.accepts(path):
@@ -89,7 +94,7 @@ def _kubelet(flags: Flags, found: machine.Survey) -> Iterator[Check]:
 
     async def find_rivals() -> Rivals:
         kubelet = PodResources(root)
-        rivals = Rivals(root / "device-plugins", 2**63, kubelet)
+        rivals = Rivals(plugin_folder(flags), 2**63, kubelet)
         await rivals.survey(found.offers, lambda resource, ids: False)
         await kubelet.aclose()
         return rivals
@@ -104,7 +109,7 @@ def _kubelet(flags: Flags, found: machine.Survey) -> Iterator[Check]:
 def _folders(flags: Flags) -> Iterator[Check]:
     folders: dict[str, Path] = {
         "--state-dir": flags[options.STATE_DIR],
-        "--kubelet-dir": flags[options.KUBELET_DIR] / "device-plugins",
+        "--kubelet-dir": plugin_folder(flags),
     }
     for flag, folder in folders.items():
         nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
@@ -137,6 +142,23 @@ def _cluster(flags: Flags) -> Iterator[Check]:
             yield Check("API access", "ok", "the Node exists, and every permission is there")
     except PluginError as error:
         yield Check("API access", severity, f"{error} (see --kubeconfig and --node-name)")
+
+
+def _first_install(flags: Flags, every: list[ConfiguredVendor], found: machine.Survey) -> Iterator[Check]:
+    """A fault where the daemon holds back for it, and a warning on a node that has served regardless."""
+    dialect = registry.chosen(flags)
+    if flags[options.ALLOW_WIDENING] or not dialect.rows:
+        return
+    api = Api(flags[options.KUBECONFIG])
+    try:
+        annotations = Node.parse(api.request("GET", node_path(machine.node_name(flags)))).annotations
+        config_maps = scheduler_config_maps(api, dialect)
+    except PluginError:
+        return  # the check of API access says why
+    for each in every:
+        if reason := widening.objection(each, found.offers, dialect, annotations, config_maps):
+            is_new = each.name in new_vendors(each.vendor.context.state, set() if each.has_served else {each.name})
+            yield Check(f"{each.name} ConfigNotFound", "fault" if is_new else "warning", reason)
 
 
 def _allowed(api: Api, resource: str, verb: str) -> bool:

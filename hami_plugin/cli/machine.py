@@ -13,6 +13,7 @@ from hami_plugin.config.flags import Flags, Option
 from hami_plugin.errors import ConfigError
 from hami_plugin.host import Host
 from hami_plugin.kubelet.checkpoint import CheckpointReader
+from hami_plugin.kubelet.folders import plugin_folder
 from hami_plugin.model import Device, Held, Inventory, Offer, Problem
 from hami_plugin.node.configured import ConfiguredVendor, remembered_labels, wanted_vendors
 from hami_plugin.node.problems import absences
@@ -102,7 +103,7 @@ def survey(flags: Flags, every: list[ConfiguredVendor], remembering: bool = True
         await asyncio.gather(*(each.vendor.scan() for each in every))
 
     asyncio.run(scan())
-    checkpoint = CheckpointReader(flags[options.KUBELET_DIR]).read() if remembering else None
+    checkpoint = CheckpointReader(plugin_folder(flags)).read() if remembering else None
     held = (
         Held(frozenset(each for entry in checkpoint.entries.values() for each in entry.ids)) if checkpoint else Held()
     )

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from hami_plugin.config.flags import Option, listed, number, one_of, text
+from hami_plugin.config.flags import Option, boolean, listed, number, one_of, text
 
 
 def folder(value: object) -> Path:
@@ -77,6 +77,9 @@ PARTITION_CLEANUP = Option(
     "destroy leaked partitions known to be ours (owned), idle vNPUs of unknown origin too (all), or nothing (off)",
 )
 CLEANUP_GRACE = Option("cleanup-grace", number(0, 86400), 120.0, "seconds that a leftover stays before it is removed")
+ALLOW_WIDENING = Option(
+    "allow-widening", boolean, False, "on a new node, serve even if that offers more than the previous plugin did"
+)
 LISTEN = Option("listen", _address, ":9396", "address of /metrics, /healthz and /readyz, or off")
 SIMULATE = Option(
     "simulate", text, "", "simulated hardware: profile names joined by +, or a simulated machine's folder"
@@ -102,6 +105,7 @@ OF_A_NODE = (
     SHARE_POLICY,
     PARTITION_CLEANUP,
     CLEANUP_GRACE,
+    ALLOW_WIDENING,
     LISTEN,
     SIMULATE,
     LOG_FORMAT,

@@ -1,6 +1,7 @@
 """Finds and reads the config files."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,11 @@ class Source(NamedTuple):
 
     def document(self) -> dict[str, Any] | None:
         return documents.parse(self.text, self.path)
+
+    def apparent_keys(self) -> set[str]:
+        """What looks like a key, in lower case, also where the file cannot be parsed."""
+        content = self.text if isinstance(self.text, str) else self.text.decode(errors="replace")
+        return set(re.findall(r"""\b(\w{2,40})["']? ?:""", content.lower()))
 
     def storable(self) -> "Source":
         """The same values as JSON text, which is what the state directory holds."""

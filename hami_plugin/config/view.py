@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from hami_plugin.config import documents
-from hami_plugin.config.flags import Flags, Option, Reader, text
+from hami_plugin.config import documents, selectors
+from hami_plugin.config.flags import Flags, Option, Reader, listed, one_of, text
 from hami_plugin.config.sources import PER_NODE_NAMES, SHARED_NAMES, Source
 from hami_plugin.errors import ConfigError
 from hami_plugin.text import excerpt, printable
@@ -14,6 +14,8 @@ from hami_plugin.text import excerpt, printable
 T = TypeVar("T")
 BUILT_IN = "built-in"
 _PER_NODE_LISTS = ("nodes", "nodeconfig")
+_SELECTING_KEYS = ("name", "matchLabels", "nodelabelselector")
+_EVERY_NODE = "*"
 
 
 def _fold(key: str) -> str:
@@ -29,9 +31,10 @@ def closest(word: str, choices: Iterable[str], cutoff: float = 0.85) -> str | No
 class Section:
     """A mapping in a file. Keys match in any case, as they do for Go's JSON reader."""
 
-    def __init__(self, raw: object, file: str, path: str = "") -> None:
+    def __init__(self, raw: object, file: str, path: str = "", warnings: list[str] | None = None) -> None:
         self.file = file
         self.path = path
+        self._warnings = [] if warnings is None else warnings
         if raw is not None and not isinstance(raw, dict):
             raise ConfigError(f"{self.where()} must hold keys with values, not {_shown(raw)}")
         self.raw: dict[str, Any] = raw or {}
@@ -63,25 +66,43 @@ class Section:
             raise ConfigError(f"{self.where(key)} is {_shown(self._values[_fold(key)])}, but must be {error}") from None
 
     def section(self, key: str) -> "Section":
-        return Section(self._values.get(_fold(key)), self.file, self._below(key))
+        return Section(self._values.get(_fold(key)), self.file, self._below(key), self._warnings)
 
     def sections(self, key: str) -> list["Section"]:
         if key in self and not self.is_list(key):
             raise ConfigError(f"{self.where(key)} must be a list, with `-` before each entry")
         items = self._values.get(_fold(key)) or []
-        return [Section(item, self.file, f"{self._below(key)}[{i}]") for i, item in enumerate(items)]
+        return [Section(item, self.file, f"{self._below(key)}[{i}]", self._warnings) for i, item in enumerate(items)]
+
+    def warn(self, key: str, complaint: str) -> None:
+        if (warning := f"{self.where(key)} {complaint}") not in self._warnings:
+            self._warnings.append(warning)
 
     def check_keys(self, ours: Sequence[str], theirs: Sequence[str] = (), closed: bool = False) -> None:
-        """A key close to one of ours is a slip. Others belong to someone else, unless the section is `closed`."""
+        """An unknown key is a warning, since upstream's config is always newer than we are.
+
+        It is an error where it may be meant to hide a device, which holds for every key of a `closed` section.
+        """
         known = {_fold(key) for key in (*ours, *theirs)}
-        for key in self.raw:
+        for key, value in self.raw.items():
             if _fold(key) in known:
                 continue
             meant = closest(key, (*ours, *theirs), 0.6 if closed else 0.8)
-            if meant in ours:
-                raise ConfigError(f"{self.where(key)} is not a known key; did you mean {meant}?")
-            if closed and not meant:
-                raise ConfigError(f"{self.where(key)} is not a known key; use one of {', '.join(ours)}")
+            guess = f"; did you mean {meant}?" if meant else ""
+            if closed or _may_hide_devices(key, value):
+                remedy = guess or f"; use one of {', '.join(ours)}"
+                raise ConfigError(f"{self.where(key)} is not a known key{remedy} (It may be meant to hide a device.)")
+            self.warn(key, f"is not a known key and has no effect{guess}")
+
+    def hides_devices(self) -> bool:
+        return any(_may_hide_devices(key, value) for key, value in self.raw.items())
+
+
+def _may_hide_devices(key: str, value: object) -> bool:
+    named_so = re.search("filter|hid[ed]|exclud", key.lower()) or closest(key, ["filterDevices"], 0.75)
+    if isinstance(value, dict):
+        return bool(any(value.values()) and (named_so or {"uuid", "index"} & set(map(_fold, value))))
+    return bool(value and named_so)
 
 
 def _shown(value: object) -> str:
@@ -96,54 +117,123 @@ class Effective(NamedTuple):
     origin: str
 
 
-class ConfigView:
-    """What one vendor reads its settings from."""
+class _Unreadable(NamedTuple):
+    """A file that cannot be parsed, with the keys that it seems to have or had when it last could be."""
 
-    def __init__(self, sources: Iterable[Source], flags: Flags, node_name: str, labels: Mapping[str, str]) -> None:
+    error: ConfigError
+    per_node: bool
+    keys: frozenset[str]
+    has_an_owner: bool  # one of the keys is some vendor's
+
+    def may_hold(self, key: str) -> bool:
+        return _fold(key) in self.keys or not self.has_an_owner
+
+
+class ConfigView:
+    """What one vendor reads its settings from. A broken file stops only the vendors whose settings it may hold."""
+
+    def __init__(
+        self,
+        sources: Iterable[Source],
+        flags: Flags,
+        node_name: str,
+        labels: Mapping[str, str],
+        earlier: Sequence[Source] = (),
+        blocks: Sequence[str] = (),
+    ) -> None:
+        """`earlier` has the last good version of the files, and `blocks` every vendor's top-level keys."""
         self.flags = flags
         self._node_name = node_name
         self._labels = labels
         self.effective: list[Effective] = []
         self.warnings: list[str] = []
+        self.readable: list[Source] = []
+        self._unreadable: list[_Unreadable] = []
         self._shared: list[Section] = []
         self._per_node: list[Section] = []
         for source in sources:
-            for root in _roots(source):
-                (self._per_node if source.per_node else self._shared).append(root)
+            try:
+                roots = list(_roots(source, self.warnings))
+            except ConfigError as error:
+                versions = [source, *(each for each in earlier if each.path == source.path)]
+                keys = frozenset(key for version in versions for key in version.apparent_keys())
+                owned = not keys.isdisjoint(_PER_NODE_LISTS if source.per_node else blocks)
+                self._unreadable.append(_Unreadable(error, source.per_node, keys, owned))
+                continue
+            self.readable.append(source)
+            (self._per_node if source.per_node else self._shared).extend(roots)
+
+    def _require_readable(self, key: str, per_node: bool) -> None:
+        for file in self._unreadable:
+            if file.per_node == per_node and file.may_hold(key):
+                raise file.error
+
+    def find_shared(self, key: str) -> Section | None:
+        """The top of the first scheduler config that has this key."""
+        self._require_readable(key, per_node=False)
+        roots = [root for root in self._shared if key in root]
+        for root in roots[1:]:
+            if root.require(key, str) != roots[0].require(key, str):
+                root.warn(key, f"has no effect, because {roots[0].where(key)} comes first")
+        return next(iter(roots), None)
 
     def shared(self, key: str) -> Section:
         """The top of the first scheduler config that has a vendor's block; empty if none has."""
+        if found := self.find_shared(key):
+            return found
         for root in self._shared:
-            if key in root:
-                return root
-            root.check_keys([key])
+            for near in (other for other in root.raw if _fold(other) != _fold(key) and closest(other, [key], 0.8)):
+                root.warn(near, f"is not a known key and has no effect; did you mean {key}?")
         self.note(key, "no config file has this block", BUILT_IN)
         return Section(None, BUILT_IN)
 
     def entries(self, key: str, keys: Sequence[str], ignored: Sequence[str] = ()) -> list[Section]:
-        """This node's entries in file order: first those that name it, then those that match its labels."""
-        named: list[Section] = []
-        labelled: list[Section] = []
-        names = []
+        """This node's entries in file order: first those that name it, then those with its `matchLabels`.
+
+        As upstream has it, a `nodelabelselector` counts only where there is none of these, and `*` only after that.
+        """
+        self._require_readable(key, per_node=True)
+        every = []
         for root in self._per_node:
             root.check_keys(_PER_NODE_LISTS, closed=not any(name in root for name in _PER_NODE_LISTS))
-            for entry in root.sections(key):
-                name = entry.get("name", text, "")
-                selector = entry.section("matchLabels")
-                wanted = {label: selector.require(label, text) if label in selector else "" for label in selector.raw}
-                if not name and not wanted:
-                    entry.check_keys(("name", "matchLabels"), (*keys, *ignored))
-                    raise ConfigError(f"{entry.where()} applies to no node; give it a name or matchLabels")
-                names.append(name)
-                if name in ("", self._node_name) and wanted.items() <= self._labels.items():
-                    entry.check_keys(("name", "matchLabels", *keys), ignored, closed=True)
-                    (named if name else labelled).append(entry)
-        matched = named + labelled
+            every += root.sections(key)
+        fitting = [entry for entry in every if self._applies(entry)]
+        named = [entry for entry in fitting if entry.get("name", text, "") == self._node_name]
+        labelled = [entry for entry in fitting if entry.section("matchLabels").raw and entry not in named]
+        selected = [entry for entry in fitting if entry.section("nodelabelselector").raw]
+        matched = named + labelled or selected or fitting
+        in_force = {_fold(name) for entry in matched for name in entry.raw} | set(map(_fold, _SELECTING_KEYS))
+        for entry in fitting:
+            if entry in matched:
+                entry.check_keys((*_SELECTING_KEYS, *keys), ignored)
+                continue
+            for name in (name for name in entry.raw if _fold(name) not in in_force):
+                entry.warn(name, f"has no effect on this node, which takes only {matched[0].where()}; repeat it there")
         self.note(key, ", ".join(entry.where() for entry in matched) or "no entry matches this node", "per-node files")
+        names = [entry.get("name", text, "") for entry in every]
         near = next((name for name in names if _resembles(name, self._node_name)), None)
         if near and not named:
             self.warnings.append(f"no `{key}` entry is named {self._node_name}; was {excerpt(near)} meant for it?")
         return matched
+
+    def _applies(self, entry: Section) -> bool:
+        name = entry.get("name", text, "")
+        if name not in ("", _EVERY_NODE, self._node_name):
+            return False
+        selector = entry.section("nodelabelselector")
+        selector.check_keys(("matchLabels", "matchExpressions"), closed=entry.hides_devices())
+        terms = [
+            *selectors.equalities(entry.section("matchLabels").raw),
+            *selectors.equalities(selector.section("matchLabels").raw),
+            *map(_expression, selector.sections("matchExpressions")),
+        ]
+        if name or terms:
+            return all(term.matches(self._labels) for term in terms)
+        complaint = "applies to no node; give it a name or matchLabels, or a nodelabelselector"
+        if entry.hides_devices():
+            raise ConfigError(f"{entry.where()} {complaint}")
+        entry.warn("", complaint)
+        return False
 
     def pick(self, name: str, read: Reader[T], default: T, *layers: Section | tuple[Section, str] | Option[Any]) -> T:
         """The value from the first layer that sets it. A bare section holds it under `name`."""
@@ -165,14 +255,22 @@ class ConfigView:
         self.effective.append(Effective(key, value, origin))
 
 
+def _expression(section: Section) -> selectors.Term:
+    return selectors.Term(
+        section.require("key", text),
+        section.require("operator", one_of(*selectors.OPERATORS)),
+        section.get("values", listed(text), ()),
+    )
+
+
 def _resembles(name: str, node_name: str) -> bool:
     """Another case or domain. A differing digit is no slip, since that is how nodes are told apart."""
     return bool(name) and name != node_name and name.lower().split(".")[0] == node_name.lower().split(".")[0]
 
 
-def _roots(source: Source) -> Iterator[Section]:
+def _roots(source: Source, warnings: list[str]) -> Iterator[Section]:
     document = source.document() or {}
-    root = Section(document, source.path)
+    root = Section(document, source.path, "", warnings)
     if document.get("kind") != "ConfigMap":
         yield root
         return
@@ -181,4 +279,4 @@ def _roots(source: Source) -> Iterator[Section]:
     if not names:
         raise ConfigError(f"{source.path} is a ConfigMap without the expected key; pass the file that it holds")
     for name in names:
-        yield Section(documents.parse(data.require(name, text), source.path), source.path)
+        yield Section(documents.parse(data.require(name, text), source.path), source.path, "", warnings)

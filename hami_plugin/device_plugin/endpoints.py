@@ -21,8 +21,8 @@ _RETURN_SECONDS = 3.0
 class Endpoints:
     """Opens and closes endpoints as offers come and go, and keeps their lists current."""
 
-    def __init__(self, kubelet_dir: Path, tasks: Tasks) -> None:
-        self.folder = kubelet_dir / "device-plugins"
+    def __init__(self, folder: Path, tasks: Tasks) -> None:
+        self.folder = folder
         self.instance = time.time_ns() // 1000
         self._tasks = tasks
         self._open: dict[str, Endpoint] = {}

@@ -9,6 +9,7 @@ from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.device_plugin.allocator import Allocator
 from hami_plugin.device_plugin.endpoints import Endpoints
+from hami_plugin.device_plugin.first_install import FirstInstall
 from hami_plugin.device_plugin.holds import CheckpointHolds
 from hami_plugin.device_plugin.identify import Identifier
 from hami_plugin.device_plugin.locks import Locks
@@ -17,6 +18,7 @@ from hami_plugin.device_plugin.ownership import Ownership
 from hami_plugin.device_plugin.publisher import Publisher
 from hami_plugin.device_plugin.status_resources import StatusResources
 from hami_plugin.kubelet.checkpoint import CheckpointReader
+from hami_plugin.kubelet.folders import plugin_folder
 from hami_plugin.kubelet.pod_resources import PodResources
 from hami_plugin.model import Offer, Problem
 from hami_plugin.node.owner import NodeCore
@@ -36,7 +38,7 @@ class DevicePlugin:
     def __init__(
         self, flags: Flags, state: StateDirectory, cluster: ClusterLink, core: NodeCore, dialect: Dialect, tasks: Tasks
     ) -> None:
-        kubelet_dir = flags[options.KUBELET_DIR]
+        folder = plugin_folder(flags)
         vendors = {name: runner.vendor for name, runner in core.runners.items()}
         self._cluster = cluster
         self._core = core
@@ -47,15 +49,16 @@ class DevicePlugin:
         self._began = clock.now()
         self._leaving = False
         self._cost_a_pod: set[str] = set()  # faulty devices
-        self._kubelet = PodResources(kubelet_dir)
-        self._checkpoint = CheckpointReader(kubelet_dir)
+        self._kubelet = PodResources(flags[options.KUBELET_DIR])
+        self._checkpoint = CheckpointReader(folder)
         self._holds = CheckpointHolds(dialect, vendors, cluster.pods, self._checkpoint)
-        self._endpoints = Endpoints(kubelet_dir, tasks)
+        self._endpoints = Endpoints(folder, tasks)
         self._ownership = Ownership(core, cluster, self._kubelet, self._endpoints, self._stale.set)
         self._locks = Locks(dialect, self._ownership, cluster)
         self._outcomes = Outcomes(dialect, self._ownership, cluster, self._holds, self._locks, state.file("outcomes"))
         self._publisher = Publisher(cluster, self._stale.set)
         self._status_resources = StatusResources(state)
+        self._first_install = FirstInstall(flags, state, cluster, core, dialect)
         identifier = Identifier(cluster, self._kubelet, self._checkpoint, core.ledger, self._holds)
         self._allocator = Allocator(
             flags, core, dialect, cluster, self._holds, identifier, self._outcomes, self._fault_cost_a_pod
@@ -70,6 +73,7 @@ class DevicePlugin:
         self._tasks.start("following pods", self._follow_pods)
         self._tasks.start("watching for rivals", self._ownership.watch)
         self._tasks.start("checking access", self._ownership.check_access)
+        self._tasks.start("looking for ConfigMaps", lambda: self._first_install.look_for_config_maps(self._stale.set))
         self._tasks.start("writing the Node", self._publisher.run)
         self._tasks.start("releasing locks", self._locks.run)
 
@@ -111,18 +115,20 @@ class DevicePlugin:
             if self._leaving:
                 return []
             await self._ownership.survey()
+            self._first_install.judge(self._ownership.yields)
             state = self._core.state
             held_ids = self._holds.kubelet_ids()
             listed = self._listed(state)
             amounts = [o for o in self._shown(state) if o not in listed and not self._ownership.yields(o.vendor)]
             obstacles = self._status_resources.obstacles(amounts, self._checkpoint.read(), held_ids)
-            may_advertise = state.informed and not self._is_gathering()
+            may_advertise = state.informed and not self._is_gathering() and not self._first_install.undecided
             if may_advertise and self._publisher.want(self._advert(state, amounts, obstacles)):
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._publisher.until_tried(), _ANNOTATION_HEAD_START)
             self._endpoints.keep_open(listed, self._allocator, self._ownership.may_register)
             self._endpoints.show(listed, held_ids, state.devices)
             problems = [*obstacles, *self._ownership.problems(), *self._publisher.problems]
+            problems += self._first_install.problems.values()
             self._core.reporter.update("device plugin", problems)
             self._locks.look_again()
             if self._ownership.scheduled() and state.informed:
@@ -130,7 +136,8 @@ class DevicePlugin:
             return obstacles
 
     def _shown(self, state: NodeState) -> list[Offer]:
-        return [offer for offer in state.offers.values() if offer.vendor not in state.withheld]
+        hidden = state.withheld | self._first_install.problems.keys()
+        return [offer for offer in state.offers.values() if offer.vendor not in hidden]
 
     def _listed(self, state: NodeState) -> list[Offer]:
         return [offer for offer in self._shown(state) if not self._status_resources.takes(offer)]

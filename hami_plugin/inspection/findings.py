@@ -46,7 +46,7 @@ def _check_count(report: NodeReport, register: Register) -> None:
         sized = [family for family in register.scheme.families if family.memory_mib == device.memory]
         matches = [family for family in sized if family.word == word] or [f for f in sized if f.cores == device.cores]
         family = min(matches, key=lambda match: match.shares or 0, default=None)
-        if family and family.slices and device.count < (family.shares or 0):
+        if family and family.slices and not register.soft and device.count < (family.shares or 0):
             low[device.count, family] += 1
     for (count, family), number in low.items():
         effect = "cannot be shared" if count == 1 else "cannot be shared fully"

@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hami_plugin.errors import ParseError, Refusal
@@ -53,6 +53,7 @@ class Register:
     family: Family
     uses: dict[str, Use]
     inferred: bool = False  # from the capacities, as a scheduler does that reads no register
+    soft: bool = False  # sliced by a limiter, not by templates
 
     @property
     def by_core(self) -> bool:
@@ -106,7 +107,10 @@ def _written(report: NodeReport, scheme: Scheme) -> Iterator[Register]:
         if repeated := [name for name, count in Counter(d.id for d in devices).items() if count > 1]:
             report.fault("DuplicateId", f"{key} lists {repeated[0]} twice", "run hami-plugin doctor on the node")
         word = match.groupdict().get("word") or scheme.row.word or next((d.type for d in devices), scheme.vendor)
-        yield Register(key, scheme, scheme.family(word), {d.id: Use(d) for d in devices})
+        if soft := report.node.annotations.get(scheme.row.soft_switch or "") == "true":
+            # Older plugins publish the chip's AI cores there, which the scheduler then reads as 100%.
+            devices = [replace(device, cores=max(device.cores, 100)) for device in devices]
+        yield Register(key, scheme, scheme.family(word), {d.id: Use(d) for d in devices}, soft=soft)
 
 
 def _inferred(node: Node, scheme: Scheme) -> Iterator[Register]:

@@ -13,6 +13,7 @@ from hami_plugin.pods import Node, Pod
 from hami_plugin.text import excerpt
 
 Objects = tuple[list[Node], list[Pod]]
+_REMEDY = "make it with `kubectl get nodes,pods -A -o json`"
 
 
 def from_cluster(api: Api, names: Sequence[str]) -> Objects:
@@ -38,7 +39,7 @@ def from_files(paths: Iterable[str]) -> Objects:
             except (TypeError, KeyError, AttributeError, ValueError):
                 raise ParseError(f"{path} has a malformed {kind}: {excerpt(item)}") from None
     if not nodes:
-        raise ParseError("the input has no Node; make it with `kubectl get nodes,pods -A -o json`")
+        raise ParseError(f"the input has no Node; {_REMEDY}")
     return nodes, pods
 
 
@@ -60,7 +61,12 @@ def _documents(path: str) -> list[Any]:
     try:
         return [json.loads(content)]
     except (ValueError, RecursionError):
+        if content.lstrip().startswith(b"Name:"):
+            raise ParseError(f"{path} is the output of `kubectl describe`; {_REMEDY}") from None
+    try:
         return documents.read_yaml(content, path, max_depth=200, max_values=len(content) + 100)
+    except ConfigError as error:
+        raise ConfigError(f"{error}; {_REMEDY}") from None
 
 
 def _items(values: list[Any], implied: str, depth: int = 0) -> Iterator[tuple[str, Any]]:

@@ -52,8 +52,8 @@ def parse(data: bytes) -> Checkpoint:
 class CheckpointReader:
     """Parses the file again only when it has changed."""
 
-    def __init__(self, kubelet_dir: Path) -> None:
-        self._path = kubelet_dir / "device-plugins" / FILE_NAME
+    def __init__(self, plugin_folder: Path) -> None:
+        self._path = plugin_folder / FILE_NAME
         self._seen: Signature | None = None
         self._checkpoint: Checkpoint | None = None
 

@@ -1,5 +1,6 @@
 """The list of ids that the kubelet is given for one resource."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -50,7 +51,7 @@ def entries(offer: Offer, held: Collection[str], everyone: Sequence[Device]) -> 
     displaced: set[str] = set()
     by_name = {name: device for device in everyone for name in (device.id, *device.aliases)}
     for stray in sorted(strays(offer, held)):
-        device = by_name.get(stray) or by_name.get(stray.rpartition("-")[0])
+        device = by_name.get(stray) or by_name.get(re.sub(r"(-|::)[0-9]+$", "", stray))
         if offer.grain is not Grain.TALLY and (device or offer.scheduled):
             alike = (u for u in offer.units() if (u.device.id == device.id if device else u.device.healthy))
             displaced.update([unit.id for unit in alike if unit.id not in held and unit.id not in displaced][-1:])

@@ -41,23 +41,26 @@ class ConfiguredVendor:
         self.vendor = vendor
         self.name = vendor.name
         self._last_good = vendor.context.state.file(f"{vendor.name}-config")
+        self.has_served = self._stored() is not None  # before this run
         self._tried: object = None
         self.sources: tuple[Source, ...] | None = None  # in force; None while nothing may be offered
         self.error: str | None = None
         self.view = self._view((), {})  # so that the hardware can be described whatever the files say
 
     def _view(self, sources: tuple[Source, ...], labels: Mapping[str, str]) -> ConfigView:
-        view = ConfigView(sources, self.vendor.flags, self.vendor.context.node_name, labels)
+        earlier = self.sources or self._stored() or ()
+        blocks = [block for vendor in VENDORS.values() for block in vendor.config_blocks]
+        view = ConfigView(sources, self.vendor.flags, self.vendor.context.node_name, labels, earlier, blocks)
         self.vendor.configure(view)
         return view
 
     def _put_in_force(self, sources: tuple[Source, ...], labels: Mapping[str, str]) -> None:
         self.view = self._view(sources, labels)
-        self.sources = tuple(source.storable() for source in sources)
+        self.sources = tuple(source.storable() for source in self.view.readable)
 
     def reconfigure(self, labels: Mapping[str, str], read: Callable[[], tuple[Source, ...]] | None = None) -> bool:
         """Whether anything has changed."""
-        before = self.sources, self.view.effective, self.error
+        before = self.sources, self.view.effective, self.view.warnings, self.error
         tried = self._tried
         self._tried = None
         try:
@@ -72,7 +75,7 @@ class ConfiguredVendor:
             self.error = str(error)
             if self.sources is None:
                 self._fall_back(labels)
-        return (self.sources, self.view.effective, self.error) != before
+        return (self.sources, self.view.effective, self.view.warnings, self.error) != before
 
     def _stored(self) -> tuple[Source, ...] | None:
         return self._last_good.load_as(_LastGood, _LastGood()).sources

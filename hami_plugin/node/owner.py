@@ -59,6 +59,7 @@ class NodeCore:
         self._refresh()
         for name, runner in self.runners.items():
             tasks.start(f"polling {name}", functools.partial(runner.poll, standing))
+            tasks.start(f"following the kernel log for {name}", runner.listen)
             tasks.start(f"tidying {name}", functools.partial(runner.tidy, standing))
         tasks.start("following changes", self._follow)
 
@@ -120,6 +121,8 @@ class NodeCore:
         if len(inventories) == len(self.runners):
             problems += absences(inventories, bool(self._flags[options.VENDORS]))
         self.reporter.update("node", problems)
+        faulty = {device.id: device for device in self.state.devices if device.fault}
+        self.reporter.warn_holders(faulty, self.ledger.holds() if faulty else [])
         for name, found in inventories.items():
             configured = self.runners[name].configured
             if found.offers and self._announced.get(name) != configured.view.effective:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from hami_plugin import metrics
 from hami_plugin.cluster.events import Events
-from hami_plugin.model import Inventory, Problem
+from hami_plugin.model import Device, Hold, Inventory, Problem
 from hami_plugin.vendors.base import Notice
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ class Reporter:
     def __init__(self, events: Events) -> None:
         self._events = events
         self._current: dict[str, dict[tuple[object, ...], Problem]] = {}
+        self._warned: set[tuple[str, str]] = set()  # pod uid and device id
 
     @property
     def current(self) -> list[Problem]:
@@ -50,6 +51,17 @@ class Reporter:
         for key, problem in after.items():
             if key not in before:
                 self.tell(problem.code, str(problem), warning=True)
+
+    def warn_holders(self, faulty: Mapping[str, Device], holds: Iterable[Hold]) -> None:
+        """A pod's owner often cannot read the Node's Events, so each pod gets one of its own for each fault."""
+        struck = {
+            (hold.pod_uid, share.device): hold.pod for hold in holds for share in hold.shares if share.device in faulty
+        }
+        for (uid, device), pod in struck.items():
+            if pod and (uid, device) not in self._warned:
+                message = f"its device {device} is faulty, so its results may be wrong: {faulty[device].fault}"
+                self._events.on_pod(pod, "DeviceUnhealthy", f"{message}. Create the pod again to move it")
+        self._warned = {key for key, pod in struck.items() if pod}
 
     def tell(self, reason: str, message: str, warning: bool = False) -> None:
         log.log(logging.WARNING if warning else logging.INFO, "%s: %s", reason, message)

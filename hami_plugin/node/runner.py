@@ -15,6 +15,7 @@ from hami_plugin.node.ledger import Ledger
 
 log = logging.getLogger(__name__)
 _CONFIRM_SECONDS = 1.0  # between the probes that confirm a recovery
+_LISTEN_SECONDS = 0.2
 _SEARCH_SECONDS = 3.0  # while a driver that should be there is not up yet
 
 
@@ -88,7 +89,14 @@ class Runner:
             self._on_change()
             if self._device_ids and self.configured.sources is not None:
                 await self._prepare_unless_theirs(standing)
-            await clock.wait(self._hurried, max(0.02, began + self._pause() - clock.now()))
+            await clock.wait(self._hurried, max(0.02, self.vendor.least_pause, began + self._pause() - clock.now()))
+
+    async def listen(self) -> None:
+        """A fault that the kernel logs must not wait for the next probe, or for a CLI that the fault has hung."""
+        while True:
+            await asyncio.sleep(_SEARCH_SECONDS if self._absent else _LISTEN_SECONDS)
+            if self._device_ids and self.vendor.health.strike(self.vendor.logged_faults()):
+                self._on_change()
 
     def _pause(self) -> float:
         if self.vendor.health.recovering:

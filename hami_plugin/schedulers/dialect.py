@@ -46,6 +46,7 @@ class Row:
     word: str = ""  # the vendor word; where keys hold it, what it starts with. By default the vendor's name
     resource: str = ""  # the usual name of a word's resource, for a word that the config does not have
     links: str | None = None  # the extra that holds the link scores
+    soft_switch: str | None = None  # the extra that is "true" where a limiter slices, and cores are percentages
 
 
 @dataclass
@@ -68,6 +69,7 @@ class Dialect:
     rows: Mapping[str, Row]  # a vendor without one is served as if there were no scheduler
     anonymous_lock: bool = False  # the lock's value names no pod
     bypass_hint: str = ""
+    config_maps: str = ""  # the label selector of those that its own install makes, under any release name
 
     def word_pattern(self, vendor: str) -> str:
         """Other vendors' plugins use keys of the same form, so only the word tells whose a key is."""

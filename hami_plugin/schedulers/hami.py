@@ -14,6 +14,7 @@ from hami_plugin.text import compact_json
 
 LOCK = "hami.io/mutex.lock"
 SCORES = "hami.io/node-nvidia-score"
+_CONFIG_MAPS = "app.kubernetes.io/component in (hami-scheduler,hami-device-plugin)"
 _FORMATS: dict[str, Callable[[list[Registered]], str]] = {
     "json": registers.encode_json,
     "legacy": registers.encode_legacy,
@@ -94,6 +95,7 @@ ASCEND = Row(
     lock=LOCK,
     extras={"hami-vnpu-core": lambda offer: str(offer.devices[0].mode == "hami-core").lower()},
     complete=vendor_annotations.ascend,
+    soft_switch="hami-vnpu-core",
     word="Ascend",
     resource="huawei.com/{word}",
 )
@@ -134,4 +136,6 @@ def dialect(flags: Flags) -> Dialect:
         "It did not pass through HAMi's scheduler: remove spec.nodeName and check that HAMi's webhook is running. "
         "(A node without HAMi needs --scheduler none.)"
     )
-    return Dialect("hami", {"neuron": neuron, "ascend": ASCEND, "nvidia": nvidia}, bypass_hint=hint)
+    return Dialect(
+        "hami", {"neuron": neuron, "ascend": ASCEND, "nvidia": nvidia}, bypass_hint=hint, config_maps=_CONFIG_MAPS
+    )

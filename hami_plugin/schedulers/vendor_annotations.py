@@ -22,14 +22,15 @@ def _objects(pod: Pod, key: str) -> list[dict[str, Any]]:
 def ascend(offer: Offer, pod: Pod, found: list[Segment]) -> list[Segment]:
     """Templates are matched by position: two containers on one chip have the same UUID."""
     key = f"huawei.com/{offer.word}"
-    soft = pod.annotations.get("huawei.com/vnpu-mode") == "hami-core"
+    mode = pod.annotations.get("huawei.com/vnpu-mode", "")
+    asked = {"soft": mode == "hami-core", "mode": mode}
     ids = [share.device for segment in found for share in segment.shares]
-    details: list[dict[str, Any]] = [{"soft": soft} for _ in ids]
+    details: list[dict[str, Any]] = [dict(asked) for _ in ids]
     if found and key in pod.annotations:
         entries = [entry for entry in _objects(pod, key) if entry.get("UUID")]
         if [entry["UUID"] for entry in entries] != ids:
             raise ParseError(f"{key} names other chips than the assignment does")
-        details = [{"soft": soft, "temp": str(entry.get("temp") or "")} for entry in entries]
+        details = [{**asked, "temp": str(entry.get("temp") or "")} for entry in entries]
     each = iter(details)
     return [s._replace(shares=tuple(replace(share, details=next(each)) for share in s.shares)) for s in found]
 

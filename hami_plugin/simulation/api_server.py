@@ -83,7 +83,7 @@ class Objects:
         if not name:
             return 200, {
                 "metadata": {"resourceVersion": str(len(self.changes))},
-                "items": [*self.objects[kind].values()],
+                "items": [*self.objects.get(kind, {}).values()],
             }
         if not (item := self.objects[kind].get(name)):
             return 404, {"message": f"{name} not found"}

@@ -156,6 +156,9 @@ class SimulatedHost(Host):
     def hardware_path(self, path: str) -> Path:
         return Path(f"{self.machine.root}/{path.lstrip('/')}")
 
+    def sees_all_processes(self) -> bool:
+        return not self.machine.read().get("own_pid_namespace")
+
     def device_file(self, path: str) -> str:
         return "/dev/null"  # the runtime insists on a real device
 

@@ -1,4 +1,4 @@
-"""The simulated `nvidia-smi mig`, with the profiles and placements of an A100 of 40 GB."""
+"""The simulated `nvidia-smi mig`, with the placements of an A100 of 40 GB, and its sizes on all but an H200."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,6 +25,14 @@ PROFILES = {
     5: Profile("4g.20gb", 19.62, 56, (0,), 4),
     0: Profile("7g.40gb", 39.38, 98, (0,), 8),
 }
+_H200_SIZES = {19: ("1g.18gb", 16.0), 15: ("1g.35gb", 32.5), 14: ("2g.35gb", 32.5), 9: ("3g.71gb", 69.75)}
+_H200_SIZES |= {5: ("4g.71gb", 69.75), 0: ("7g.141gb", 140.0)}
+
+
+def profiles(gpu: State) -> dict[int, Profile]:
+    if "H200" not in gpu["name"]:
+        return PROFILES
+    return {number: PROFILES[number]._replace(name=name, gib=gib) for number, (name, gib) in _H200_SIZES.items()}
 
 
 def devices(gpu: State) -> list[tuple[str, State]]:
@@ -35,7 +43,7 @@ def devices(gpu: State) -> list[tuple[str, State]]:
 
 def _create(number: int, gpu: State, request: str, with_compute: bool) -> Answer:
     profile_id, _, wanted = request.partition(":")
-    profile = PROFILES[int(profile_id)]
+    profile = profiles(gpu)[int(profile_id)]
     taken = {each["start"] + i for each in gpu["instances"] for i in range(PROFILES[each["profile"]].size)}
     free = [s for s in profile.starts if wanted in ("", str(s)) and taken.isdisjoint(range(s, s + profile.size))]
     if not free:
@@ -81,17 +89,17 @@ def run(number: int, gpu: State, arguments: Sequence[str]) -> Answer:
         lines = [
             f"| {number:3}  MIG {p.name:<12} {i:3}   {len(p.starts)}/{len(p.starts)}"
             f"   {p.gib:.2f}   No   {p.multiprocessors}   0   0 |"
-            for i, p in PROFILES.items()
+            for i, p in profiles(gpu).items()
         ]
     elif "-lgipp" in given:
         lines = [
             f"GPU {number:2} Profile ID {i:2} Placements: {{{','.join(map(str, p.starts))}}}:{p.size}"
-            for i, p in PROFILES.items()
+            for i, p in profiles(gpu).items()
         ]
     else:
         lines = [
             f"| {number:3}  MIG {p.name:<12} {each['profile']:3}  {each['id']:5}   {each['start']}:{p.size}   |"
             for each in gpu["instances"]
-            for p in [PROFILES[each["profile"]]]
+            for p in [profiles(gpu)[each["profile"]]]
         ]
     return Answer(0, "\n".join(lines) + "\n") if lines else Answer(6, "No GPU instances found: Not Found\n")

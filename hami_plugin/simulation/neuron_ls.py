@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from hami_plugin.processes import Answer
 from hami_plugin.simulation.profiles import State
 
-FAULTS = ("ecc", "lost")
+FAULTS = ("ecc", "repairable", "unreachable", "lost")
+LOGGED_FAULTS = ("SRAM_UNCORRECTABLE_ERROR", "NC_UNCORRECTABLE_ERROR", "HBM_UNCORRECTABLE_ERROR", "DMA_ERROR")
 
 
 def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
@@ -41,8 +42,18 @@ def files(state: State) -> dict[str, str]:
             continue
         tree[f"dev/neuron{device['index']}"] = ""
         tree[f"{folder}/core_count"] = str(device["cores"] * (state["logical"] or 1))
-        tree[f"{folder}/connected_devices"] = ", ".join(map(str, device["peers"]))
+        newer = state["new_cli"]  # driver 2.31 moved the links and the counters
+        tree[f"{folder}/{'info/' if newer else ''}connected_devices"] = ", ".join(map(str, device["peers"]))
         tree[f"{folder}/info/architecture/instance_type"] = state["kind"]
         if state["kind"] != "Inf1":
-            tree[f"{folder}/stats/hardware/mem_ecc_uncorrected"] = str(int(device["fault"] == "ecc"))
+            counters = f"{folder}/{'health_status/ecc_counters' if newer else 'stats/hardware'}"
+            tree[f"{counters}/mem_ecc_uncorrected"] = str(int(device["fault"] == "ecc"))
+            tree[f"{counters}/mem_ecc_repairable_uncorrected"] = str(int(device["fault"] == "repairable"))
+            unhealthy = "device_unreachable" if device["fault"] == "unreachable" else ""
+            tree[f"{folder}/health_status/unhealthy_components"] = unhealthy
     return tree
+
+
+def log_line(device: State, fault: str) -> str | None:
+    where = f"instance-id=i-0 hostname=simulated nd-id={device['index']} nc-id=0"
+    return f"NEURON_HW_ERR={fault} {where} action=TERMINATE_INSTANCE" if fault in LOGGED_FAULTS else None

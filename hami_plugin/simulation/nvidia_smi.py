@@ -9,7 +9,7 @@ from hami_plugin.processes import Answer
 from hami_plugin.simulation import mig
 from hami_plugin.simulation.profiles import State
 
-FAULTS = ("ecc", "remap", "reset", "lost", "fading")  # a fading card is lost, but still has its row
+FAULTS = ("ecc", "remap", "contained", "reset", "lost", "fading")  # a fading card is lost, but still has its row
 _SINCE_DRIVER = {"reset_status.reset_required": 520, "gpu_recovery_action": 570, "remapped_rows.failure": 570}
 
 
@@ -23,10 +23,11 @@ def _values(number: int, gpu: State) -> dict[str, object]:
         "memory.used": 0 if gpu["memory"] else "[N/A]",
         "pci.bus_id": gpu["bus"],
         "utilization.gpu": {"reset": "[GPU requires reset]", "fading": "[GPU is lost]"}.get(gpu["fault"], 0),
-        "ecc.errors.uncorrected.volatile.total": int(gpu["fault"] == "ecc"),
+        "ecc.errors.uncorrected.volatile.total": int(gpu["fault"] in ("ecc", "contained")),
         "mig.mode.current": {None: "[N/A]", True: "Enabled", False: "Disabled"}[gpu["mig"]],
         "reset_status.reset_required": "Yes" if gpu["fault"] == "reset" else "No",
-        "gpu_recovery_action": "GPU Reset" if gpu["fault"] == "reset" else "None",
+        "gpu_recovery_action": {"reset": "GPU Reset", "ecc": "Drain and Reset"}.get(gpu["fault"], "None"),
+        "persistence_mode": gpu.get("persistence", "Enabled"),
         "remapped_rows.failure": int(gpu["fault"] == "remap"),
     }
 
@@ -54,7 +55,8 @@ def _xml(gpus: dict[int, State]) -> str:
         instances = "".join(
             f"<mig_device><index>{i}</index><gpu_instance_id>{each['id']}</gpu_instance_id>"
             "<compute_instance_id>0</compute_instance_id><fb_memory_usage>"
-            f"<total>{round(mig.PROFILES[each['profile']].gib * 32) * 32} MiB</total></fb_memory_usage></mig_device>"
+            f"<total>{round(mig.profiles(gpu)[each['profile']].gib * 32) * 32} MiB</total>"
+            "</fb_memory_usage></mig_device>"
             for i, (_, each) in enumerate(mig.devices(gpu))
         )
         identity = f"<uuid>{gpu['uuid']}</uuid><minor_number>{gpu['minor']}</minor_number>"
@@ -67,7 +69,7 @@ def _list(gpus: dict[int, State]) -> str:
     for number, gpu in gpus.items():
         text += f"GPU {number}: {gpu['name']} (UUID: {gpu['uuid']})\n"
         for i, (uuid, each) in enumerate(mig.devices(gpu)):
-            text += f"  MIG {mig.PROFILES[each['profile']].name:<11} Device {i:2}: (UUID: {uuid})\n"
+            text += f"  MIG {mig.profiles(gpu)[each['profile']].name:<11} Device {i:2}: (UUID: {uuid})\n"
     return text
 
 
@@ -121,6 +123,7 @@ def log_line(gpu: State, fault: str) -> str | None:
 
 def files(state: State) -> dict[str, str]:
     tree = {"dev/nvidiactl": "", "dev/nvidia-uvm": "", "dev/nvidia-caps-imex-channels/channel0": ""}
+    tree |= {"usr/bin/nvidia-ctk": "", "etc/containerd/conf.d/nvidia.toml": 'BinaryName = "nvidia-container-runtime"'}
     for gpu in state["devices"]:
         folder = f"sys/bus/pci/devices/{pci_address(gpu['bus'])}"
         tree |= {f"{folder}/vendor": "0x10de", f"{folder}/class": "0x030200", f"{folder}/numa_node": str(gpu["numa"])}

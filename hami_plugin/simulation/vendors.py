@@ -23,7 +23,9 @@ class Simulated(NamedTuple):
 
 SIMULATED = {
     "ascend": Simulated({"npu-smi": npu_smi.run}, npu_smi.files, npu_smi.FAULTS, ("libvnpu.so",)),
-    "neuron": Simulated({"neuron-ls": neuron_ls.run}, neuron_ls.files, neuron_ls.FAULTS),
+    "neuron": Simulated(
+        {"neuron-ls": neuron_ls.run}, neuron_ls.files, neuron_ls.FAULTS, (), neuron_ls.LOGGED_FAULTS, neuron_ls.log_line
+    ),
     "nvidia": Simulated(
         {"nvidia-smi": nvidia_smi.run, "nvidia-ctk": nvidia_smi.run_toolkit},
         nvidia_smi.files,

@@ -91,6 +91,7 @@ class Vendor(abc.ABC):
     pci: ClassVar[PciMatch]  # tells absent hardware from an unreachable driver
     options: ClassVar[tuple[Option[Any], ...]] = ()
     resource_prefixes: ClassVar[tuple[str, ...]] = ()  # of the names that its plugins usually serve
+    config_blocks: ClassVar[tuple[str, ...]] = ()  # a broken file with only these keys stops no other vendor
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -98,6 +99,7 @@ class Vendor(abc.ABC):
         self.flags = context.flags
         self.queries = OptionalQueries()
         self.settling = False  # for a probe that changes its facts step by step: while set, `describe` is not called
+        self.least_pause = 0.0  # between two probes, for a driver that they keep busy
         self._failure: CommandError | ParseError | None = None
         self._on_bus: bool | None = None
         self._memory = context.state.file(self.name)
@@ -174,6 +176,18 @@ class Vendor(abc.ABC):
     def prerequisites(self) -> list[Problem]:
         """What `prepare` would find lacking, without changing anything."""
         return []
+
+    def runtime_problems(self) -> list[Problem]:
+        """What the container runtime lacks to act on a grant. Only `doctor` asks, since this is guesswork."""
+        return []
+
+    def config_to_add(self) -> str | None:
+        """YAML for the scheduler's config, where that does not describe this node's devices."""
+        return None
+
+    def logged_faults(self) -> Mapping[str, str]:
+        """The faults in the kernel log, by the keys of `probe`, if it has grown. Asked several times a second."""
+        return {}
 
     async def tidy(self, tenants: Tenants) -> None:
         """Removes leftovers. Runs apart from the probes, never beside a rival."""

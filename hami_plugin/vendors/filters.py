@@ -21,7 +21,12 @@ def read_filter(config: ConfigView, entries: Sequence[Section]) -> DeviceFilter:
     blocks = [entry.section("filterDevices") for entry in entries]
     for block in blocks:
         block.check_keys(("uuid", "index"), closed=True)
-    return DeviceFilter(
-        config.pick("filterDevices.uuid", listed(text), (), *((block, "uuid") for block in blocks)),
-        config.pick("filterDevices.index", listed(whole()), (), *((block, "index") for block in blocks)),
+    ids: tuple[str, ...] = config.pick("filterDevices.uuid", listed(text), (), *((block, "uuid") for block in blocks))
+    indexes: tuple[int, ...] = config.pick(
+        "filterDevices.index", listed(whole()), (), *((block, "index") for block in blocks)
     )
+    # Whichever of a node's repeated entries wins, each was written to keep its devices from pods.
+    named = [block for entry, block in zip(entries, blocks, strict=True) if "name" in entry]
+    ids += tuple(each for block in named if "uuid" in block for each in block.require("uuid", listed(text)))
+    indexes += tuple(each for block in named if "index" in block for each in block.require("index", listed(whole())))
+    return DeviceFilter(ids, indexes)

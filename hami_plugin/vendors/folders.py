@@ -1,6 +1,7 @@
 """Folders on the host that containers mount, on hosts where the usual place cannot be written."""
 
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 from hami_plugin.errors import Refusal
@@ -21,6 +22,12 @@ def why_unusable(host: Host, path: str, shared: bool) -> str | None:
     return None if os.access(nearest, os.W_OK) else "it is read-only"
 
 
+def label_for_containers(host: Host, path: Path) -> None:
+    """Under SELinux the runtime never relabels a host path, and a container may touch only files of this type."""
+    if host.read("/sys/fs/selinux/enforce") == "1":
+        os.setxattr(path, "security.selinux", b"system_u:object_r:container_file_t:s0", follow_symlinks=False)
+
+
 def make_shared_folder(host: Host, path: str) -> None:
     """Containers run as any user, so the folder is open to all."""
     folder = host.path(os.path.dirname(path)) / os.path.basename(path)
@@ -30,6 +37,7 @@ def make_shared_folder(host: Host, path: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if folder.stat().st_mode & 0o777 != 0o777:
             folder.chmod(0o777)
+        label_for_containers(host, folder)
     except OSError as error:
         raise Refusal(
             f"the folder {path} cannot be made on the node ({error}); check the disk and --hook-path"

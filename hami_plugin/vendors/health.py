@@ -40,6 +40,13 @@ class Health:
         self._blind = None
         self._proven = True
 
+    def strike(self, faults: Mapping[str, str]) -> bool:
+        """Faults that are learnt between two probes. Says whether any is news."""
+        news = {key: fault for key, fault in faults.items() if key not in self._faults or key in self._good}
+        self._faults |= news
+        self._good = {key: count for key, count in self._good.items() if key not in news}
+        return bool(news)
+
     def miss(self, cause: str) -> None:
         self._good.clear()
         self._failures += 1

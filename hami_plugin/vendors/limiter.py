@@ -15,7 +15,7 @@ from hami_plugin.errors import Refusal
 from hami_plugin.files import Signature, list_folder, signature, write_atomically
 from hami_plugin.model import Census, Claim
 from hami_plugin.vendors.base import Tenants
-from hami_plugin.vendors.folders import Place, make_shared_folder
+from hami_plugin.vendors.folders import Place, label_for_containers, make_shared_folder
 
 log = logging.getLogger(__name__)
 _POD_FOLDER = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})_.+")
@@ -65,6 +65,8 @@ class Limiter:
                 if not target.is_file() or target.read_bytes() != data:
                     write_atomically(target, data)
                     log.info("installed %s", path)
+            for path in installed:
+                label_for_containers(self._host, self._host.path(path))
             self._source, self._installed = (source, signature(source)), installed
         except OSError as error:
             self._error = f"it could not be installed ({error}); point --hook-path at a writable folder"

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import stat
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,11 +14,13 @@ import yaml
 
 from hami_plugin.simulation.stage import wait_for
 from tests.cluster.node import PLUGINS, sh
+from tests.cluster.schedulers import Hami, device_config
 from tests.support.other_plugin import OtherPlugin
 from tests.support.pods import B3, GPU, ascend_pod, cards, chips, gpu_pod, pod
 
 ROOT = Path(__file__).parents[2]
 IMAGE, LIMITER_IMAGE = "localhost/hami-plugin:test", "localhost/limiter:test"
+REGISTER = "hami.io/node-nvidia-register"
 SYSTEM = ("kubectl", "-n", "kube-system")
 
 
@@ -32,6 +35,8 @@ def host(node):
     sh("mount", "-t", "tmpfs", "tmpfs", "/usr/local/sbin")
     node.cleanups.callback(sh, "umount", "--lazy", "/usr/local/sbin")
     node.simulate("910b3+t4").install(Path("/usr/local/sbin"))
+    for runtime in ("nvidia-container-runtime", "ascend-docker-runtime"):
+        Path("/usr/local/sbin", runtime).touch()
     for number in range(8):
         os.mknod(f"/dev/davinci{number}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
         node.cleanups.callback(os.unlink, f"/dev/davinci{number}")
@@ -149,6 +154,75 @@ def test_the_chart_installs_and_a_pod_gets_its_share(host):
     assert not node.allocatable(GPU)
 
 
+def helm(verb, namespace, *values, more=()):
+    values = ("image.repository=localhost/hami-plugin", "image.tag=test", "hostNetwork=true", *values)
+    command = ("helm", verb, "ours", ROOT / "charts/hami-plugin", "-n", namespace, *more)
+    done = subprocess.run([*command, *(f"--set={each}" for each in values)], capture_output=True, text=True)
+    return done.stdout + done.stderr
+
+
+def test_beside_a_hami_release_of_another_name_it_reads_its_config_or_stops(host):
+    node, there = host, ("kubectl", "-n", "hami-system")
+    node.simulate("pcie").install(Path("/usr/local/sbin"))
+    sh("kubectl", "create", "namespace", "hami-system")
+    config = device_config()
+    config["nvidia"]["deviceSplitCount"] = 4
+    hiding = {"nodeconfig": [{"name": node.name, "filterdevices": {"index": [0]}}]}
+    for name, component, data in (
+        ("vgpu-hami-scheduler-device", "hami-scheduler", {"device-config.yaml": yaml.safe_dump(config)}),
+        ("vgpu-hami-device-plugin", "hami-device-plugin", {"config.json": json.dumps(hiding)}),
+    ):
+        metadata = {"name": name, "namespace": "hami-system", "labels": {"app.kubernetes.io/component": component}}
+        node.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data})
+    assert "install with -n hami-system" in helm("install", "kube-system")
+    sh("kubectl", "label", "node", node.name, "hami-plugin.io/enabled=true")
+
+    manifest = json.dumps(
+        {"apiVersion": "v1", "kind": "List", "items": localised((ROOT / "daemonset.yaml").read_text())}
+    )
+    sh("kubectl", "apply", "-f", "-", stdin=manifest)
+    assert "-n hami-system --set configMaps." in wait_for(lambda: node.events("ConfigNotFound"), "the remedy", 180)[0]
+    doctor = sh(*SYSTEM, "exec", "daemonset/hami-plugin", "--", "hami-plugin", "doctor", check=False)
+    assert ("FAULT   nvidia ConfigNotFound" in doctor, REGISTER in node.annotations()) == (True, False)
+    sh("kubectl", "delete", "--cascade=foreground", "-f", "-", stdin=manifest)
+
+    values = ("vendors={nvidia}", "limiters.nvidia.enabled=false")
+    assert "STATUS: deployed" in helm("install", "hami-system", *values)
+    node.cleanups.callback(sh, "helm", "uninstall", "ours", "-n", "hami-system")
+    node.wait_allocatable(GPU, 28, 180)
+    if os.environ.get("HAMI_SCHEDULER"):
+        hami = Hami(node, config=config)
+        assert hami.run(pod("all", {GPU: 7})).env["NVIDIA_VISIBLE_DEVICES"].count("GPU-") == 7
+        assert hami.keeps_waiting(hami.submit(pod("on-the-hidden-card", {GPU: 1})))
+
+    sh("kubectl", "label", "node", node.name, "hami-plugin.io/enabled-")
+    sh(*there, "wait", "--for=delete", "pod", "-l", "app.kubernetes.io/name=ours", "--timeout=90s")
+    cleanup = helm(
+        "template", "hami-system", *values, f"cleanupNode={node.name}", more=("-s", "templates/cleanup.yaml")
+    )
+    sh("kubectl", "apply", "-f", "-", stdin=cleanup)
+    sh(*there, "wait", "--for=jsonpath={.status.phase}=Succeeded", "pod/ours-cleanup", "--timeout=90s")
+    sh(*there, "delete", "pod", "ours-cleanup")
+    assert REGISTER not in node.annotations()
+
+
+def test_the_chart_takes_one_name_and_a_digest_and_refuses_a_slip(node):
+    digest = "sha256:" + "0" * 64
+    rendered = helm("template", "any", "configMaps.device=mine", f"image.digest={digest}", "podLabels.team=a")
+    assert all(part in rendered for part in ('value: "/etc/hami-plugin/mine"', f"hami-plugin@{digest}", "team: a"))
+    assert "don't meet the specifications of the schema" in helm("template", "any", "configMap.device=mine")
+
+
+def test_a_cli_in_a_driver_folder_runs_with_its_libraries(node):
+    root = shutil.copytree(node.cluster_dir / "image/root", node.folder / "host", symlinks=True)
+    program = root / "home/kubernetes/bin/nvidia/bin/nvidia-smi"
+    program.parent.mkdir(parents=True)
+    program.write_text(f'#!/bin/sh\necho "0, GPU-1, $LD_LIBRARY_PATH, 23034, 00000000:01:00.0{", [N/A]" * 8}"\n')
+    program.chmod(0o755)
+    found = json.loads(sh(sys.executable, "-m", "hami_plugin", "discover", "-o", "json", f"--host-root={root}"))
+    assert found["devices"][0]["model"].startswith("/home/kubernetes/bin/nvidia/lib64")
+
+
 def test_the_manifest_is_the_chart_and_every_option_is_accepted_by_the_api(node):
     assert sh(ROOT / "scripts/render-manifest") == (ROOT / "daemonset.yaml").read_text()
     values = (
@@ -180,7 +254,7 @@ def test_the_manifest_is_the_chart_and_every_option_is_accepted_by_the_api(node)
 def test_a_cli_runs_inside_a_driver_containers_root(node):
     root = node.folder / "host"
     driver = shutil.copytree(node.cluster_dir / "image/root", root / "run/nvidia/driver", symlinks=True)
-    (driver / "answer").write_text("0, GPU-only-in-there, NVIDIA L4, 23034, 00000000:01:00.0" + ", [N/A]" * 7)
+    (driver / "answer").write_text("0, GPU-only-in-there, NVIDIA L4, 23034, 00000000:01:00.0" + ", [N/A]" * 8)
     (driver / "bin/nvidia-smi").write_text("#!/bin/sh\ncat /answer\n")
     (driver / "bin/nvidia-smi").chmod(0o755)
     found = json.loads(sh(sys.executable, "-m", "hami_plugin", "discover", "-o", "json", f"--host-root={root}"))

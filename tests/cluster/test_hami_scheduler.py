@@ -65,7 +65,8 @@ def test_two_soft_sliced_pods_share_a_chip_with_their_own_quotas(node):
         quota = [seen.env[name] for name in ("ASCEND_VISIBLE_DEVICES", "NPU_MEM_QUOTA", "NPU_PRIORITY")]
         assert quota == ["3", str(memory), str(cores)]
         assert {"/hami-vnpu-core", "/hami-shared-region", "/hami-vnpu-shmem", "/etc/ld.so.preload"} <= seen.mounts
-    assert "soft-slicing mode" in node.outcome(hami.place(slice_of("hard")))
+    ordinary = hami.run(slice_of("ordinary")).env
+    assert (ordinary["NPU_MEM_QUOTA"], "ASCEND_VNPU_SPECS" in ordinary) == ("16384", False)
 
 
 @pytest.mark.parametrize("first", ["real", "other"])

@@ -15,8 +15,13 @@ template:
     labels:
       app.kubernetes.io/name: {{ .name }}
       hami.io/webhook: ignore
+      {{- with .root.Values.podLabels }}{{ toYaml . | nindent 6 }}{{ end }}
+    {{- with .root.Values.podAnnotations }}
+    annotations:
+      {{- toYaml . | nindent 6 }}
+    {{- end }}
   spec:
-    priorityClassName: system-node-critical
+    priorityClassName: {{ .root.Values.priorityClassName }}
     hostNetwork: {{ .root.Values.hostNetwork }}
     enableServiceLinks: false
     nodeSelector:
@@ -31,4 +36,98 @@ template:
     imagePullSecrets:
       {{- toYaml . | nindent 6 }}
     {{- end }}
+{{- end }}
+
+{{/*
+The ConfigMaps to mount, as JSON with the lists `device` and `node`.
+`lookup` finds nothing without a cluster, as under `helm template`; the daemon then makes the same check itself.
+*/}}
+{{- define "hami-plugin.configMaps" -}}
+{{- $scheduler := .Values.scheduler }}
+{{- $device := get (dict "hami" (list "hami-scheduler-device") "volcano" (list "volcano-vgpu-device-config") "none" (list)) $scheduler }}
+{{- $maps := dict "device" $device "node" (list (ternary "volcano-vgpu-node-config" "hami-device-plugin" (eq $scheduler "volcano"))) }}
+{{- $existing := list }}
+{{- if and (eq $scheduler "hami") (or (kindIs "invalid" .Values.configMaps.device) (kindIs "invalid" .Values.configMaps.node)) }}
+{{- $existing = (lookup "v1" "ConfigMap" "" "").items | default list }}
+{{- end }}
+{{- range $kind, $sign := dict "device" (list "-scheduler-device" "device-config.yaml") "node" (list "-device-plugin" "config.json") }}
+{{- $given := get $.Values.configMaps $kind }}
+{{- if or (kindIs "slice" $given) $given }}
+{{- $_ := set $maps $kind (kindIs "slice" $given | ternary $given (list $given)) }}
+{{- else }}
+{{- $here := list }}
+{{- $elsewhere := list }}
+{{- range $existing }}
+{{- $isHamis := contains "hami" (printf "%s %v" .metadata.name .metadata.labels) }}
+{{- if and $isHamis (hasSuffix (first $sign) .metadata.name) (hasKey (.data | default dict) (last $sign)) }}
+{{- if eq .metadata.namespace $.Release.Namespace }}{{ $here = append $here .metadata.name }}
+{{- else }}{{ $elsewhere = append $elsewhere .metadata }}{{ end }}
+{{- end }}
+{{- end }}
+{{- if gt (len $here) 1 }}
+{{- fail (printf "several ConfigMaps could be HAMi's (%s); choose one with --set configMaps.%s=NAME" (join ", " $here) $kind) }}
+{{- else if $here }}
+{{- $_ := set $maps $kind $here }}
+{{- else if $elsewhere }}
+{{- $one := first $elsewhere }}
+{{- fail (printf "HAMi's ConfigMap %s is in the namespace %s, and a pod cannot mount it from another; install with -n %s" $one.name $one.namespace $one.namespace) }}
+{{- end }}
+{{- if eq $kind "node" }}{{ $_ := set $maps $kind (append $maps.node "hami-device-node-config") }}{{ end }}
+{{- end }}
+{{- end }}
+{{- toJson $maps }}
+{{- end }}
+
+{{/* What the daemon's container and the clean-up's have in common. */}}
+{{- define "hami-plugin.container" -}}
+{{- $root := .root }}
+{{- $values := $root.Values }}
+{{- $maps := .maps -}}
+{{- $image := $values.image -}}
+image: {{ $image.repository }}{{ if $image.digest }}@{{ $image.digest }}{{ else }}:{{ $image.tag | default $root.Chart.AppVersion }}{{ end }}
+imagePullPolicy: {{ $image.pullPolicy }}
+# Variables rather than flags, so that `kubectl exec ... hami-plugin doctor` sees the same settings.
+env:
+  - name: NODE_NAME
+    valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+  {{- $env := dict "HAMI_PLUGIN_SCHEDULER" $values.scheduler "HAMI_PLUGIN_VENDORS" (join "," $values.vendors) }}
+  {{- $_ := set $env "HAMI_PLUGIN_HOST_ROOT" "/host" }}
+  {{- $_ := set $env "HAMI_PLUGIN_LISTEN" (printf ":%v" $values.port) }}
+  {{- $_ := set $env "HAMI_PLUGIN_LIMITER_SOURCE" "/var/lib/hami-plugin/limiters" }}
+  {{- range $name, $names := dict "HAMI_PLUGIN_CONFIG_FILE" $maps.device "HAMI_PLUGIN_NODE_CONFIG_FILE" $maps.node }}
+  {{- if $names }}{{ $_ := set $env $name (printf "/etc/hami-plugin/%s" (join ",/etc/hami-plugin/" $names)) }}{{ end }}
+  {{- end }}
+  {{- range $name, $value := $values.env }}{{ $_ := set $env $name (toString $value) }}{{ end }}
+  {{- range $name, $value := $env }}
+  {{- if $value }}
+  - name: {{ $name }}
+    value: {{ $value | quote }}
+  {{- end }}
+  {{- end }}
+securityContext:
+  privileged: true
+  readOnlyRootFilesystem: true
+resources:
+  {{- toYaml $values.resources | nindent 2 }}
+volumeMounts:
+  - {name: host, mountPath: /host, mountPropagation: HostToContainer}
+  - {name: kubelet, mountPath: /var/lib/kubelet, mountPropagation: HostToContainer}
+  - {name: state, mountPath: /var/lib/hami-plugin}
+  - {name: tmp, mountPath: /tmp}
+  {{- range $i, $name := concat $maps.device $maps.node | uniq }}
+  - {name: config-{{ $i }}, mountPath: /etc/hami-plugin/{{ $name }}, readOnly: true}
+  {{- end }}
+  {{- with $values.extraVolumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end }}
+
+{{- define "hami-plugin.volumes" -}}
+volumes:
+  - {name: host, hostPath: {path: /, type: Directory}}
+  - {name: kubelet, hostPath: {path: {{ .root.Values.kubeletDir }}, type: Directory}}
+  - {name: state, hostPath: {path: {{ .root.Values.stateDir }}, type: DirectoryOrCreate}}
+  - {name: tmp, emptyDir: {}}
+  {{- range $i, $name := concat .maps.device .maps.node | uniq }}
+  - {name: config-{{ $i }}, configMap: {name: {{ $name }}, optional: true}}
+  {{- end }}
+  {{- with .root.Values.extraVolumes }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}

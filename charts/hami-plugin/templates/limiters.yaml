@@ -27,6 +27,7 @@ spec:
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
           securityContext:
             runAsUser: 0
+            seLinuxOptions: {type: spc_t}  # a host path is never relabelled
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}

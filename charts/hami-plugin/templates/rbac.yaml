@@ -17,6 +17,11 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  {{- if eq .Values.scheduler "hami" }}
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

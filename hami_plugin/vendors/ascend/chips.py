@@ -7,6 +7,7 @@ from hami_plugin.model import Usage
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.ascend.npu_smi import Mapped, Row
 
+Templates = Mapping[str, tuple[int, ...]]  # AI cores, GB and AI CPUs by name
 LinkMatrix = tuple[bool, dict[int, dict[int, str]]]  # whether its labels are physical ids, and the links
 
 
@@ -42,7 +43,7 @@ class Answers:
     ids: list[Mapped] = field(default_factory=list)
     die_ids: dict[str, str] = field(default_factory=dict)  # by key
     numa_nodes: dict[str, int | None] = field(default_factory=dict)
-    templates: dict[str, list[str]] = field(default_factory=dict)  # by chip name
+    templates: dict[str, Templates] = field(default_factory=dict)  # by chip name
     links: LinkMatrix | None = None
 
 
@@ -52,7 +53,7 @@ class Chips:
 
     by_key: Mapping[str, Chip] = field(default_factory=dict)
     rows: Mapping[str, Row] = field(default_factory=dict)  # of the chips that are listed
-    templates: Mapping[str, list[str]] = field(default_factory=dict)  # what the driver supports, by chip name
+    templates: Mapping[str, Templates] = field(default_factory=dict)  # what the driver supports, by chip name
 
     def in_order(self) -> list[Chip]:
         logic_ids = {chip.logic for chip in self.by_key.values()}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from hami_plugin.config.flags import boolean, number, text, whole
+from hami_plugin.config.flags import boolean, number, one_of, text, whole
 from hami_plugin.config.view import BUILT_IN, ConfigView, Section
 from hami_plugin.errors import ConfigError
 from hami_plugin.model import Slice
@@ -11,6 +11,7 @@ from hami_plugin.vendors.filters import DeviceFilter, read_filter
 from hami_plugin.vendors.names import resource_name, word
 
 MAX_SHARES = 1000
+SOFT_SHARES = 10  # upstream's default
 
 
 @dataclass(frozen=True)
@@ -30,26 +31,30 @@ class ChipSpec:
         return max(1, self.memory_mib // self.templates[0].memory_mib) if self.templates else 1
 
 
-def _built_in(name: str, word: str, memory: int, cores: int, **templates: int) -> ChipSpec:
+def usual_spec(name: str, word: str, memory: int, cores: int, **templates: int) -> ChipSpec:
+    """An entry with the resource names that upstream derives from the word."""
     sizes = tuple(Slice(size, template) for template, size in templates.items())
     return ChipSpec(name, word, f"huawei.com/{word}", f"huawei.com/{word}-memory", memory, cores, sizes)
 
 
 DEFAULT_CHIPS = (
-    _built_in("910A", "Ascend910A", 32768, 30, vir02=2184, vir04=4369, vir08=8738, vir16=17476),
-    _built_in("910B2", "Ascend910B2", 65536, 24, vir03_1c_8g=8192, vir06_1c_16g=16384, vir12_3c_32g=32768),
-    _built_in("910B3", "Ascend910B3", 65536, 20, vir05_1c_16g=16384, vir10_3c_32g=32768),
-    _built_in("910B4-1", "Ascend910B4-1", 65536, 20, vir05_1c_16g=16384, vir10_3c_32g=32768),
-    _built_in("910B4", "Ascend910B4", 32768, 20, vir05_1c_8g=8192, vir10_3c_16g=16384),
-    _built_in("310P3", "Ascend310P", 21527, 8, vir01=3072, vir02=6144, vir04=12288),
-    _built_in("Ascend910", "Ascend910C", 65536, 20, vir05_1c_16g=16384, vir10_3c_32g=32768),
+    usual_spec("910A", "Ascend910A", 32768, 30, vir02=2184, vir04=4369, vir08=8738, vir16=17476),
+    usual_spec("910B2", "Ascend910B2", 65536, 24, vir03_1c_8g=8192, vir06_1c_16g=16384, vir12_3c_32g=32768),
+    usual_spec("910B3", "Ascend910B3", 65536, 20, vir05_1c_16g=16384, vir10_3c_32g=32768),
+    usual_spec("910B4-1", "Ascend910B4-1", 65536, 20, vir05_1c_16g=16384, vir10_3c_32g=32768),
+    usual_spec("910B4", "Ascend910B4", 32768, 20, vir05_1c_8g=8192, vir10_3c_16g=16384),
+    usual_spec("310P3", "Ascend310P", 21527, 8, vir01=3072, vir02=6144, vir04=12288),
+    usual_spec("Ascend910", "Ascend910C", 65536, 20, vir05_1c_16g=16384, vir10_3c_32g=32768),
 )
 _CHIP_KEYS = ("chipName", "commonWord", "resourceName", "memoryAllocatable", "aiCore", "templates")
 _SCHEDULER_CHIP_KEYS = (
     *("resourceMemoryName", "resourceCoreName", "memoryCapacity", "memoryFactor", "aiCPU"),
     *("runtimeClassName", "overwriteEnv", "superPod"),
 )
-_ENTRY_KEYS = ("hami-vnpu-core", "vDeviceCount", "filterDevices", "deviceCoreScaling", "physicalIds")
+_MODE = "hamiVnpuMode"
+_POLICIES = ("enpuPolicy", "hamiCorePolicy")
+_BLOCK_KEYS = ("configs", "hamiVnpuCore", _MODE, "deviceCoreScaling", "deviceSplitCount")
+_ENTRY_KEYS = ("hami-vnpu-core", _MODE, "vDeviceCount", "filterDevices", "deviceCoreScaling", "physicalIds")
 
 
 @dataclass(frozen=True)
@@ -57,9 +62,10 @@ class Settings:
     """What is in force on this node."""
 
     chips: tuple[ChipSpec, ...]
+    built_in: bool  # no config file has a chip table
     soft: bool
     core_scaling: float
-    share_count: int  # 0 leaves it to the templates
+    share_count: int  # 0 leaves it to the templates, or to SOFT_SHARES
     hidden: DeviceFilter  # indexes are card ids
     physical_ids: Mapping[str, int]  # by "card/chip"
 
@@ -75,10 +81,12 @@ def read_chips(config: ConfigView) -> tuple[tuple[ChipSpec, ...], Section]:
         return DEFAULT_CHIPS, root
     block, key = (root, "vnpus") if root.is_list("vnpus") else (root.section("vnpus"), "configs")
     if block is not root:
-        block.check_keys(("configs", "hamiVnpuCore", "deviceCoreScaling"))
+        block.check_keys(_BLOCK_KEYS, _POLICIES)
     chips = tuple(map(_read_chip, block.sections(key)))
     config.note("chips", [chip.name for chip in chips], block.where(key))
-    for chip in chips:
+    for position, (chip, section) in enumerate(zip(chips, block.sections(key), strict=True)):
+        if any(other.name == chip.name for other in chips[:position]):
+            section.warn("", f"has no effect on the node, because an earlier entry has the chipName {chip.name}")
         if any((other.resource == chip.resource) != (other.word == chip.word) for other in chips):
             raise ConfigError(f"{block.where(key)}: give {chip.name} a commonWord and a resourceName of its own")
     return chips, block
@@ -105,15 +113,36 @@ def _read_chip(section: Section) -> ChipSpec:
     return chip
 
 
+def _read_softness(config: ConfigView, entries: list[Section], switches: Section) -> bool:
+    """The node's entry comes before the block, and within each `hamiVnpuMode` before the older switch."""
+    for section, switch in (*((entry, "hami-vnpu-core") for entry in entries), (switches, "hamiVnpuCore")):
+        mode = section.get(_MODE, one_of("", "template", "hami-core", "hamicore", "enpu"), "")
+        if mode == "enpu":
+            section.warn(_MODE, "is not honoured: enpu slicing is not supported, so chips are sliced by template")
+        if mode:
+            config.note("hami-vnpu-core", mode.startswith("hami"), section.where(_MODE))
+            return mode.startswith("hami")
+        if switch in section or section is switches:
+            break
+        if _MODE not in switches:
+            # Upstream's older rule, which people rely on: a matching entry without the switch means hard mode.
+            config.note("hami-vnpu-core", False, section.where() + " (leaves it out)")
+            return False
+    return config.pick("hami-vnpu-core", boolean, False, (section, switch))
+
+
 def read_settings(config: ConfigView) -> Settings:
     chips, switches = read_chips(config)
-    entries = config.entries("nodes", _ENTRY_KEYS)[:1]
-    if entries and "hami-vnpu-core" not in entries[0]:
-        # Upstream's rule, which people rely on: a matching entry without the key means hard mode.
-        config.note("hami-vnpu-core", False, entries[0].where() + " (leaves it out)")
-        soft = False
-    else:
-        soft = config.pick("hami-vnpu-core", boolean, False, *entries, (switches, "hamiVnpuCore"))
+    matching = config.entries("nodes", _ENTRY_KEYS, _POLICIES)
+    entries = matching[:1]
+    for entry in matching[1:]:
+        entry.warn("", f"also matches this node, and only the first entry counts; merge it into {entries[0].where()}")
+    soft = _read_softness(config, entries, switches)
+    for section in (*entries, switches) if soft else ():
+        if section.get("hamiCorePolicy", text, ""):
+            section.warn("hamiCorePolicy", "is not honoured: the limiter runs with its own default policy")
+    counts = [entry for entry in entries if entry.get("vDeviceCount", whole(0, MAX_SHARES), 0)]
+    soft_counts = [(switches, "deviceSplitCount")] if soft else []
     scaled = [entry for entry in entries if entry.get("deviceCoreScaling", number(0, 1000), 0.0)]
     physical_ids = {}
     for block in (entry.section("physicalIds") for entry in entries):
@@ -124,9 +153,10 @@ def read_settings(config: ConfigView) -> Settings:
             config.note(f"physicalIds.{key}", physical_ids[key], block.where(key))
     return Settings(
         chips=chips,
+        built_in=chips is DEFAULT_CHIPS,
         soft=soft,
         core_scaling=max(1, config.pick("deviceCoreScaling", number(0, 1000), 1.0, *scaled, switches)),
-        share_count=config.pick("vDeviceCount", whole(0, MAX_SHARES), 0, *entries),
-        hidden=read_filter(config, entries),
+        share_count=config.pick("vDeviceCount", whole(0, MAX_SHARES), 0, *counts, *soft_counts),
+        hidden=read_filter(config, [*entries, *(entry for entry in matching[1:] if "name" in entry)]),
         physical_ids=physical_ids,
     )

@@ -61,7 +61,31 @@ class Vnpu(NamedTuple):
     template: str
 
 
+class Unsupported(CommandError):
+    """This chip, or its present mode, does not have what was asked about."""
+
+
+class RefusedHere(CommandError):
+    """npu-smi takes itself to be in a VM or a container."""
+
+
+class ChipIdRefused(CommandError):
+    """This chip is addressed by its card alone."""
+
+
+def _raise_refusal(text: str) -> None:
+    """A refused query exits with 0, and prints one sentence in place of its answer."""
+    if "does not support input parameter of -c" in text:
+        raise ChipIdRefused("npu-smi takes no chip id for this device")
+    if sentence := re.search(r"This command cannot be executed on a (VM or container|container|VM)", text):
+        remedy = "; run the daemon in the host's PID namespace (hostPID)" if "container" in sentence[1] else ""
+        raise RefusedHere(f"npu-smi refuses this command on a {sentence[1]}{remedy}")
+    if sentence := re.search(r"(This device|NPU is working in SMP mode,) does not support[^\n]{0,80}", text):
+        raise Unsupported(f"npu-smi says {excerpt(sentence[0])}")
+
+
 def raise_known_failure(text: str) -> None:
+    _raise_refusal(text)
     if "no NPU card" in text:
         raise NotFound("npu-smi finds no NPU card")
     if "Invalid card id" in text:
@@ -119,16 +143,18 @@ def _row(first: list[str], second: list[str], extra: str, has_hbm: bool) -> Row:
 
 
 def parse_map(text: str) -> list[Mapped]:
-    """`npu-smi info -m`. Rows without a logic id are management chips."""
+    """`npu-smi info -m`, whose columns differ by chip. Rows with neither id are management chips."""
     raise_known_failure(text)
-    if "Chip Logic ID" not in text:
+    header = next((line for line in text.splitlines() if "NPU ID" in line), "")
+    columns = re.findall(r"(\w+)[ -]ID\b", header)
+    if not {"Logic", "Phy"}.intersection(columns):
         raise ParseError(f"`npu-smi info -m` printed no logic ids: {excerpt(text)}")
-    width = 4 if "Phy-ID" in text else 3
     chips = []
     for cells in map(str.split, text.splitlines()):
-        card, chip, logic, physical = [*map(integer, cells[:width]), None, None, None, None][:4]
-        if len(cells) > width and card is not None and chip is not None and logic is not None:
-            chips.append(Mapped(card, chip, logic, physical, " ".join(cells[width:])))
+        ids = dict(zip(columns, map(integer, cells), strict=False))
+        card, chip, logic, physical = map(ids.get, ("NPU", "Chip", "Logic", "Phy"))
+        if len(cells) > len(columns) and card is not None and chip is not None and (logic, physical) != (None, None):
+            chips.append(Mapped(card, chip, logic, physical, " ".join(cells[len(columns) :])))
     return chips
 
 
@@ -158,12 +184,14 @@ def parse_remap(text: str) -> Mapped:
 
 def parse_topology(text: str) -> tuple[bool, dict[int, dict[int, str]]]:
     """Whether the labels are physical ids rather than card ids, and the links between them."""
+    raise_known_failure(text)
     by_physical = "Phy-ID" in text
     return by_physical, parse_matrix(text, "Phy-ID" if by_physical else "NPU")
 
 
 def parse_templates(text: str) -> dict[str, tuple[int, ...]]:
     """AI cores, GB and AI CPUs by template name."""
+    raise_known_failure(text)
     found = re.findall(r"^\| *(vir\w{1,40}) +([0-9]{1,4}) +([0-9]{1,4}) +([0-9]{1,4}) ", text, re.MULTILINE)
     if not found:
         raise ParseError(f"`npu-smi info -t template-info` printed no templates: {excerpt(text)}")
@@ -171,6 +199,7 @@ def parse_templates(text: str) -> dict[str, tuple[int, ...]]:
 
 
 def parse_vnpus(text: str) -> list[Vnpu]:
+    raise_known_failure(text)
     total = re.search(r"Total number of vnpu: *([0-9]{1,4})", text)
     vnpus = [
         Vnpu(number, cells[2], cells[3] != "0", cells[4])

@@ -6,7 +6,7 @@ from functools import partial
 
 from hami_plugin.errors import ParseError
 from hami_plugin.host import Host
-from hami_plugin.vendors.ascend import npu_smi
+from hami_plugin.vendors.ascend import commands, npu_smi
 from hami_plugin.vendors.ascend.chips import Answers, Chip, Chips
 from hami_plugin.vendors.queries import OptionalQueries
 
@@ -64,10 +64,10 @@ class ChipProbe:
 
     async def _read_templates(self, chip: Chip) -> None:
         templates = npu_smi.parse_templates(await self._query("-t", "template-info", "-i", str(chip.card)))
-        self._answers.templates[chip.name] = list(templates)
+        self._answers.templates[chip.name] = templates
 
     async def _read_board(self, chip: Chip) -> None:
-        die_id = npu_smi.parse_board(await self._query("-t", "board", *chip.address)).die_id
+        die_id = npu_smi.parse_board(await commands.query(self._host, chip, "board")).die_id
         if die_id is None:
             raise ParseError("`npu-smi info -t board` printed no die id")
         owner = self._die_owners[die_id] = min(self._die_owners.get(die_id, chip.key), chip.key)

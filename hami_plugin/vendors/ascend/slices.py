@@ -1,12 +1,18 @@
 """Checks that a share of a chip is one that can be enforced."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 from hami_plugin.errors import Refusal
 from hami_plugin.model import Share
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.ascend.config import ChipSpec
+
+
+def wants_soft(share: Share, spec: ChipSpec, node_is_soft: bool) -> bool:
+    """A slice that names no mode follows the node's, since the scheduler sends it to nodes of either."""
+    follows_node = not share.details.get("mode") and share.memory_mib < spec.memory_mib
+    return bool(share.details.get("soft")) or (node_is_soft and follows_node)
 
 
 def vet_soft(share: Share, node_is_soft: bool) -> Share:
@@ -20,7 +26,7 @@ def vet_soft(share: Share, node_is_soft: bool) -> Share:
     return replace(share, details={"soft": True, "template": None})
 
 
-def vet_hard(share: Share, spec: ChipSpec, supported: Sequence[str] | None, node_is_soft: bool) -> Share:
+def vet_hard(share: Share, spec: ChipSpec, supported: Collection[str] | None, node_is_soft: bool) -> Share:
     """The template must be no larger than the memory that the scheduler charged for it."""
     fitting = [template.name for template in spec.templates if template.memory_mib <= share.memory_mib]
     whole = share.memory_mib >= spec.memory_mib
@@ -39,6 +45,6 @@ def vet_hard(share: Share, spec: ChipSpec, supported: Sequence[str] | None, node
     elif node_is_soft:
         raise Refusal(
             "it asks for a template, which a chip in soft-slicing mode cannot make; "
-            "add the annotation huawei.com/vnpu-mode: hami-core or ask for a whole chip"
+            "set the annotation huawei.com/vnpu-mode to hami-core or remove it, or ask for a whole chip"
         )
     return replace(share, details={"soft": False, "template": name})

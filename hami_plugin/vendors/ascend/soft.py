@@ -8,7 +8,7 @@ from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.errors import CommandError, NotFound, ParseError, Refusal
 from hami_plugin.model import Claim, Grant, Mount, Problem
-from hami_plugin.vendors.ascend import npu_smi
+from hami_plugin.vendors.ascend import commands, npu_smi
 from hami_plugin.vendors.ascend.chips import Chip
 from hami_plugin.vendors.base import Context, Notice
 from hami_plugin.vendors.folders import Place, make_shared_folder
@@ -59,11 +59,9 @@ class SoftSlicing:
         self._checked[chip.key] = clock.now()
         try:
             if not await self._is_shared(chip):
-                listing = await self._host.run(npu_smi.TOOL, "info", "-t", "info-vnpu", *chip.address)
-                if listing.status == 0 and npu_smi.parse_vnpus(listing.stdout):
+                if await self._has_vnpus(chip):
                     raise CommandError("it still has vNPUs; let their pods finish")
-                command = ("set", "-t", "device-share", *chip.address, "-d", "1")
-                answer = await self._host.run(npu_smi.TOOL, *command, stdin="Y\n")
+                answer = await commands.run(self._host, chip, "set", "device-share", "-d", "1", stdin="Y\n")
                 if not await self._is_shared(chip):
                     raise CommandError(f"{answer.describe()}; soft slicing needs an Arm host and driver 25.5 or later")
                 self._tell(
@@ -73,8 +71,15 @@ class SoftSlicing:
         except (CommandError, ParseError) as error:
             self.refusals[chip.key] = f"device sharing could not be switched on: {error}"
 
+    async def _has_vnpus(self, chip: Chip) -> bool:
+        try:
+            answer = await commands.run(self._host, chip, "info", "info-vnpu")
+            return answer.status == 0 and bool(npu_smi.parse_vnpus(answer.stdout))
+        except (npu_smi.Unsupported, npu_smi.RefusedHere):
+            return False
+
     async def _is_shared(self, chip: Chip) -> bool:
-        text = await self._host.output(npu_smi.TOOL, "info", "-t", "device-share", *chip.address)
+        text = await commands.query(self._host, chip, "device-share")
         return npu_smi.parse_fields(text).get("Device-share Status") == "True"
 
     def shortcomings(self, has_limiter: bool) -> list[Problem]:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import yaml
+
 from hami_plugin import topology
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import Refusal
@@ -24,9 +26,10 @@ from hami_plugin.model import (
 )
 from hami_plugin.state import conform
 from hami_plugin.text import excerpt
-from hami_plugin.vendors.ascend import slices
+from hami_plugin.vendors import runtimes
+from hami_plugin.vendors.ascend import slices, table
 from hami_plugin.vendors.ascend.chips import Chip, Chips
-from hami_plugin.vendors.ascend.config import ChipSpec, read_chips, read_settings
+from hami_plugin.vendors.ascend.config import SOFT_SHARES, ChipSpec, read_chips, read_settings
 from hami_plugin.vendors.ascend.ids import IdForm, settle_forms
 from hami_plugin.vendors.ascend.probe import ChipProbe
 from hami_plugin.vendors.ascend.soft import SoftSlicing
@@ -35,6 +38,8 @@ from hami_plugin.vendors.base import Context, PciMatch, Tenants, Vendor
 
 LINK_SCORES = {**topology.PCIE_SCORES, "HCCS_SW": 200, "HCCS": 200, "UB": 200, "SIO": 400}
 SOFT_MODE = "hami-core"
+_RUNTIME = runtimes.Runtime("ascend-docker-runtime", ("/usr/local/Ascend/Ascend-Docker-Runtime",))
+_PASTE = "`hami-plugin config` on this node prints the entry to put in the scheduler's device-config.yaml"
 _TWO_CHIP_NAME = "Ascend910"  # the 910C, whose two chips make one module
 
 
@@ -44,6 +49,7 @@ class Ascend(Vendor):
     name = "ascend"
     pci = PciMatch("0x19e5", "device", ("0xd1", "0xd5", "0xd8"))
     resource_prefixes = ("huawei.com/Ascend",)
+    config_blocks = ("vnpus",)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -92,8 +98,31 @@ class Ascend(Vendor):
     def _physical(self, chip: Chip) -> int | None:
         return self._settings.physical_ids.get(chip.key, chip.physical)
 
+    def _measured_spec(self, name: str) -> ChipSpec | None:
+        """What the table should say of this model, where it lacks it or has another size."""
+        configured = self._settings.spec(name)
+        memory = table.smallest_memory(self._chips.in_order(), name)
+        if memory is None or (configured and not table.disagrees(configured, memory)):
+            return None
+        return table.measured_spec(name, memory, self._chips.templates.get(name, {}), configured)
+
+    def _spec_of(self, name: str) -> ChipSpec | None:
+        """A scheduler counts by its own table. Without one, only the operator's word beats the hardware."""
+        configured = self._settings.spec(name)
+        if self.context.terms.scheduled or (configured and not self._settings.built_in):
+            return configured
+        return self._measured_spec(name) or configured
+
+    def _misdescribed(self) -> list[ChipSpec]:
+        names = dict.fromkeys(chip.name for chip in self._chips.in_order())
+        return [spec for name in names if (spec := self._measured_spec(name)) and spec != self._spec_of(name)]
+
+    def config_to_add(self) -> str | None:
+        entries = [table.entry(spec, self._chips.templates.get(spec.name, {})) for spec in self._misdescribed()]
+        return yaml.safe_dump({"vnpus": {"configs": entries}}, sort_keys=False) if entries else None
+
     def _early_id(self, chip: Chip) -> str:
-        spec = self._settings.spec(chip.name)
+        spec = self._spec_of(chip.name)
         physical = self._physical(chip)
         number = f"{chip.card}.{chip.chip}" if physical is None else physical
         return f"{spec.word if spec else 'Ascend'}-{number}"
@@ -115,11 +144,11 @@ class Ascend(Vendor):
 
         by_resource: dict[str, tuple[ChipSpec, list[Device]]] = {}
         for device in devices:
-            if device.shares and (spec := self._settings.spec(device.model)):
+            if device.shares and (spec := self._spec_of(device.model)):
                 by_resource.setdefault(spec.resource, (spec, []))[1].append(device)
         offers = tuple(self._offer(spec, members, measured) for spec, members in by_resource.values())
         for spec, _ in by_resource.values():
-            problems += self._template_problems(spec)
+            problems += self._template_problems(spec) + self._memory_problems(spec)
         if any(chip.assumed and chip.key not in self._settings.physical_ids for chip in chips):
             message = "`npu-smi info -t phyid-remap` failed; the /dev/davinciN numbers equal the logic ids and are used"
             problems.append(self.problem("PhysicalIdsAssumed", message))
@@ -128,7 +157,7 @@ class Ascend(Vendor):
 
     def _device(self, chip: Chip, index: int, ids: Mapping[str, str], problems: list[Problem]) -> Device:
         settings = self._settings
-        spec = self._settings.spec(chip.name)
+        spec = self._spec_of(chip.name)
         physical = self._physical(chip)
         names = (chip.die_id or ids[chip.key], self._early_id(chip))
         device = Device(
@@ -153,7 +182,8 @@ class Ascend(Vendor):
         elif spec is None:
             known = ", ".join(spec.name for spec in settings.chips) or "no chips"
             code = "ChipNotConfigured"
-            reason = f"the config has no chipName {excerpt(chip.name)}, only {known}; add it"
+            reason = f"the config has no chipName {excerpt(chip.name)}, only {known}; "
+            reason += f"it has {chip.memory_mib} MiB, and {_PASTE}"
         elif physical is None or sum(self._physical(other) == physical for other in self._chips.by_key.values()) > 1:
             code = "PhysicalIdUnknown"
             reason = (
@@ -173,7 +203,7 @@ class Ascend(Vendor):
 
     def _share_count(self, spec: ChipSpec) -> int:
         if self.context.terms.scheduled:
-            return self._settings.share_count or spec.shares
+            return self._settings.share_count or (SOFT_SHARES if self._settings.soft else spec.shares)
         # Nobody counts memory here, so there can be no more shares than templates fit.
         wanted = self._settings.share_count or 1
         return wanted if self._settings.soft else min(wanted, spec.shares)
@@ -192,6 +222,16 @@ class Ascend(Vendor):
             rival_sockets=(f"{spec.word}.sock",),
         )
 
+    def _memory_problems(self, spec: ChipSpec) -> list[Problem]:
+        measured = self._measured_spec(spec.name)
+        if measured is None or measured == spec:
+            return []
+        message = (
+            f"the chip {spec.name} has {measured.memory_mib} MiB, but the config's entry says memoryAllocatable: "
+            f"{spec.memory_mib}, and pods are placed by that; {_PASTE}"
+        )
+        return [self.problem("ChipMemoryDiffers", message)]
+
     def _template_problems(self, spec: ChipSpec) -> list[Problem]:
         supported = self._chips.templates.get(spec.name)
         missing = [template.name for template in spec.templates if supported and template.name not in supported]
@@ -205,7 +245,7 @@ class Ascend(Vendor):
 
     def _spec(self, offer: Offer, share: Share) -> ChipSpec:
         device = offer.find(share.device)
-        if device and (spec := self._settings.spec(device.model)):
+        if device and (spec := self._spec_of(device.model)):
             return spec
         raise Refusal(f"the chip {excerpt(share.device)} is no longer in the config")
 
@@ -213,7 +253,7 @@ class Ascend(Vendor):
         vetted = []
         for share in super().vet(offer, shares, count):
             spec = self._spec(offer, share)
-            if share.details.get("soft"):
+            if slices.wants_soft(share, spec, self._settings.soft):
                 vetted.append(slices.vet_soft(share, self._settings.soft))
             else:
                 vetted.append(slices.vet_hard(share, spec, self._chips.templates.get(spec.name), self._settings.soft))
@@ -256,6 +296,9 @@ class Ascend(Vendor):
 
     def prerequisites(self) -> list[Problem]:
         return self._soft.shortcomings(bool(self._soft.limiter.source())) if self._settings.soft else []
+
+    def runtime_problems(self) -> list[Problem]:
+        return runtimes.problems(self.host, self.name, _RUNTIME)
 
     async def tidy(self, tenants: Tenants) -> None:
         await self._soft.caches.tidy(tenants)

@@ -12,7 +12,7 @@ from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.errors import CommandError, ParseError
 from hami_plugin.model import Census, Device, Problem
-from hami_plugin.vendors.ascend import npu_smi
+from hami_plugin.vendors.ascend import commands, npu_smi
 from hami_plugin.vendors.ascend.chips import Chip
 from hami_plugin.vendors.base import Context, Notice, Tenants
 
@@ -79,15 +79,20 @@ class VnpuSweeper:
         for chip, device in chips.values():
             try:
                 listing = await self._list(chip)
+            except npu_smi.Unsupported:
+                continue  # it can have no vNPUs
+            except npu_smi.RefusedHere as error:
+                problems.append(Problem("PartitionLeft", f"leaked vNPUs cannot be seen: {error}", self._vendor))
+                continue
             except (CommandError, ParseError) as error:
                 reasons = [f"its vNPUs cannot be listed, so leaked ones stay: {error}"]
             else:
                 reasons = await self._sweep_chip(chip, device, listing, tenants)
             problems += [Problem("PartitionLeft", f"chip {chip.key}: {r}", self._vendor, device.id) for r in reasons]
-        self.problems = problems
+        self.problems = list(dict.fromkeys(problems))
 
     async def _list(self, chip: Chip) -> list[npu_smi.Vnpu]:
-        return npu_smi.parse_vnpus(await self._host.output(npu_smi.TOOL, "info", "-t", "info-vnpu", *chip.address))
+        return npu_smi.parse_vnpus(await commands.query(self._host, chip, "info-vnpu"))
 
     async def _sweep_chip(self, chip: Chip, device: Device, listing: list[npu_smi.Vnpu], tenants: Tenants) -> list[str]:
         idle = {(chip.key, _name(vnpu)): vnpu for vnpu in listing if not vnpu.in_use}
@@ -147,8 +152,7 @@ class VnpuSweeper:
             listing = await self._list(chip)
             if vnpu not in listing or self._needed(vnpu, listing, device, await tenants.fresh()):
                 return None
-            command = ("set", "-t", "destroy-vnpu", *chip.address, "-v", str(vnpu.id))
-            answer = await self._host.run(npu_smi.TOOL, *command)
+            answer = await commands.run(self._host, chip, "set", "destroy-vnpu", "-v", str(vnpu.id))
             # Some refusals exit with status 0, so only the next listing counts.
             if vnpu in await self._list(chip):
                 return f"the driver did not destroy the leaked vNPU {vnpu.id}: {answer.describe()}"

@@ -12,6 +12,7 @@ from hami_plugin.text import excerpt, integer, load_json
 TOOL = Tool("neuron-ls", homes=("/opt/aws/neuron/bin",))
 JSON_FLAGS = (("--json-output",), ("--output-format", "json"))
 SYSFS = "/sys/devices/virtual/neuron_device"
+_CORES_PER_CHIP = "/sys/class/neuron_device/platform/num_cores_per_chip"
 _LOGICAL_CONFIG_FILE = "/opt/aws/neuron/logical_nc_config"
 _LARGEST = 4096  # no index or core count comes near it
 
@@ -91,12 +92,13 @@ def read_sysfs(host: Host) -> list[Entry]:
     for name in host.list(SYSFS):
         if not (match := re.fullmatch(r"neuron([0-9]{1,3})", name)):
             continue
-        physical = _number(host.read(f"{SYSFS}/{name}/core_count"))
+        physical = _number(host.read(f"{SYSFS}/{name}/core_count") or host.read(_CORES_PER_CHIP))
         if physical is None or physical > _LARGEST:
             raise ParseError(f"{SYSFS}/{name}/core_count cannot be read; only root may read it")
         config = (int(setting[1]) if setting else 2) if physical >= 8 else None
         if physical % (config or 1):
             raise ParseError(f"the {physical} cores of {name} do not divide by {config}, set in {_LOGICAL_CONFIG_FILE}")
-        peers = _numbers((host.read(f"{SYSFS}/{name}/connected_devices") or "").split(","))
+        linked = host.read(f"{SYSFS}/{name}/info/connected_devices") or host.read(f"{SYSFS}/{name}/connected_devices")
+        peers = _numbers((linked or "").split(","))
         entries.append(Entry(int(match[1]), physical // (config or 1), connected_to=peers, logical_config=config))
     return sorted(entries, key=lambda entry: entry.index)

@@ -18,15 +18,15 @@ from hami_plugin.model import (
     Inventory,
     Link,
     Offer,
+    Problem,
     Share,
     Terms,
     Unit,
 )
 from hami_plugin.state import conform
-from hami_plugin.text import integer
 from hami_plugin.vendors.base import PciMatch, Tenants, Vendor
 from hami_plugin.vendors.names import resource_name
-from hami_plugin.vendors.neuron import cores, geometry, neuron_ls
+from hami_plugin.vendors.neuron import cores, faults, geometry, neuron_ls
 from hami_plugin.vendors.neuron.neuron_ls import SYSFS, Entry
 
 WORD = "AWSNeuron"
@@ -38,7 +38,6 @@ VISIBLE_CORES = Option(
     "relative",
     "whether NEURON_RT_VISIBLE_CORES counts from the container's first device or from the host's",
 )
-_FATAL_COUNTERS = ("mem_ecc_uncorrected", "sram_ecc_uncorrected")
 _LINK = Link("NeuronLink", FABRIC_SCORE)
 
 
@@ -59,6 +58,7 @@ class Neuron(Vendor):
     pci = PciMatch("0x1d0f", "device", ("0x706", "0x716", "0x726", "0x736", "0x756"))
     options = (VISIBLE_CORES,)
     resource_prefixes = ("aws.amazon.com/neuron",)
+    config_blocks = ("awsneuron",)
 
     @classmethod
     def families(cls, config: ConfigView, terms: Terms) -> Sequence[Family]:
@@ -70,9 +70,10 @@ class Neuron(Vendor):
         self._unsound: list[Entry] = []
         self._flaw: str | None = None
         self._json_flags = list(neuron_ls.JSON_FLAGS)
+        self._errors = faults.ErrorLog(self.host, conform(faults.ErrorMemory, facts.get("errors", {})))
 
     def facts(self) -> dict[str, Any]:
-        return {"devices": [vars(entry) for entry in self._entries]}
+        return {"devices": [vars(entry) for entry in self._entries], "errors": self._errors.facts()}
 
     def configure(self, config: ConfigView) -> None:
         self._resources = read_resources(config)
@@ -81,6 +82,28 @@ class Neuron(Vendor):
         # Only the last device can go: any other would leave a gap.
         if self._entries and self._id(self._entries[-1].index) == device_id:
             self._entries.pop()
+
+    def clear_fault(self, device_id: str) -> None:
+        self._read_errors()
+        self._errors.held = {key: kind for key, kind in self._errors.held.items() if self._id(int(key)) != device_id}
+
+    def _read_errors(self) -> bool:
+        return self._errors.read([entry.index for entry in self._entries])
+
+    def _logged_fault(self, index: int) -> str | None:
+        if kind := self._errors.held.get(str(index)):
+            remedy = f"reboot or replace the instance, or run `hami-plugin clear-fault {self._id(index)}`"
+            return f"the kernel logged NEURON_HW_ERR={kind}; {remedy}"
+        return None
+
+    def logged_faults(self) -> Mapping[str, str]:
+        entries = self._entries if self._read_errors() else ()
+        return {str(entry.index): fault for entry in entries if (fault := self._logged_fault(entry.index))}
+
+    def prerequisites(self) -> list[Problem]:
+        if cause := self._errors.log.error:
+            return [self.problem("KernelLogUnread", f"{cause}, so hardware errors go unnoticed; run privileged")]
+        return []
 
     async def _list(self) -> list[Entry]:
         try:
@@ -114,6 +137,7 @@ class Neuron(Vendor):
         if self._flaw is None:
             self._entries = merged
         self._unsound = listed if self._flaw and not self._entries else []
+        self._read_errors()
         return {str(e.index): self._fault(e, present.get(e.index)) for e in self._entries or self._unsound}
 
     def _fault(self, entry: Entry, listed: Entry | None) -> str | None:
@@ -123,10 +147,7 @@ class Neuron(Vendor):
             return f"it now reports {listed.cores} cores instead of {entry.cores}"
         if not self.host.exists(f"/dev/neuron{entry.index}"):
             return f"/dev/neuron{entry.index} is missing"
-        for counter in _FATAL_COUNTERS:
-            if integer(self.host.read(f"{SYSFS}/neuron{entry.index}/stats/hardware/{counter}")):
-                return f"its {counter} counter is above zero"
-        return None
+        return faults.in_sysfs(self.host, entry.index) or self._logged_fault(entry.index)
 
     def _id(self, index: int) -> str:
         return f"{self.context.node_name}-{WORD}-{index}"

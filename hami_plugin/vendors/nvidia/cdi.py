@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from hami_plugin import clock
 from hami_plugin.errors import CommandError, ParseError
 from hami_plugin.files import locked, write_atomically
-from hami_plugin.host import Host, Tool
+from hami_plugin.host import SYSTEM_PATH, Host, Tool
 from hami_plugin.text import load_json
+from hami_plugin.vendors.nvidia.driver import TOOLKIT_HOMES
 
 KIND_VENDOR = "k8s.device-plugin.nvidia.com"
 FOLDER = "/var/run/cdi"
-_TOOLKIT = Tool("nvidia-ctk", homes=("/usr/local/nvidia/toolkit",))
+_TOOLKIT = Tool("nvidia-ctk", homes=TOOLKIT_HOMES)
 _RETRY_SECONDS = 60
 
 
@@ -24,14 +25,19 @@ def spec_path(device_class: str) -> str:
 class CdiSpecs:
     """Keeps one spec for each class of device, and knows which names they hold."""
 
-    def __init__(self, host: Host, arguments: Sequence[str], modes: dict[str, str]) -> None:
+    def __init__(self, host: Host, arguments: Sequence[str], modes: dict[str, str], hook: str = "") -> None:
         self._host = host
         self._arguments = arguments
         self._modes = modes
+        self._hook = hook
         self._names: dict[str, set[str]] = {}
         self._made_for: object = None
         self._tried = -float("inf")
         self.errors: dict[str, str] = {}
+
+    def toolkit_path(self) -> str | None:
+        paths = (f"{folder}/{_TOOLKIT.name}" for folder in (*SYSTEM_PATH, *TOOLKIT_HOMES))
+        return next(filter(self._host.exists, paths), None)
 
     def has(self, device_class: str, name: str) -> bool:
         return name in self._names.get(device_class, ())
@@ -61,7 +67,8 @@ class CdiSpecs:
 
     async def _generate(self, device_class: str, mode: str) -> None:
         kind = (f"--vendor={KIND_VENDOR}", f"--class={device_class}", f"--mode={mode}")
-        text = await self._host.output(_TOOLKIT, "cdi", "generate", "--format=json", *kind, *self._arguments)
+        hook = f"--nvidia-cdi-hook-path={self._hook or self.toolkit_path() or '/usr/bin/nvidia-ctk'}"
+        text = await self._host.output(_TOOLKIT, "cdi", "generate", "--format=json", *kind, *self._arguments, hook)
         try:
             names = {str(device["name"]) for device in load_json(text, "the output of nvidia-ctk")["devices"]}
         except (TypeError, KeyError):

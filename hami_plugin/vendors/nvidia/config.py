@@ -1,6 +1,7 @@
 """The `nvidia` block and the per-node `config.json`, with defaults equal to HAMi's chart."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,6 +12,8 @@ from hami_plugin.model import Terms
 from hami_plugin.vendors.filters import DeviceFilter, read_filter
 from hami_plugin.vendors.names import resource_name
 from hami_plugin.vendors.nvidia import flags
+from hami_plugin.vendors.nvidia.exposure import Delivery, read_delivery
+from hami_plugin.vendors.nvidia.plugin_file import PluginFile, TimeSlicing
 
 T = TypeVar("T")
 Allowlist = tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]  # (models, profiles)
@@ -31,13 +34,24 @@ _PER_NODE_TOO = (
     *("deviceSplitCount", "deviceMemoryScaling", "deviceCoreScaling"),
     *("preConfiguredDeviceMemory", "libCudaLogLevel", "enableNumaTopology"),
 )
-_BLOCK_KEYS = (*_PER_NODE_TOO, "resourceCountName", "disableCoreLimit", "gpuMemoryFactor", "migProfileAllowlist")
+_UNSET_IF_ZERO = _PER_NODE_TOO[:4]
+_BLOCK_KEYS = (
+    *(*_PER_NODE_TOO, "resourceCountName", "disableCoreLimit", "gpuMemoryFactor", "migProfileAllowlist"),
+    *("migStrategy", "limitDelivery", "reportNodeCapacity"),
+)
 _SCHEDULER_KEYS = (
     *("resourceMemoryName", "resourceMemoryPercentageName", "resourceCoreName", "resourcePriorityName"),
     *("overwriteEnv", "defaultMemory", "defaultCores", "defaultGPUNum", "memoryFactor", "gpuCorePolicy"),
     *("runtimeClassName", "knownMigGeometries"),
 )
-_ENTRY_KEYS = (*map(str.lower, _PER_NODE_TOO), "operatingmode", "filterdevices")
+_ENTRY_KEYS = (
+    *map(str.lower, _PER_NODE_TOO),
+    "operatingmode",
+    "filterdevices",
+    "migstrategy",
+    "limitdelivery",
+    "reportnodecapacity",
+)
 
 
 @dataclass(frozen=True)
@@ -58,27 +72,47 @@ class Settings:
     mode: str
     hidden: DeviceFilter
     allowlist: Allowlist
+    mig_strategy: str
+    time_slicing: TimeSlicing
+    delivery: Delivery
 
-    def allowed_profiles(self, model: str) -> tuple[str, ...]:
+    def may_partition(self, model: str) -> bool:
+        return self.allowlist is DEFAULT_ALLOWLIST or bool(self.allowed_profiles(model))
+
+    def allowed_profiles(self, model: str, listed: Sequence[str] = ()) -> tuple[str, ...]:
+        """With built-in values, a model that they lack gets the plain profiles among those `listed` by its driver."""
         for models, profiles in self.allowlist:
             # Whole words only, or the entry for H20 would claim an H200.
             if any(re.search(rf"(?<![A-Za-z0-9]){re.escape(name)}(?![0-9])", model) for name in models):
                 return profiles
-        return ()
+        plain = [name for name in listed if re.fullmatch(r"[0-9]g\.[0-9]+gb", name)]
+        return tuple(plain) if self.allowlist is DEFAULT_ALLOWLIST else ()
 
 
 def read_settings(config: ConfigView, terms: Terms) -> Settings:
     block = config.shared("nvidia").section("nvidia")
     block.check_keys(_BLOCK_KEYS, _SCHEDULER_KEYS)
-    entries = config.entries("nodeconfig", _ENTRY_KEYS, ("migstrategy", "enablegetpreferredallocation"))
+    entries = config.entries("nodeconfig", _ENTRY_KEYS, ("enablegetpreferredallocation",))
     # Later entries override earlier ones, and one that names the node beats one that matches its labels.
     entries.reverse()
     entries.sort(key=lambda entry: "name" not in entry)
+    _warn_of_repeats(entries)
+    file = PluginFile(config, terms)
 
     def pick(key: str, read: Reader[T], default: T, *flag: Option[Any]) -> T:
         layers: tuple[Section | Option[Any], ...] = (*flag, block) if terms.flags_beat_file else (block, *flag)
         default = terms.defaults.get(key, default)
-        return config.pick(key, read, default, *entries, *layers)
+        # Upstream's sample entry spells "not set" as 0.
+        setting = [
+            entry for entry in entries if key not in _UNSET_IF_ZERO or entry.get(key, str, "") not in ("0", "0.0")
+        ]
+        return config.pick(key, read, default, *setting, *layers)
+
+    # It spells it "none" for the strategy.
+    strategy = flags.MIG_STRATEGY
+    partitioned = [
+        (each, "migstrategy") for each in (*entries, block) if each.get("migstrategy", text, "") not in ("", "none")
+    ]
 
     settings = Settings(
         resource=pick("resourceCountName", resource_name, "nvidia.com/gpu", flags.RESOURCE_NAME),
@@ -95,11 +129,23 @@ def read_settings(config: ConfigView, terms: Terms) -> Settings:
         mode=config.pick("operatingmode", one_of("", "hami-core", "mig", "mps"), "", *entries) or "hami-core",
         hidden=read_filter(config, entries),
         allowlist=_read_allowlist(config, block),
+        mig_strategy=config.pick("migStrategy", strategy.read, "none", strategy, *partitioned, file.layer(strategy)),
+        time_slicing=file.time_slicing(),
+        delivery=read_delivery(file),
     )
     if settings.mode == "mig":
-        _check_dynamic_mig(config, block, terms)
-    config.warnings += _not_honoured(config, entries, settings, terms)
+        _check_dynamic_mig(settings, block, terms)
+    config.warnings += _not_honoured(config, [*entries, block], settings, terms)
     return settings
+
+
+def _warn_of_repeats(entries: list[Section]) -> None:
+    """Entries that are chosen in the same way, and disagree."""
+    for position, entry in enumerate(entries):
+        for winner in (other for other in entries[:position] if ("name" in other) == ("name" in entry)):
+            for key in _ENTRY_KEYS:
+                if key in entry and key in winner and entry.require(key, str) != winner.require(key, str):
+                    entry.warn(key, f"is repeated with another value in {winner.where()}, which comes later and wins")
 
 
 def _read_allowlist(config: ConfigView, block: Section) -> Allowlist:
@@ -116,14 +162,14 @@ def _read_allowlist(config: ConfigView, block: Section) -> Allowlist:
     return allowlist
 
 
-def _check_dynamic_mig(config: ConfigView, block: Section, terms: Terms) -> None:
+def _check_dynamic_mig(settings: Settings, block: Section, terms: Terms) -> None:
     if not terms.partitions_on_demand or ("knownMigGeometries" in block and "migProfileAllowlist" not in block):
         raise ConfigError(
             "operatingmode mig needs HAMi 2.10 and its migProfileAllowlist. The knownMigGeometries form (HAMi up to "
             "2.9, Volcano) reshapes whole cards and is not supported; use hami-core, or --mig-strategy with "
             "instances made beforehand"
         )
-    if config.flags[flags.MIG_STRATEGY] != "none":
+    if settings.mig_strategy != "none":
         raise ConfigError("operatingmode mig makes instances on demand, so --mig-strategy must be none")
 
 
@@ -137,8 +183,12 @@ def _not_honoured(config: ConfigView, entries: list[Section], settings: Settings
         if entry.get("enablegetpreferredallocation", boolean, False):
             where = entry.where("enablegetpreferredallocation")
             warnings.append(f"{where} is not honoured: a container always gets the cards that the scheduler charged")
-        if entry.get("migstrategy", text, "none") not in ("", "none", config.flags[flags.MIG_STRATEGY]):
-            warnings.append(f"{entry.where('migstrategy')} is not honoured: use --mig-strategy")
+        if entry.get("limitdelivery", text, "").lower() not in ("", "env"):
+            warnings.append(f"{entry.where('limitdelivery')} is not honoured: limits reach a container as variables")
+        if entry.get("reportnodecapacity", boolean, False):
+            warnings.append(
+                f"{entry.where('reportnodecapacity')} is not honoured: memory and cores stay in the register"
+            )
     if settings.mode == "mps":
         warnings.append("operatingmode mps is published, but containers get the limiter as under hami-core")
     if terms.tallied and settings.memory_scaling != 1:

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 from hami_plugin.config import options
 from hami_plugin.errors import CommandError, Conflict, ParseError, PluginError, Refusal
-from hami_plugin.host import Tool
 from hami_plugin.model import Census, Problem, Share
 from hami_plugin.vendors.base import Context, Notice, Tenants
 from hami_plugin.vendors.nvidia import mig_cli, mig_profiles
+from hami_plugin.vendors.nvidia.driver import Driver
 from hami_plugin.vendors.nvidia.gpus import Gpu
 from hami_plugin.vendors.nvidia.mig_cli import Instance, Placements, ProfileRow
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice, MigDevices
@@ -53,12 +53,12 @@ class DynamicMig:
     """The instances that this daemon makes, and the profiles that each card allows."""
 
     def __init__(
-        self, vendor: str, context: Context, tool: Tool, devices: MigDevices, remembered: Mapping[str, Capabilities]
+        self, vendor: str, context: Context, driver: Driver, devices: MigDevices, remembered: Mapping[str, Capabilities]
     ) -> None:
         self._vendor = vendor
         self._host = context.host
         self._tell = context.report
-        self._tool = tool
+        self._driver = driver
         self._devices = devices
         self._file = context.state.file("nvidia-mig")
         self._may_destroy = context.flags[options.PARTITION_CLEANUP] != "off"
@@ -83,13 +83,13 @@ class DynamicMig:
     async def read_capabilities(self, gpu: Gpu) -> None:
         if gpu.uuid not in self._profiles_read:
             profiles, placements = await asyncio.gather(
-                *(self._host.output(self._tool, "mig", "-i", gpu.uuid, flag) for flag in ("-lgip", "-lgipp"))
+                *(self._host.output(self._driver.tool, "mig", "-i", gpu.uuid, flag) for flag in ("-lgip", "-lgipp"))
             )
             self.capabilities[gpu.uuid] = mig_cli.parse_profiles(profiles), mig_cli.parse_placements(placements)
             self._profiles_read.add(gpu.uuid)
 
     async def _instances(self, gpu: str) -> list[Instance]:
-        answer = await self._host.run(self._tool, "mig", "-i", gpu, "-lgi")
+        answer = await self._host.run(self._driver.tool, "mig", "-i", gpu, "-lgi")
         return mig_cli.parse_instances(answer.stdout + answer.stderr)
 
     async def _device(self, gpu: str, instance: Instance) -> MigDevice | None:
@@ -147,7 +147,7 @@ class DynamicMig:
         entry.boot = self._boot
         self._write(entry, must=True)
         answer = await self._host.run(
-            self._tool, "mig", "-i", entry.gpu, "-cgi", f"{entry.profile_id}:{entry.start}", "-C"
+            self._driver.tool, "mig", "-i", entry.gpu, "-cgi", f"{entry.profile_id}:{entry.start}", "-C"
         )
         created = mig_cli.parse_created(answer.stdout)
         instance = next((each for each in await self._instances(entry.gpu) if each.id in created), None)
@@ -174,8 +174,8 @@ class DynamicMig:
             self._write(entry, keep=False)
             raise Refusal(f"{entry} was made again by someone else, and is left alone")
         target = ("mig", "-i", entry.gpu, "-gi", str(instance.id))
-        await self._host.run(self._tool, *target, "-dci")  # fails where there is none, which the next step shows
-        answer = await self._host.run(self._tool, *target, "-dgi")
+        await self._host.run(self._driver.tool, *target, "-dci")  # fails where there is none, which the next step shows
+        answer = await self._host.run(self._driver.tool, *target, "-dgi")
         if instance in await self._instances(entry.gpu):
             raise Conflict(f"the driver would not destroy {entry}: {answer.describe()}", passing=True)
         self._write(entry, keep=False)
@@ -247,6 +247,12 @@ class DynamicMig:
         if not self._may_destroy:
             return [f"MIG is off and --partition-cleanup is too; run `nvidia-smi -i {gpu.uuid} -mig 1`"]
 
+        if not self._host.sees_all_processes():
+            return [
+                "MIG is not switched on, because the driver hides the card's processes from this PID namespace; "
+                f"run the daemon with hostPID, or run `nvidia-smi -i {gpu.uuid} -mig 1`"
+            ]
+
         def in_use(census: Census | None) -> bool:
             holds = [hold for hold in census.holds if hold.vendor == self._vendor] if census else None
             return holds is None or any(not h.shares or any(s.device == gpu.uuid for s in h.shares) for h in holds)
@@ -254,13 +260,13 @@ class DynamicMig:
         query = ("-i", gpu.uuid, "--query-compute-apps=pid", "--format=csv,noheader")
         if (
             in_use(tenants.cached())
-            or (await self._host.output(self._tool, *query)).strip()
+            or (await self._host.output(self._driver.tool, *query)).strip()
             or in_use(await tenants.fresh())
         ):
             return ["MIG is not switched on while a pod or a process may be using the card"]
         if gpu.uuid in self._switched_on:
             return ["MIG was switched on but is still pending; reset the card or reboot"]
-        await self._host.output(self._tool, "-i", gpu.uuid, "-mig", "1")
+        await self._host.output(self._driver.tool, "-i", gpu.uuid, "-mig", "1")
         self._switched_on.add(gpu.uuid)
         self._report("MigModeEnabled", f"switched on MIG for {gpu.uuid}")
         return []

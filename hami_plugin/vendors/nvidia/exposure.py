@@ -1,49 +1,90 @@
 """Tells the container runtime which GPUs a container gets, in each way that upstream can."""
 
+import contextlib
 import uuid
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from hami_plugin.errors import Refusal
-from hami_plugin.model import Device, Grant, Mount
-from hami_plugin.vendors.base import Context
+from hami_plugin.host import Host
+from hami_plugin.model import Device, Grant, Mount, Problem
+from hami_plugin.vendors import runtimes
 from hami_plugin.vendors.nvidia import flags
 from hami_plugin.vendors.nvidia.cdi import KIND_VENDOR, CdiSpecs
+from hami_plugin.vendors.nvidia.driver import TOOLKIT_HOMES, Location
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice
+from hami_plugin.vendors.nvidia.plugin_file import PluginFile
 
 _AS_MOUNTS = "/var/run/nvidia-container-devices"
-_CONTROL_FILES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
+_WSL_DEVICE = "/dev/dxg"  # one file for all cards, and one CDI device
+_CONTROL_FILES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset", _WSL_DEVICE)
+_RUNTIME = runtimes.Runtime("nvidia-container-runtime", TOOLKIT_HOMES, ", or set --device-list-strategy cdi-cri")
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """The settings that say where the driver is and how the runtime learns of the devices."""
+
+    driver_root: str
+    dev_root: str
+    strategies: tuple[str, ...]
+    id_strategy: str
+    device_specs: bool | None  # None: those files that exist
+    features: tuple[str, ...]
+    cdi_prefix: str
+    cdi_hook: str
+    imex_channels: tuple[int, ...]
+    imex_required: bool
+
+
+def read_delivery(file: PluginFile) -> Delivery:
+    return Delivery(
+        driver_root=file.value(flags.DRIVER_ROOT),
+        dev_root=file.value(flags.DEV_ROOT),
+        strategies=file.value(flags.LIST_STRATEGY) or flags.LIST_STRATEGY.default,
+        id_strategy=file.value(flags.ID_STRATEGY),
+        device_specs=file.value(flags.PASS_DEVICE_SPECS),
+        features=tuple(name for name, option in flags.FEATURES.items() if file.value(option)),
+        cdi_prefix=file.value(flags.CDI_ANNOTATION_PREFIX),
+        cdi_hook=file.value(flags.CDI_HOOK_PATH),
+        imex_channels=file.value(flags.IMEX_CHANNELS),
+        imex_required=file.value(flags.IMEX_REQUIRED),
+    )
 
 
 class Exposure:
     """Makes the part of a grant that names the devices."""
 
-    def __init__(self, context: Context) -> None:
-        self._host = context.host
-        self._flags = given = context.flags
-        defaults = context.terms.defaults
-        self._strategies = given[flags.LIST_STRATEGY] or flags.LIST_STRATEGY.default
-        self._features = [
-            name
-            for name, option in flags.FEATURES.items()
-            if (given[option] if given.origin(option) else defaults.get(option.name, False))
-        ]
-        self._dev_root = (given[flags.DEV_ROOT] or given[flags.DRIVER_ROOT]).rstrip("/")
+    def __init__(self, host: Host, delivery: Delivery, location: Location) -> None:
+        self._host = host
+        self._delivery = delivery
+        self._strategies = delivery.strategies
+        self._features = delivery.features
+        self._dev_root = location.dev_root
+        self._on_wsl = host.exists(_WSL_DEVICE)
+        self.basis = delivery, location
         self.cdi: CdiSpecs | None = None
         if any(strategy.startswith("cdi") for strategy in self._strategies):
             arguments = (
-                f"--device-name-strategy={given[flags.ID_STRATEGY]}",
-                f"--driver-root={given[flags.DRIVER_ROOT]}",
+                f"--device-name-strategy={delivery.id_strategy}",
+                f"--driver-root={location.root}",
                 f"--dev-root={self._dev_root or '/'}",
-                f"--nvidia-cdi-hook-path={given[flags.CDI_HOOK_PATH]}",
             )
-            modes = {"gpu": "nvml"} | {name: name for name in self._features}
-            self.cdi = CdiSpecs(
-                self._host, arguments, modes | ({"imex-channel": "imex"} if given[flags.IMEX_CHANNELS] else {})
-            )
+            modes = {"gpu": "wsl" if self._on_wsl else "nvml"} | {name: name for name in self._features}
+            modes |= {"imex-channel": "imex"} if delivery.imex_channels else {}
+            self.cdi = CdiSpecs(host, arguments, modes, delivery.cdi_hook)
+
+    def runtime_problems(self, vendor: str) -> list[Problem]:
+        if not self.cdi:
+            return runtimes.problems(self._host, vendor, _RUNTIME)
+        if self.cdi.toolkit_path():
+            return []
+        message = "no CDI spec can be made, because nvidia-ctk is not installed; install NVIDIA's container toolkit"
+        return [Problem("CdiSpecMissing", message, vendor, blocking=True)]
 
     def grant(self, cards: Sequence[Device], instances: Sequence[MigDevice | None]) -> Grant:
         """For each card, the MIG instance on it that is meant, if any."""
-        by_index = self._flags[flags.ID_STRATEGY] == "index"
+        by_index = self._delivery.id_strategy == "index"
         names = [
             (f"{card.index}:{mig.position}" if by_index else mig.uuid)
             if mig
@@ -53,7 +94,7 @@ class Exposure:
         grant = Grant()
         channels = self._channels()
         if self.cdi:
-            self._add_cdi(grant, self.cdi, names, channels)
+            self._add_cdi(grant, self.cdi, ["all"] if self._on_wsl else names, channels)
         if all(strategy.startswith("cdi") for strategy in self._strategies):
             return grant
         if "envvar" in self._strategies:
@@ -64,15 +105,15 @@ class Exposure:
             grant.env["NVIDIA_VISIBLE_DEVICES"] = _AS_MOUNTS
             leaves = [*names, *(f"imex/{channel}" for channel in channels)]
             grant.mounts += [Mount(f"{_AS_MOUNTS}/{leaf}", "/dev/null", read_only=False) for leaf in leaves]
-        if self._flags[flags.PASS_DEVICE_SPECS]:
+        if self._delivery.device_specs is not False:
             self._add_device_files(grant, cards, instances, channels)
         grant.env |= {f"NVIDIA_{name.upper()}": "enabled" for name in self._features}
         return grant
 
     def _channels(self) -> list[str]:
-        wanted = [str(channel) for channel in self._flags[flags.IMEX_CHANNELS]]
+        wanted = [str(channel) for channel in self._delivery.imex_channels]
         present = [channel for channel in wanted if self._host.exists(self._dev_root + _channel_file(channel))]
-        if self._flags[flags.IMEX_REQUIRED] and present != wanted:
+        if self._delivery.imex_required and present != wanted:
             raise Refusal(f"the node lacks one of the required IMEX channels {', '.join(wanted)}; create it there")
         return present
 
@@ -85,7 +126,7 @@ class Exposure:
         wanted += [(feature, "all") for feature in self._features if specs.has(feature, "all")]
         qualified = [f"{KIND_VENDOR}/{device_class}={name}" for device_class, name in wanted]
         if "cdi-annotations" in self._strategies:
-            key = f"{self._flags[flags.CDI_ANNOTATION_PREFIX]}nvidia-device-plugin_{uuid.uuid4()}"
+            key = f"{self._delivery.cdi_prefix}nvidia-device-plugin_{uuid.uuid4()}"
             grant.annotations[key] = ",".join(qualified)
         if "cdi-cri" in self._strategies:
             grant.cdi_devices = qualified
@@ -94,12 +135,20 @@ class Exposure:
         self, grant: Grant, cards: Sequence[Device], instances: Sequence[MigDevice | None], channels: list[str]
     ) -> None:
         files = [file for file in _CONTROL_FILES if self._host.exists(self._dev_root + file)]
-        for card, mig in zip(cards, instances, strict=True):
-            if card.minor is None:
-                raise Refusal(f"the device file of {card.id} is unknown, because `nvidia-smi -q -x` failed")
-            files += [f"/dev/nvidia{card.minor}", *(self._capability_files(card.minor, mig) if mig else ())]
+        for card, mig in () if self._on_wsl else zip(cards, instances, strict=True):
+            if self._delivery.device_specs:
+                files += self._files_of(card, mig)
+            else:
+                # The runtime would fail the container for a file that is not there.
+                with contextlib.suppress(Refusal):
+                    files += [file for file in self._files_of(card, mig) if self._host.exists(self._dev_root + file)]
         for file in (*files, *map(_channel_file, channels)):
             grant.device_files[file] = self._host.device_file(self._dev_root + file)
+
+    def _files_of(self, card: Device, mig: MigDevice | None) -> list[str]:
+        if card.minor is None:
+            raise Refusal(f"the device file of {card.id} is unknown, because `nvidia-smi -q -x` failed")
+        return [f"/dev/nvidia{card.minor}", *(self._capability_files(card.minor, mig) if mig else ())]
 
     def _capability_files(self, minor: int, mig: MigDevice) -> list[str]:
         instance = f"/proc/driver/nvidia/capabilities/gpu{minor}/mig/gi{mig.gpu_instance}"

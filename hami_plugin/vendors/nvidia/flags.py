@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from hami_plugin.config.flags import Option, boolean, listed, number, one_of, text, whole
 from hami_plugin.config.options import host_path
 from hami_plugin.vendors.names import resource_name
+from hami_plugin.vendors.nvidia.driver import AUTO
 
 T = TypeVar("T")
 
@@ -13,6 +14,10 @@ T = TypeVar("T")
 def _upstream(name: str, read: Callable[[Any], T], default: T, help: str, *variables: str) -> Option[T]:
     own = name.upper().replace("-", "_")
     return Option(name, read, default, help, (own, *variables), repeatable=isinstance(default, tuple))
+
+
+def _root_or_auto(value: object) -> str:
+    return AUTO if text(value).lower() == AUTO else host_path(value)
 
 
 SPLIT_COUNT = _upstream("device-split-count", whole(1, 1000), 10, "shares of each GPU")
@@ -31,13 +36,19 @@ LIST_STRATEGY: Option[tuple[str, ...]] = _upstream(
     "how the runtime learns of a container's GPUs; repeatable",
 )
 ID_STRATEGY = _upstream("device-id-strategy", one_of("uuid", "index"), "uuid", "how GPUs are named to the runtime")
-PASS_DEVICE_SPECS = _upstream("pass-device-specs", boolean, False, "also declare the device files to the runtime")
-DRIVER_ROOT = _upstream("nvidia-driver-root", host_path, "/", "the driver's root on the host")
+PASS_DEVICE_SPECS: Option[bool | None] = _upstream(
+    "pass-device-specs", boolean, None, "also declare the device files to the runtime; unset: those that exist"
+)
+DRIVER_ROOT = _upstream("nvidia-driver-root", _root_or_auto, AUTO, "the driver's root or folder on the host")
 DEV_ROOT = Option(
     "dev-root", host_path, "", "the root of its device files, if another", ("NVIDIA_DEV_ROOT",), ("--nvidia-dev-root",)
 )
 CDI_HOOK_PATH = _upstream(
-    "nvidia-cdi-hook-path", host_path, "/usr/bin/nvidia-ctk", "the hook in CDI specs", "NVIDIA_CTK_PATH"
+    "nvidia-cdi-hook-path",
+    host_path,
+    "",
+    "the hook in CDI specs; unset: the nvidia-ctk that is found",
+    "NVIDIA_CTK_PATH",
 )
 CDI_ANNOTATION_PREFIX = _upstream("cdi-annotation-prefix", text, "cdi.k8s.io/", "prefix of CDI annotations")
 FEATURES = {

@@ -1,7 +1,6 @@
 """What is known about the GPUs, and how one answer of the driver's changes it. Pure values and functions."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from hami_plugin.errors import ParseError
@@ -17,7 +16,8 @@ _ECC = "ecc.errors.uncorrected.volatile.total"
 _RESET = "reset_status.reset_required"
 _RECOVERY = "gpu_recovery_action"
 _MIG = "mig.mode.current"
-OPTIONAL_FIELDS = ("memory.used", "utilization.gpu", _ECC, _MIG, _RESET, _RECOVERY, REMAP)
+_PERSISTENCE = "persistence_mode"
+OPTIONAL_FIELDS = ("memory.used", "utilization.gpu", _ECC, _MIG, _RESET, _RECOVERY, REMAP, _PERSISTENCE)
 Row = Mapping[str, str | None]
 
 
@@ -62,11 +62,23 @@ class Gpus:
         remap = "row remapping has failed; replace the card" if uuid in self.remap_failed else None
         return self.faults.get(uuid) or remap
 
+    def needs_no_recovery(self, uuid: str) -> bool:
+        """By the driver's own word, which only newer drivers give."""
+        return self.rows.get(uuid, {}).get(_RECOVERY) == "None"
+
+    def can_partition(self, uuid: str) -> bool:
+        return self.rows.get(uuid, {}).get(_MIG) is not None
+
+    @property
+    def unpersisted(self) -> bool:
+        return any(row.get(_PERSISTENCE) == "Disabled" for row in self.rows.values())
+
     def without(self, uuid: str) -> "Gpus":
         by_uuid = {key: gpu for key, gpu in self.by_uuid.items() if key != uuid}
         return replace(self, by_uuid=by_uuid, rows={key: row for key, row in self.rows.items() if key != uuid})
 
-    def after(self, table: Table) -> "Gpus":
+    def after(self, table: Table, contained: Collection[str] = ()) -> "Gpus":
+        """`contained` has the addresses of cards whose ECC errors harmed one process only."""
         by_uuid = dict(self.by_uuid)
         rows = {}
         faults = {}
@@ -75,7 +87,7 @@ class Gpus:
                 by_uuid = {key: other for key, other in by_uuid.items() if not gpu.bus_id or other.bus_id != gpu.bus_id}
                 by_uuid[gpu.uuid] = gpu
                 rows[gpu.uuid] = row
-                faults[gpu.uuid] = table.flagged.get(position) or reset_fault(row)
+                faults[gpu.uuid] = table.flagged.get(position) or reset_fault(row, gpu.address in contained)
         if table.rows and not rows:
             raise ParseError(f"nvidia-smi printed no GPU with an index and a UUID: {excerpt(table.rows[0])}")
         faults = {uuid: faults.get(uuid, nvidia_smi.LOST) for uuid in by_uuid}
@@ -106,12 +118,13 @@ def _updated(known: Mapping[str, Gpu], row: Row) -> Gpu | None:
     )
 
 
-def reset_fault(row: Row) -> str | None:
-    """Faults that last until the card is reset."""
-    if amount(row.get(_ECC)):
+def reset_fault(row: Row, contained: bool = False) -> str | None:
+    """Faults that last until the card is reset. A contained error raises the ECC count, too, and needs no reset."""
+    action = row.get(_RECOVERY)
+    if amount(row.get(_ECC)) and action != "None" and not contained:
         return "it has uncorrected ECC errors; reset it"
     if row.get(_RESET) == "Yes":
         return "the driver asks for a reset"
-    if re.search("reset|reboot", row.get(_RECOVERY) or "", re.IGNORECASE):
-        return f"the driver asks for the recovery action {excerpt(row[_RECOVERY])}"
+    if action not in (None, "None"):
+        return f"the driver asks for the recovery action {excerpt(action)}"
     return None

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hami_plugin.errors import ParseError
-from hami_plugin.host import Host, Tool
+from hami_plugin.host import Host
 from hami_plugin.vendors.nvidia import nvidia_smi
+from hami_plugin.vendors.nvidia.driver import Driver
 
 
 class MigDevice(NamedTuple):
@@ -23,21 +24,21 @@ class MigDevice(NamedTuple):
 class MigDevices:
     """The last complete list of them."""
 
-    def __init__(self, host: Host, tool: Tool, remembered: Sequence[MigDevice]) -> None:
+    def __init__(self, host: Host, driver: Driver, remembered: Sequence[MigDevice]) -> None:
         self._host = host
-        self._tool = tool
+        self._driver = driver
         self.known = list(remembered)
         self._listing: object = None
 
     async def refresh(self, force: bool = False) -> list[MigDevice]:
         """Instances of a card that is not listed stay known. The XML is slow, so it is read only on a change."""
-        listing = nvidia_smi.parse_list((await self._host.run(self._tool, "-L")).stdout)
+        listing = nvidia_smi.parse_list((await self._host.run(self._driver.tool, "-L")).stdout)
         if listing == self._listing and not force:
             return self.known
         listed = {gpu.uuid for gpu in listing}
         found = [device for device in self.known if device.gpu not in listed]
         if split := [gpu for gpu in listing if gpu.mig_devices]:
-            text = await self._host.output(self._tool, "-q", "-x", "-i", ",".join(gpu.uuid for gpu in split))
+            text = await self._host.output(self._driver.tool, "-q", "-x", "-i", ",".join(gpu.uuid for gpu in split))
             details = nvidia_smi.parse_details(text)
             for gpu in split:
                 for position, profile, uuid in gpu.mig_devices:

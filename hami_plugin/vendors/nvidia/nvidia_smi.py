@@ -9,7 +9,7 @@ from hami_plugin.errors import CommandError, NotFound, ParseError
 from hami_plugin.host import pci_address
 from hami_plugin.text import excerpt, integer
 
-UUID = re.compile(r"GPU-[0-9A-Za-z-]{1,50}")
+UUID = re.compile(r"GPU-[0-9A-Za-z-]{1,50}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")  # a Jetson has no prefix
 LOST = "the driver has lost it; reseat or reset the card, or reboot"
 _PLACEHOLDER_FAULTS = {"[GPU is lost]": LOST, "[GPU requires reset]": "the driver asks for a reset"}
 _LOST_LINE = re.compile(
@@ -17,7 +17,7 @@ _LOST_LINE = re.compile(
     r"([0-9A-F]{4,8}:[0-9A-F]{2}:[0-9A-F]{2}\.[0-9A-F])",
     re.IGNORECASE,
 )
-_LISTED_GPU = re.compile(r"GPU ([0-9]{1,4}): (.{1,100}) \(UUID: (GPU-[0-9A-Za-z-]{1,50})\)")
+_LISTED_GPU = re.compile(rf"GPU ([0-9]{{1,4}}): (.{{1,100}}) \(UUID: ({UUID.pattern})\)")
 _LISTED_MIG = re.compile(r"MIG ([\w.+-]{1,30}) +Device +([0-9]{1,3}): \(UUID: (MIG-[0-9A-Za-z/-]{1,59})\)", re.ASCII)
 
 

@@ -30,12 +30,15 @@ class OfferMaker:
     vendor: str
     terms: Terms
     settings: Settings
-    strategy: str
     gpus: Gpus
     fault: Callable[[str], str | None]
     instances: Sequence[MigDevice]
     capabilities: Mapping[str, Capabilities]
     foreign: Mapping[str, Sequence[Instance]]
+
+    @property
+    def strategy(self) -> str:
+        return self.settings.mig_strategy
 
     def inventory(self) -> Inventory:
         problems: list[Problem] = []
@@ -53,10 +56,28 @@ class OfferMaker:
             problems.append(Problem("MigLayoutInvalid", message, self.vendor, blocking=True))
             by_resource = {}
         offers = [
-            offer for resource, devices in by_resource.items() if devices for offer in self._offers(resource, devices)
+            self._time_sliced(offer)
+            for resource, devices in by_resource.items()
+            if devices
+            for offer in self._offers(resource, devices)
         ]
-        devices = (*cards, *(device for _, device in instances))
+        offered = {device.id: device for offer in offers for device in offer.devices}
+        devices = tuple(offered.get(device.id, device) for device in (*cards, *(device for _, device in instances)))
         return Inventory(self.vendor, devices, tuple(offers), tuple(problems))
+
+    def _time_sliced(self, offer: Offer) -> Offer:
+        """With the ids and the name that NVIDIA's plugin gives such a resource."""
+        slicing = self.settings.time_slicing
+        if offer.resource not in slicing.replicas:
+            return offer
+        resource = offer.resource + slicing.suffix
+        return replace(
+            offer,
+            resource=resource,
+            devices=tuple(replace(device, shares=slicing.replicas[offer.resource]) for device in offer.devices),
+            unit_format="{id}::{number}",
+            rival_sockets=_upstream_sockets(resource),
+        )
 
     def _card(self, gpu: Gpu, problems: list[Problem]) -> Device:
         settings = self.settings
@@ -91,7 +112,7 @@ class OfferMaker:
             reason = "the driver reports no memory size; set preConfiguredDeviceMemory to its MiB"
         elif settings.mode == "mig":
             rows, placements = self.capabilities.get(gpu.uuid, ([], {})) if gpu.mig_enabled else ([], {})
-            allowed = settings.allowed_profiles(gpu.name)
+            allowed = settings.allowed_profiles(gpu.name, [row.name for row in rows])
             count, profiles = mig_profiles.offered_profiles(allowed, rows, placements, self.foreign.get(gpu.uuid, ()))
             if count:
                 fault = card.fault or (None if profiles else "instances made by someone else fill it")
@@ -101,8 +122,8 @@ class OfferMaker:
             code = "MigUnavailable"
             reason = (
                 "MIG is not switched on yet"
-                if allowed and not gpu.mig_enabled
-                else "migProfileAllowlist has no profile for it"
+                if settings.may_partition(gpu.name) and self.gpus.can_partition(gpu.uuid) and not gpu.mig_enabled
+                else "it has no MIG profile, or migProfileAllowlist allows none of them"
             )
         elif gpu.mig_enabled:
             if self.strategy != "none" and any(instance.gpu == gpu.uuid for instance in self.instances):

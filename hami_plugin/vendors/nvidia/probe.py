@@ -3,13 +3,14 @@
 import asyncio
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from hami_plugin.errors import CommandError, ParseError
-from hami_plugin.host import Host, Tool
+from hami_plugin.host import Host
 from hami_plugin.vendors.matrix import parse_matrix
 from hami_plugin.vendors.nvidia import nvidia_smi
+from hami_plugin.vendors.nvidia.driver import Driver
 from hami_plugin.vendors.nvidia.gpus import ESSENTIAL_FIELDS, OPTIONAL_FIELDS, REMAP, Gpu, Gpus
 from hami_plugin.vendors.nvidia.nvidia_smi import Table, amount
 from hami_plugin.vendors.queries import OptionalQueries
@@ -21,9 +22,9 @@ _PROC = "/proc/driver/nvidia/gpus"
 class GpuProbe:
     """Learns what this driver can be asked. The answers of optional queries wait here for the end of a probe."""
 
-    def __init__(self, host: Host, tool: Tool, queries: OptionalQueries) -> None:
+    def __init__(self, host: Host, driver: Driver, queries: OptionalQueries) -> None:
         self._host = host
-        self._tool = tool
+        self._driver = driver
         self._queries = queries
         self._fields = [*ESSENTIAL_FIELDS, *OPTIONAL_FIELDS]
         self._has_remap_query = True
@@ -31,9 +32,9 @@ class GpuProbe:
         self._minors: dict[str, int] = {}
         self._links: dict[str, dict[str, str]] = {}
 
-    async def run(self, known: Gpus) -> Gpus:
+    async def run(self, known: Gpus, contained: Collection[str]) -> Gpus:
         table = await self._read_table(known)
-        found = known.after(table)
+        found = known.after(table, contained)
         reads = [self._read_fixed_facts(found)] if found.rows.keys() - known.rows.keys() else []
         remap_failed, *_ = await asyncio.gather(self._read_remapping(table), *reads)
         return replace(
@@ -67,7 +68,7 @@ class GpuProbe:
     async def _query(self, *selection: str) -> Table:
         """One unknown field fails the whole query, so each that is rejected is dropped for good."""
         while True:
-            answer = await self._host.run(self._tool, f"--query-gpu={','.join(self._fields)}", _CSV, *selection)
+            answer = await self._host.run(self._driver.tool, f"--query-gpu={','.join(self._fields)}", _CSV, *selection)
             rejected = nvidia_smi.rejected_field(answer.stdout + answer.stderr)
             if rejected not in OPTIONAL_FIELDS or rejected not in self._fields:
                 lost = [line for line in answer.stderr.splitlines() if "device handle" in line]
@@ -85,7 +86,7 @@ class GpuProbe:
         if not self._has_remap_query:
             return None
         try:
-            answer = await self._host.run(self._tool, f"--query-remapped-rows=gpu_uuid,{REMAP}", _CSV)
+            answer = await self._host.run(self._driver.tool, f"--query-remapped-rows=gpu_uuid,{REMAP}", _CSV)
             self._has_remap_query = answer.status != 2  # the status of an option that this driver lacks
             return failed(nvidia_smi.parse_table(answer.stdout, ("gpu_uuid", REMAP)), "gpu_uuid")
         except (CommandError, ParseError):
@@ -107,11 +108,11 @@ class GpuProbe:
         found = {uuid: re.search(r"Device Minor:\s+([0-9]{1,4})", text) for uuid, text in texts.items()}
         self._minors |= {uuid: int(match[1]) for uuid, match in found.items() if match}
         if not all(found.values()):
-            details = nvidia_smi.parse_details(await self._host.output(self._tool, "-q", "-x"))
+            details = nvidia_smi.parse_details(await self._host.output(self._driver.tool, "-q", "-x"))
             self._minors |= {uuid: detail.minor for uuid, detail in details.items() if detail.minor is not None}
 
     async def _read_links(self, listed: Sequence[Gpu]) -> None:
-        matrix = parse_matrix(await self._host.output(self._tool, "topo", "-m"), "GPU")
+        matrix = parse_matrix(await self._host.output(self._driver.tool, "topo", "-m"), "GPU")
         for gpu in listed:
             row = matrix.get(gpu.index, {})
             self._links[gpu.uuid] = {

@@ -5,14 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from hami_plugin import clock
+from hami_plugin.config.options import COMMAND_TIMEOUT
 from hami_plugin.config.view import ConfigView
-from hami_plugin.errors import Refusal
-from hami_plugin.host import Tool
-from hami_plugin.model import Claim, Device, Family, Grant, Held, Inventory, Offer, Problem, Share, Terms
+from hami_plugin.errors import CommandError, Refusal
+from hami_plugin.model import Claim, Device, Family, Grant, Held, Inventory, Offer, Problem, Share, Terms, Unit
 from hami_plugin.state import conform
 from hami_plugin.vendors.base import Context, PciMatch, Tenants, Vendor
 from hami_plugin.vendors.nvidia import flags, mig_profiles
 from hami_plugin.vendors.nvidia.config import UNIT_SETTING, read_settings
+from hami_plugin.vendors.nvidia.driver import Driver
 from hami_plugin.vendors.nvidia.dynamic_mig import Capabilities, DynamicMig
 from hami_plugin.vendors.nvidia.exposure import Exposure
 from hami_plugin.vendors.nvidia.gpus import Gpu, Gpus
@@ -20,9 +22,9 @@ from hami_plugin.vendors.nvidia.limits import Limits
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice, MigDevices
 from hami_plugin.vendors.nvidia.offers import WORD, OfferMaker
 from hami_plugin.vendors.nvidia.probe import GpuProbe
-from hami_plugin.vendors.nvidia.xids import XidLog, XidMemory
+from hami_plugin.vendors.nvidia.xids import RECOVERY_CHANGED, XidLog, XidMemory
 
-_DRIVER_CONTAINER = "/run/nvidia/driver"
+_PATIENCE_WITHOUT_PERSISTENCE = 4
 
 
 @dataclass(frozen=True)
@@ -42,15 +44,14 @@ class Nvidia(Vendor):
     pci = PciMatch("0x10de", "class", ("0x03",))
     options = flags.ALL
     resource_prefixes = ("nvidia.com/",)
+    config_blocks = ("nvidia", "version")
 
     def __init__(self, context: Context) -> None:
-        driver_root = context.flags[flags.DRIVER_ROOT]
-        self._tool = Tool("nvidia-smi", homes=("/usr/local/nvidia/bin",), roots=(driver_root, _DRIVER_CONTAINER))
+        self._driver = Driver(context.host)
         super().__init__(context)
-        self._probe = GpuProbe(self.host, self._tool, self.queries)
-        self._exposure = Exposure(context)
+        self._probe = GpuProbe(self.host, self._driver, self.queries)
+        self._exposed: Exposure | None = None
         self._limits = Limits(self.name, context)
-        self._strategy = self.flags[flags.MIG_STRATEGY]
         self._cards: dict[str, Device] = {}
         self._lacking: list[Problem] = []  # as of the last preparation
 
@@ -65,8 +66,8 @@ class Nvidia(Vendor):
         stored = conform(_Facts, facts)
         self._gpus = Gpus({gpu.uuid: gpu for gpu in stored.gpus})
         self._xids = XidLog(self.host, self.flags[flags.IGNORED_XIDS], self.flags[flags.FATAL_XIDS], stored.xids)
-        self._instances = MigDevices(self.host, self._tool, stored.mig_devices)
-        self._dynamic = DynamicMig(self.name, self.context, self._tool, self._instances, stored.mig_profiles)
+        self._instances = MigDevices(self.host, self._driver, stored.mig_devices)
+        self._dynamic = DynamicMig(self.name, self.context, self._driver, self._instances, stored.mig_profiles)
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -78,6 +79,7 @@ class Nvidia(Vendor):
 
     def configure(self, config: ConfigView) -> None:
         self._settings = read_settings(config, self.context.terms)
+        self._locate_driver()
 
     def forget(self, device_id: str) -> None:
         self._gpus = self._gpus.without(device_id)
@@ -88,26 +90,56 @@ class Nvidia(Vendor):
             self._xids.held.pop(self._gpus.by_uuid[device_id].address, None)
 
     async def probe(self) -> Mapping[str, str | None]:
-        found = await self._probe.run(self._gpus)
-        await self._read_mig([gpu for gpu in found.in_order() if gpu.mig_enabled and not found.fault(gpu.uuid)])
+        self._locate_driver()
+        if cause := self._driver.why_not_ready():
+            raise CommandError(cause)
         self._xids.read()
-        for uuid, before in self._gpus.by_uuid.items():
-            if before.reset_due and uuid in found.by_uuid and not found.by_uuid[uuid].reset_due:
-                self._xids.held.pop(before.address, None)  # it has been reset
+        announced = {address for address, xid in self._xids.held.items() if xid == RECOVERY_CHANGED}
+        found = await self._timed_probe()
+        await self._read_mig([gpu for gpu in found.in_order() if gpu.mig_enabled and not found.fault(gpu.uuid)])
+        for uuid, gpu in found.by_uuid.items():
+            was_reset = uuid in self._gpus.by_uuid and self._gpus.by_uuid[uuid].reset_due and not gpu.reset_due
+            if was_reset or (gpu.address in announced and found.needs_no_recovery(uuid)):
+                self._xids.held.pop(gpu.address, None)
+        self._xids.read()
         self._gpus = found
         return {uuid: found.fault(uuid) or self._xid_fault(gpu) for uuid, gpu in found.by_uuid.items()}
 
+    async def _timed_probe(self) -> Gpus:
+        """Without persistence mode every call starts the cards anew, which takes half a minute on a large node."""
+        may_be_slow = (self._gpus.unpersisted or not self._gpus.rows) and not self.flags.origin(COMMAND_TIMEOUT)
+        self._driver.patience = _PATIENCE_WITHOUT_PERSISTENCE if may_be_slow else 1
+        began = clock.now()
+        found = await self._probe.run(self._gpus, self._xids.contained)
+        self.least_pause = 2 * (clock.now() - began) if found.unpersisted else 0
+        return found
+
+    def _locate_driver(self) -> None:
+        self._driver.find(self._settings.delivery.driver_root, self._settings.delivery.dev_root)
+
+    @property
+    def _exposure(self) -> Exposure:
+        basis = self._settings.delivery, self._driver.location
+        if self._exposed is None or self._exposed.basis != basis:
+            self._exposed = Exposure(self.host, *basis)
+        return self._exposed
+
+    def logged_faults(self) -> Mapping[str, str]:
+        gpus = self._gpus.by_uuid if self._xids.read() else {}
+        return {uuid: fault for uuid, gpu in gpus.items() if (fault := self._xid_fault(gpu))}
+
     def _xid_fault(self, gpu: Gpu) -> str | None:
-        if xid := self._xids.held.get(gpu.address):
-            return f"the kernel logged XID {xid}; reset the card, then run `hami-plugin clear-fault {gpu.uuid}`"
-        return None
+        xid = self._xids.held.get(gpu.address)
+        if not xid or (self._xids.is_doubtful(xid) and self._gpus.needs_no_recovery(gpu.uuid)):
+            return None
+        return f"the kernel logged XID {xid}; reset the card, then run `hami-plugin clear-fault {gpu.uuid}`"
 
     async def _read_mig(self, split: Sequence[Gpu]) -> None:
         if self._settings.mode == "mig":
             for gpu in split:
                 read = functools.partial(self._dynamic.read_capabilities, gpu)
                 await self.read_detail(f"profiles {gpu.uuid}", f"the MIG profiles of {gpu.uuid} are unknown", read)
-        elif split and self._strategy != "none":
+        elif split and self._settings.mig_strategy != "none":
             await self.read_detail("instances", "changes to MIG instances go unnoticed", self._read_instances)
 
     async def _read_instances(self) -> None:
@@ -118,7 +150,6 @@ class Nvidia(Vendor):
             self.name,
             self.context.terms,
             self._settings,
-            self._strategy,
             self._gpus,
             self.health.fault,
             self._instances.known,
@@ -135,13 +166,26 @@ class Nvidia(Vendor):
             )
             for address in self._gpus.unidentified
         ]
-        for device_class, error in self._exposure.cdi.errors.items() if self._exposure.cdi else ():
+        if self._gpus.unpersisted:
+            message = "persistence mode is off, so probes and pods start slowly; run nvidia-persistenced on the host"
+            problems.append(self.problem("PersistenceModeOff", message))
+        cdi = self._exposed.cdi if self._exposed else None
+        for device_class, error in cdi.errors.items() if cdi else ():
             problems.append(self.problem("CdiSpecMissing", error, device_class, blocking=device_class == "gpu"))
         return problems + self._lacking + (self._dynamic.problems if self._settings.mode == "mig" else [])
 
     def _needs_limiter(self) -> bool:
         shared = any(card.shares > (0 if self.context.terms.scheduled else 1) for card in self._cards.values())
-        return shared and self._settings.mode != "mig"
+        time_sliced = self._settings.resource in self._settings.time_slicing.replicas
+        return shared and self._settings.mode != "mig" and not time_sliced
+
+    def shares_of(self, offer: Offer, units: Sequence[Unit]) -> tuple[Share, ...]:
+        slicing = self._settings.time_slicing
+        if offer.resource.removesuffix(slicing.suffix) not in slicing.replicas:
+            return super().shares_of(offer, units)
+        if len(units) > 1 and slicing.one_at_most:
+            raise Refusal(f"failRequestsGreaterThanOne is set, and it asks for {len(units)} of {offer.resource}")
+        return tuple(map(Share, dict.fromkeys(unit.device.id for unit in units)))
 
     def vet(self, offer: Offer, shares: Sequence[Share], count: int) -> tuple[Share, ...]:
         if self._settings.mode == "mig" and len(shares) == count:
@@ -187,8 +231,13 @@ class Nvidia(Vendor):
     def prerequisites(self) -> list[Problem]:
         return self._shortcomings(has_limiter=bool(self._limits.limiter.source()))
 
+    def runtime_problems(self) -> list[Problem]:
+        return self._exposure.runtime_problems(self.name)
+
     def _shortcomings(self, has_limiter: bool) -> list[Problem]:
-        problems = [self.problem("XidsUnwatched", self._xids.error)] if self._xids.error else []
+        problems = []
+        if cause := self._xids.log.error:
+            problems.append(self.problem("XidsUnwatched", f"{cause}, so XID errors go unnoticed; run privileged"))
         if self._needs_limiter():
             problems += self._limits.folder_problems()
         if self._needs_limiter() and not has_limiter:
@@ -204,6 +253,7 @@ class Nvidia(Vendor):
                 for gpu in self._gpus.in_order()
                 if not self.health.fault(gpu.uuid)
                 and not self._settings.hidden.hides(gpu.uuid, gpu.index)
-                and self._settings.allowed_profiles(gpu.name)
+                and self._settings.may_partition(gpu.name)
+                and self._gpus.can_partition(gpu.uuid)
             ]
             await self._dynamic.tidy(ours, tenants)

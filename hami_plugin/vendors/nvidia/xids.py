@@ -1,27 +1,47 @@
-"""XID errors from the kernel log."""
+"""XID errors from the kernel log, judged by NVIDIA's catalogue, the line itself and the driver's recovery action."""
 
-import os
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from hami_plugin.host import Host, pci_address
 from hami_plugin.text import integer
+from hami_plugin.vendors.kernel_log import KernelLog, Record
 
-APPLICATION_XIDS = frozenset((13, 31, 43, 45, 68, 109))
-# Priorities 0 to 7 are the kernel's own; what a process writes to the log gets a higher one.
-_RECORD = re.compile(r"[0-7],([0-9]{1,18}),[^;]{0,200};(NVRM: .*)")
-_XID = re.compile(r"NVRM: Xid \((?:PCI:)?([0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2})[^)]{0,40}\): ([0-9]{1,5})")
+RECOVERY_CHANGED = 154
+_IGNORE = {37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161, *range(162, 166)}
+_RESTART_APPLICATION = {
+    *(8, 11, 13, 25, 31, 32, 39, 40, 41, 60, 75, 76, 77, 80, 88, 89, 139),
+    *(*range(68, 73), *range(82, 87), *range(96, 106), *range(126, 136)),
+}
+# 45 only follows another XID. For 109 the catalogue wants a reset, but cards serve on under upstream's plugins.
+HARMLESS = frozenset({*_IGNORE, *_RESTART_APPLICATION, 45, 109})
+_RESET_OR_WORSE = {46, 48, 54, 62, 64, 78, 79, 95, 110, 119, 120, 136, 140, 142, 143, 151, 155, 156, 158, 159}
+_HARMLESS_IF = {
+    94: r"^(?!.*\bRST: Yes)",
+    RECOVERY_CHANGED: r"to 0x0 \(",
+    **dict.fromkeys(range(144, 151), r"(?i)\bnon-?fatal\b"),
+}
+_XID = re.compile(
+    r"NVRM: Xid \((?:PCI:)?([0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2})[^)]{0,40}\): ([0-9]{1,5})"
+    r"(?:, pid=[^,]*, name=[^,]*)?(.*)"  # a tenant chooses its process's name, which must not sway the verdict
+)
 
 
-def is_fatal(xid: int, ignored: str, fatal: str) -> bool:
+def _names_all(setting: str) -> bool:
+    return any(word.strip() in ("all", "xids") for word in setting.lower().split(","))
+
+
+def _listed(xid: int, setting: str) -> bool:
+    return _names_all(setting) or xid in map(integer, setting.split(","))
+
+
+def is_fatal(xid: int, ignored: str, fatal: str, line: str = "") -> bool:
     """`ignored` and `fatal` are upstream's DP_DISABLE_HEALTHCHECKS and DP_ENABLE_HEALTHCHECKS."""
-    off, on = ({word.strip() for word in value.lower().split(",")} for value in (ignored, fatal))
-    if on & {"all", "xids"}:
+    if _listed(xid, fatal) and (_names_all(fatal) or not _names_all(ignored)):
         return True
-    if off & {"all", "xids"}:
-        return False
-    return xid in map(integer, on) or not (xid in APPLICATION_XIDS or xid in map(integer, off))
+    harmless = xid in HARMLESS or (xid in _HARMLESS_IF and re.search(_HARMLESS_IF[xid], line))
+    return not (harmless or _listed(xid, ignored))
 
 
 @dataclass(frozen=True)
@@ -31,54 +51,65 @@ class XidMemory:
     boot: str | None = None
     sequence: int = -1
     held: dict[str, int] = field(default_factory=dict)
+    contained: tuple[str, ...] | None = None  # None: written by the first release, which went by the number alone
 
 
 class XidLog:
     """Fatal XIDs by PCI address. The log is read from its start, so a restart hides nothing."""
 
     def __init__(self, host: Host, ignored: str, fatal: str, remembered: XidMemory) -> None:
-        self._host = host
-        self._lists = ignored, fatal
+        self.log = KernelLog(host, b"NVRM")
+        self._ignored = ignored
+        self._fatal = fatal
         self._boot = host.boot_id()
         remembered = remembered if remembered.boot == self._boot else XidMemory()
         self._sequence = remembered.sequence
-        self.held = {address: xid for address, xid in remembered.held.items() if self._fatal(xid)}
-        self._descriptor: int | None = None
-        self.error: str | None = None
-
-    def _fatal(self, xid: int) -> bool:
-        return is_fatal(xid, *self._lists)
+        self._to_judge_again = dict(remembered.held) if remembered.contained is None else {}
+        # Only a line can have made a held 94 fatal, and the first release read no lines.
+        line = "" if remembered.contained is None else "RST: Yes"
+        self.held = {address: xid for address, xid in remembered.held.items() if is_fatal(xid, ignored, fatal, line)}
+        self.contained = set(remembered.contained or ())  # cards whose ECC count a contained error has raised
 
     def facts(self) -> dict[str, Any]:
-        return {"boot": self._boot, "sequence": self._sequence, "held": self.held}
+        return {"boot": self._boot, "sequence": self._sequence, "held": self.held, "contained": sorted(self.contained)}
 
-    def read(self) -> None:
-        chunks = []
-        try:
-            if self._descriptor is None:
-                self._descriptor = os.open(self._host.hardware_path("/dev/kmsg"), os.O_RDONLY | os.O_NONBLOCK)
-            self.error = None
-            for _ in range(100_000):
-                try:
-                    if not (chunk := os.read(self._descriptor, 1 << 16)):
-                        break
-                    if b"NVRM" in chunk:
-                        chunks.append(chunk)
-                except BrokenPipeError:
-                    continue  # the ring overtook us; the next read starts at its oldest record
-        except BlockingIOError:
-            pass
-        except OSError as error:
-            self.error = f"/dev/kmsg cannot be read ({error.strerror}), so XID errors go unnoticed; run privileged"
-        for line in b"".join(chunks).decode(errors="replace").splitlines():
-            self.take(line)
+    def is_doubtful(self, xid: int) -> bool:
+        """The catalogue gives no action for it, so a driver that reports recovery actions has the last word."""
+        return xid not in _RESET_OR_WORSE and xid not in _HARMLESS_IF and not _listed(xid, self._fatal)
 
-    def take(self, line: str) -> None:
-        record = _RECORD.match(line)
-        if not record or int(record[1]) <= self._sequence:
-            return
-        self._sequence = int(record[1])
-        if record[2].startswith("NVRM: loading NVIDIA"):
-            self.held.clear()  # loading the driver resets every card
-        elif (xid := _XID.match(record[2])) and self._fatal(int(xid[2])):
-            self.held.setdefault(pci_address(xid[1] + ".0"), int(xid[2]))
+    def read(self) -> bool:
+        """Whether there was a new line."""
+        records = self.log.read()
+        for record in records:
+            self._take(record)
+        self._to_judge_again = {}
+        return bool(records)
+
+    def _take(self, record: Record) -> None:
+        is_new = record.sequence > self._sequence
+        self._sequence = max(self._sequence, record.sequence)
+        if record.message.startswith("NVRM: loading NVIDIA"):
+            for address in {*self.held, *self.contained} if is_new else self._to_judge_again:
+                self._after_reload(address, is_new)
+        elif match := _XID.match(record.message):
+            address = pci_address(match[1] + ".0")
+            if is_new or address in self._to_judge_again:
+                if not is_new and self._to_judge_again[address] == int(match[2]) == self.held.get(address):
+                    del self.held[address]
+                self._judge(address, int(match[2]), match[3])
+
+    def _after_reload(self, address: str, is_new: bool) -> None:
+        """Loading the driver resets every card. What was remembered came after any load that was read before."""
+        self.contained.discard(address)
+        if is_new or self.held.get(address) != self._to_judge_again[address]:
+            self.held.pop(address, None)
+
+    def _judge(self, address: str, xid: int, line: str) -> None:
+        if is_fatal(xid, self._ignored, self._fatal, line):
+            if address not in self.held or self.is_doubtful(self.held[address]):
+                self.held[address] = xid
+            self.contained.discard(address)
+        elif xid == RECOVERY_CHANGED and re.search(_HARMLESS_IF[xid], line):
+            self.held.pop(address, None)
+        elif xid == 94:
+            self.contained.add(address)

@@ -1,0 +1,75 @@
+"""Where the NVIDIA driver lives on this host."""
+
+import os
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from hami_plugin.host import SYSTEM_PATH, Host, Tool
+
+AUTO = "auto"
+OPERATOR_ROOT = "/run/nvidia/driver"
+TOOLKIT_HOMES = ("/usr/local/nvidia/toolkit", "/home/kubernetes/bin/nvidia/toolkit", "/opt/bin")
+_VALIDATIONS = "/run/nvidia/validations"
+_PROGRAM = "nvidia-smi"
+_USUAL_PLACES = ("/", OPERATOR_ROOT, "/home/kubernetes/bin/nvidia", "/opt/nvidia")
+_HOMES = (  # after PATH: GKE's containers, WSL, Bottlerocket, Flatcar and NixOS
+    "/usr/local/nvidia/bin",
+    "/usr/lib/wsl/lib",
+    "/usr/libexec/nvidia/tesla/bin",
+    "/opt/bin",
+    "/run/current-system/sw/bin",
+)
+_SIGNS_OF_A_ROOT = ("/bin/sh", "/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
+
+
+class Location(NamedTuple):
+    """The driver's files, as the host names them."""
+
+    root: str
+    dev_root: str  # empty for the host's own /dev
+    tool: Tool
+
+
+class Driver:
+    """The last place where the driver was found. It can arrive or move while the daemon runs."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._was_ready = False
+        self.location = Location("/", "", Tool(_PROGRAM, _HOMES))
+        self.patience = 1.0
+
+    @property
+    def tool(self) -> Tool:
+        return replace(self.location.tool, patience=self.patience)
+
+    def find(self, given_root: str, given_dev_root: str) -> None:
+        told = dict(re.findall(r"^(\w+)=(/\S*)$", self._host.read(f"{_VALIDATIONS}/driver-ready") or "", re.MULTILINE))
+        places: tuple[str, ...] = (given_root, OPERATOR_ROOT)
+        if given_root == AUTO:
+            places = tuple(dict.fromkeys([told.get("NVIDIA_DRIVER_ROOT", "/"), *_USUAL_PLACES]))
+        found = next(((place, tool) for place in places if (tool := self._tool_in(place))), None)
+        root, tool = found or (places[0], Tool(_PROGRAM, _HOMES, roots=places))
+        told_dev_root = told.get("NVIDIA_DEV_ROOT") if told.get("NVIDIA_DRIVER_ROOT") == root else None
+        own_dev_root = root if self._host.exists(f"{root}/dev/nvidiactl") or not found else "/"
+        self.location = Location(root, (given_dev_root or told_dev_root or own_dev_root).rstrip("/"), tool)
+
+    def _tool_in(self, place: str) -> Tool | None:
+        """A root is entered. A folder has no loader, so its tool runs on the host's with the folder's libraries."""
+        path = self._host.path
+        own = os.get_exec_path() if str(path(place)) == "/" else []
+        folders = [f for f in (*own, *SYSTEM_PATH, *_HOMES) if os.path.isfile(path(f"{place}/{f}/{_PROGRAM}"))]
+        if not folders:
+            return None
+        if place == "/" or any(os.path.lexists(path(place + sign)) for sign in _SIGNS_OF_A_ROOT):
+            return Tool(_PROGRAM, _HOMES, roots=(place,))
+        return Tool(_PROGRAM, (place + folders[0],), (f"{place}/lib64", f"{place}/lib"))
+
+    def why_not_ready(self) -> str | None:
+        """The GPU Operator's driver answers before containers can use it. Its validator's restarts do not count."""
+        managed = self.location.root == OPERATOR_ROOT and self._host.exists(_VALIDATIONS)
+        self._was_ready = managed and (self._was_ready or self._host.exists(f"{_VALIDATIONS}/toolkit-ready"))
+        if managed and not self._was_ready:
+            return f"the GPU Operator has not written {_VALIDATIONS}/toolkit-ready yet (see its validator pod)"
+        return None

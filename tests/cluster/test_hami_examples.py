@@ -1,0 +1,54 @@
+"""HAMi's own example pods, from the folder that $HAMI_EXAMPLES names. Only their images and commands are changed."""
+
+import os
+from pathlib import Path
+
+import pytest
+import yaml
+
+from hami_plugin.errors import ApiError
+from tests.cluster.conftest import peer
+from tests.cluster.node import Seen
+from tests.cluster.schedulers import Hami, device_config
+from tests.support.pods import container, pod
+
+pytestmark = [peer("HAMI_SCHEDULER"), peer("HAMI_EXAMPLES")]
+VISIBLE = ("NVIDIA_VISIBLE_DEVICES", "ASCEND_VISIBLE_DEVICES")
+
+
+def examples(vendor):
+    for file in sorted(Path(os.environ["HAMI_EXAMPLES"], vendor).glob("*.yaml")):
+        for each in yaml.safe_load_all(file.read_text()):
+            if each and each["kind"] in ("Pod", "Job", "Deployment"):
+                yield file.stem, each if each["kind"] == "Pod" else each["spec"]["template"]
+
+
+@pytest.mark.parametrize(
+    ("vendor", "profile"),
+    [("nvidia", "a100"), ("awsneuron", "inf2.24xlarge"), ("ascend", "310p3"), ("ascend", "910b2"), ("ascend", "910a")],
+)
+def test_each_runs_or_is_kept_waiting_by_the_scheduler(node, vendor, profile):
+    node.start(profile)
+    hami, ran = Hami(node, config=device_config()), 0
+    offered = set(node.kubelet_allocatable())
+    for number, (title, example) in enumerate(examples(vendor)):
+        limits = [each.get("resources", {}).get("limits", {}) for each in example["spec"]["containers"]]
+        if vendor == "ascend" and not any(offered & set(each) for each in limits):
+            continue
+        containers = [container(each, f"c{position}") for position, each in enumerate(limits)]
+        name = f"example-{number}"
+        try:
+            hami.submit(pod(name, *containers, annotations=example.get("metadata", {}).get("annotations")))
+        except ApiError as error:
+            print(f"{title}: the webhook refuses it: {error}")
+            continue
+        if hami.keeps_waiting(name):
+            print(f"{title}: the scheduler places it nowhere")
+        else:
+            outcome = node.outcome(name, "c0")
+            assert isinstance(outcome, Seen), f"{title}: {outcome}"
+            assert outcome.neuron_files or set(VISIBLE) & set(outcome.env), title
+            ran += 1
+        node.delete(name)
+    print(f"{profile}: {ran} ran")
+    assert ran
