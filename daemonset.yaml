@@ -39,6 +39,23 @@ subjects:
     name: hami-plugin
     namespace: kube-system
 ---
+# With the label and the port name by which HAMi's and its WebUI's ServiceMonitors find upstream's monitor.
+apiVersion: v1
+kind: Service
+metadata:
+  name: hami-plugin-monitor
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: hami-plugin-monitor
+    app.kubernetes.io/component: hami-device-plugin
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: hami-plugin
+  ports:
+    - {name: monitorport, port: 9396}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -59,6 +76,7 @@ spec:
       labels:
         app.kubernetes.io/name: hami-plugin
         hami.io/webhook: ignore
+        hami-plugin.io/component: daemon
     spec:
       priorityClassName: system-node-critical
       hostNetwork: false

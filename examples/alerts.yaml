@@ -30,3 +30,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The kubelet on {{ $labels.node }} keeps dropping {{ $labels.resource }}"
+      - alert: ContainerNearDeviceMemoryLimit
+        expr: hami_plugin_container_memory_used_bytes / hami_plugin_container_memory_allocated_bytes > 0.95
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} uses {{ $value | humanizePercentage }} of its device memory"
+      - alert: DeviceHolderIdle
+        expr: hami_plugin_container_idle_seconds > 2 * 3600
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} has left {{ $labels.device }} idle for {{ $value | humanizeDuration }}"

@@ -61,6 +61,9 @@ class Device:
     group: int | None = None  # devices that can run one job together
     profiles: tuple[Profile, ...] = ()
     usage: Usage = field(default=Usage(), compare=False)
+    memory_busy_percent: int | None = field(default=None, compare=False)
+    parent: str | None = None  # the device that a fixed partition lies on
+    cordoned: bool = False  # closed to new pods by the operator, while its own run on
 
     @property
     def healthy(self) -> bool:
@@ -112,6 +115,7 @@ class Offer:
     memory_resource: str | None = None
     rival_sockets: tuple[str, ...] = ()  # glob patterns of other plugins' sockets for this resource
     unit_setting: str = "unit"  # the config key that sets `memory_unit_mib`
+    totals: Mapping[str, int] = field(default_factory=dict)  # amounts to show in the node's status, by resource
 
     @functools.cached_property
     def units_by_id(self) -> Mapping[str, Unit]:
@@ -155,6 +159,8 @@ class Inventory:
     offers: tuple[Offer, ...] = ()
     problems: tuple[Problem, ...] = ()
     absence: str | None = None  # why this machine is taken to have none of the vendor's devices
+    driver: str = ""  # its version
+    sharing: str = ""  # one word for how a device is divided
 
 
 class Slice(NamedTuple):
@@ -179,6 +185,10 @@ class Family:
     slices: tuple[Slice, ...] = ()  # smallest first
     shares_setting: str = "share count"
     unit_setting: str = "unit"
+    percent_resource: str | None = None  # asks for memory as a percentage of the device's
+    memory_factor: int = 1  # the scheduler multiplies a request by it
+    default_memory: int = 0  # for a request that names none; 0 is the whole device
+    default_cores: int = 0
 
 
 @dataclass(frozen=True)
@@ -187,6 +197,7 @@ class LimiterLayout:
 
     below_hook_path: str = "/vgpu"  # from $HOOK_PATH to the library's folder
     caches: str = "containers"  # from there to the containers' folders
+    earlier_caches: tuple[str, ...] = ()  # where its older releases kept them
     mounted_at: str | None = None  # the library's folder in a container, if not the host's
     oversubscribes_by_cores: bool = False  # else by memory
     sets_log_level: bool = True
@@ -277,6 +288,9 @@ class Use:
     position: int  # of the share
     memory_bytes: int | None = None
     busy_percent: int | None = None
+    active_at: float | None = None  # Unix time of its last kernel; where it has run none, of its grant
+    memory_parts: Mapping[str, int] = field(default_factory=dict)  # context, module, buffer and offset
+    partition: Mapping[str, str] = field(default_factory=dict)  # what identifies the one that was made for it
 
 
 class Held(NamedTuple):

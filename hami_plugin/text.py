@@ -39,3 +39,15 @@ def load_json(text: str | bytes, what: str) -> Any:
 
 def compact_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
+
+
+def natural(name: str) -> list[tuple[str, int]]:
+    """A sort key by which node-2 comes before node-10."""
+    return [(words, int(digits or -1)) for words, digits in re.findall(r"([^0-9]*)([0-9]{0,18})", name)]
+
+
+def size(mib: float) -> str:
+    for unit, scale in (("TiB", 1 << 20), ("GiB", 1 << 10)):
+        if mib >= scale:
+            return f"{mib / scale:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{mib:.0f} MiB"

@@ -1,7 +1,11 @@
 """Faults that show in the kernel log, or in files that only newer drivers have."""
 
+import functools
+import itertools
+
 import pytest
 
+from hami_plugin import clock
 from hami_plugin.simulation.stage import wait_for
 from hami_plugin.vendors.nvidia.xids import is_fatal
 from tests.support.pods import CORE, GPU, cards, gpu_pod
@@ -101,3 +105,18 @@ def test_a_logged_fault_needs_no_poll_and_the_pods_on_the_device_are_told_once(s
     wait_for(lambda: len(node.events("DeviceUnhealthy")) >= 3)
     (told,) = [each for each in node.api.events if each["involvedObject"]["kind"] == "Pod"]
     assert (told["involvedObject"]["name"], "XID 79" in told["message"]) == ("struck", True)
+
+
+def test_a_heartbeat_that_has_moved_and_then_stands_still_for_a_minute(bench, monkeypatch):
+    neuron, seconds = bench("trn2.48xlarge"), itertools.count(step=25)
+    file = (
+        neuron.machine.root
+        / "sys/devices/virtual/neuron_device/neuron1/stats/hardware/health_status/healthcheck_heartbeat"
+    )
+    file.parent.mkdir(parents=True)
+    healthy = []
+    for beat in (0, 0, 0, 0, 0, 7, 7, 7, 7):
+        file.write_text(str(beat))
+        monkeypatch.setattr(clock, "now", functools.partial(int, next(seconds)))
+        healthy.append(neuron.scan().devices[1].healthy)
+    assert healthy == [True] * 8 + [False]

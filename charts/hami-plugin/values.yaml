@@ -57,12 +57,19 @@ limiters:
 # Set by `helm template` only, to render the pod that cleans this node. See docs/install.md.
 cleanupNode: ""
 
+# Honour nvidia.com/priority, and lend idle cores to a container that runs alone.
+taskPriorities: false
+
+service:
+  enabled: true
+  labels: {}  # those that an existing ServiceMonitor selects, such as HAMi's release labels
+
 podMonitor:
   enabled: false
   interval: 30s
   labels: {}
 
-# Upstream's monitor: per-container GPU metrics, and the feedback that task priorities need.
+# Upstream's monitor. Leave it off: the daemon does its job, and under recent limiters it ends core limits.
 vgpuMonitor:
   enabled: false
   image: projecthami/hami:v2.10.0

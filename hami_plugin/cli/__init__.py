@@ -4,7 +4,7 @@ import argparse
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hami_plugin import __version__, logs
 from hami_plugin.config.flags import Flags
@@ -15,18 +15,34 @@ COMMANDS = {
     "run": "run the daemon",
     "discover": "show what this machine has and would advertise",
     "inspect": "show what nodes advertise, who holds it and what is wrong",
+    "why": "say why a device pod is Pending or has failed",
+    "capacity": "show what is free by model, and where a request fits",
+    "top": "show use beside share, for each container and device",
+    "cordon": "close one device to new pods",
+    "uncordon": "open a cordoned device again",
     "doctor": "check this node's prerequisites",
     "config": "show each effective setting and where it came from",
     "cleanup": "remove what the daemon wrote on the Node, or retire a device",
     "clear-fault": "clear a fault from the kernel log, after a reset",
     "simulate": "make a simulated machine, or give it faults",
     "demo": "watch the daemon share simulated hardware",
+    "completion": "print a script for shell completion",
 }
 
 
-def main(arguments: Sequence[str] | None = None, program: str = "hami-plugin") -> int:
-    """Exits with 0 when all is well, 1 when a fault was found, and 2 when the command could not do its job."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+def _add_command(parser: argparse.ArgumentParser, name: str, program: str, hide_shared: bool) -> None:
+    module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+    shared = getattr(module, "SHARED", ())
+    if hasattr(module, "add_arguments"):
+        module.add_arguments(parser)
+    for option in module.OPTIONS:
+        option.add_to(parser, hidden=hide_shared and option in shared)
+    also = f" It also takes the flags of `{program} run`, and must be given those that the daemon has."
+    parser.epilog = f"Example: `{program} {module.EXAMPLE}`.{also if shared else ''}"
+    parser.set_defaults(module=module, program=program)
+
+
+def build_parser(program: str, loaded: Collection[str], hide_shared: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         program, description="A device plugin for shared Ascend, Neuron and NVIDIA devices."
     )
@@ -34,13 +50,16 @@ def main(arguments: Sequence[str] | None = None, program: str = "hami-plugin") -
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name in arguments[:1]:
-            module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
-            for option in module.OPTIONS:
-                option.add_to(command)
-            if hasattr(module, "add_arguments"):
-                module.add_arguments(command)
-    given = parser.parse_args(arguments)
+        if name in loaded:
+            _add_command(command, name, program, hide_shared)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None, program: str = "hami-plugin") -> int:
+    """Exits with 0 when all is well, 1 when a fault was found, and 2 when the command could not do its job."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    given = build_parser(program, arguments[:1]).parse_args(arguments)
+    module = given.module
     logs.set_up("warning")
     try:
         status: int = module.main(Flags(module.OPTIONS, vars(given), os.environ), given)

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 
+from hami_plugin import description
 from hami_plugin.cli import machine
 from hami_plugin.cluster.api import STRATEGIC_PATCH, Api, node_path
 from hami_plugin.config import options
@@ -27,6 +28,8 @@ from hami_plugin.vendors.registry import VENDORS
 FORGET = Option("forget-device", text, "", "only retire this device, which was removed for good")
 DRY_RUN = Option("dry-run", boolean, False, "say what would be removed")
 OPTIONS = (FORGET, DRY_RUN, *machine.OPTIONS)
+SHARED = machine.OPTIONS
+EXAMPLE = "cleanup --node-name gpu-7 --dry-run"
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
@@ -45,7 +48,9 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     dialects = [make(flags) for make in registry.DIALECTS.values()]
     rows = [row for dialect in dialects for vendor, row in dialect.rows.items() if vendor in vendors]
     keys = [key for key in current.annotations if any(_belongs(key, each, vendors, offers) for each in dialects)]
-    removed = [*_clean_node(flags, api, current, rows, keys), *_clean_status(flags, api, current, rows)]
+    keys += current.annotations.keys() & {description.DEVICES, description.CORDON}
+    labels = [key for vendor in sorted(vendors) for key in description.label_keys(vendor) if key in current.labels]
+    removed = [*_clean_node(flags, api, current, rows, keys, labels), *_clean_status(flags, api, current, rows)]
     verb = "Would remove" if flags[DRY_RUN] else "Removed"
     print("\n".join(printable(f"{verb} {name}") for name in removed) or "Nothing to remove.")
     return 0
@@ -64,16 +69,20 @@ def _forget(flags: Flags) -> None:
     print(printable(f"{device.id} {verb} forgotten at the daemon's next poll or start, unless it is still present."))
 
 
-def _clean_node(flags: Flags, api: Api, current: Node, rows: list[Row], keys: list[str]) -> list[str]:
+def _clean_node(
+    flags: Flags, api: Api, current: Node, rows: list[Row], keys: list[str], labels: list[str]
+) -> list[str]:
     present = {taint.get("key") for taint in current.taints}
-    taints = [row.alarm.taint for row in rows if row.alarm and row.alarm.taint in present]
-    patch: Json = {"metadata": {"annotations": dict.fromkeys(keys)}}
+    taints = [
+        key for row in rows if row.alarm for key in (row.alarm.taint, row.alarm.cordon_taint) if key and key in present
+    ]
+    patch: Json = {"metadata": {"annotations": dict.fromkeys(keys), "labels": dict.fromkeys(labels)}}
     if taints:
         patch["metadata"]["resourceVersion"] = str(current.version)
         patch["spec"] = {"taints": [taint for taint in current.taints if taint.get("key") not in taints]}
-    if (keys or taints) and not flags[DRY_RUN]:
+    if (keys or labels or taints) and not flags[DRY_RUN]:
         api.request("PATCH", node_path(current.name), patch)
-    return keys + taints
+    return keys + labels + taints
 
 
 def _clean_status(flags: Flags, api: Api, current: Node, rows: list[Row]) -> list[str]:
@@ -84,11 +93,13 @@ def _clean_status(flags: Flags, api: Api, current: Node, rows: list[Row]) -> lis
     if users := [pod.key for pod in pods if not pod.finished and any(map(pod.requesting, amounts))]:
         print(printable(f"Kept {', '.join(amounts)}, which {', '.join(users[:5])} still use; run this again later."))
         amounts = []
+    kept = routes.names.difference(amounts)
+    amounts += sorted(routes.total_names & current.capacity.keys())  # the kubelet ignores a name that a node lacks
     status: Json = {"conditions": [{"type": name, "$patch": "delete"} for name in conditions]} if conditions else {}
     status |= {"capacity": dict.fromkeys(amounts), "allocatable": dict.fromkeys(amounts)} if amounts else {}
     if status and not flags[DRY_RUN]:
         api.request("PATCH", node_path(current.name) + "/status", {"status": status}, STRATEGIC_PATCH)
-        if amounts:
+        if amounts and not kept:
             routes.forget()
     return conditions + amounts
 
@@ -126,7 +137,7 @@ def _still_served(flags: Flags, offers: list[Offer], current: Node) -> str | Non
     try:
         served = set(asyncio.run(ask()))
     except KubeletError:
-        checkpoint = CheckpointReader(root).read()
+        checkpoint = CheckpointReader(folder).read()
         served = {
             name for name in (checkpoint.resources if checkpoint and live else ()) if current.allocatable.get(name)
         }

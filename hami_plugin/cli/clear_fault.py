@@ -9,6 +9,8 @@ from hami_plugin.state import StateDirectory
 from hami_plugin.text import printable
 
 OPTIONS = machine.OPTIONS
+SHARED = machine.OPTIONS
+EXAMPLE = "clear-fault GPU-8c1f0e52-6c1b-4f0a-9d57-3a2e7b1c9d40"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

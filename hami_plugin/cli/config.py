@@ -9,6 +9,8 @@ from hami_plugin.config.flags import Flags
 from hami_plugin.text import printable
 
 OPTIONS = (OUTPUT, *machine.OPTIONS)
+SHARED = machine.OPTIONS
+EXAMPLE = "config --config-file device-config.yaml"
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
@@ -25,7 +27,11 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         print_json({"settings": named, "warnings": warnings, "errors": errors, "additions": additions})
     else:
         print(
-            table(("SCOPE", "KEY", "ORIGIN", "VALUE"), ((s, key, origin, _shown(v)) for s, key, v, origin in settings))
+            table(
+                ("SCOPE", "KEY", "ORIGIN", "VALUE"),
+                ((s, key, origin, _shown(v)) for s, key, v, origin in settings),
+                wide=flags[OUTPUT] == "wide",
+            )
         )
         for name, text in additions.items():
             print(f"\n# {name}: put this in the scheduler's device-config.yaml, in place of any entry of the same name")

@@ -14,6 +14,7 @@ from hami_plugin.simulation.kubelet import Rejected
 from hami_plugin.simulation.stage import Stage, wait_for
 
 OPTIONS = ()
+EXAMPLE = "demo"
 _CHIP = "huawei.com/Ascend910B3"
 _REGISTER = "hami.io/node-register-Ascend910B3"
 

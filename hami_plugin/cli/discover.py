@@ -7,18 +7,21 @@ from pathlib import Path
 
 from hami_plugin import topology
 from hami_plugin.cli import machine
-from hami_plugin.cli.output import OUTPUT, print_json, ranges, table
+from hami_plugin.cli.output import OUTPUT, alarming, paragraph, print_json, ranges, short_id, short_model, table
 from hami_plugin.config.flags import Flags, Option
 from hami_plugin.config.options import folder
 from hami_plugin.errors import ConfigError
 from hami_plugin.model import Device
 from hami_plugin.pods import Json
 from hami_plugin.recording import RecordingHost, ReplayHost
-from hami_plugin.text import printable
+from hami_plugin.text import size
 
 RECORD: Option[Path | None] = Option("record", folder, None, "save the vendor CLIs' raw answers in this folder")
 REPLAY: Option[Path | None] = Option("replay", folder, None, "read the answers from a recording")
 OPTIONS = (OUTPUT, RECORD, REPLAY, *machine.OPTIONS)
+SHARED = machine.OPTIONS
+_MOST_NAMED = 8  # more devices do not fit a terminal with their links spelt out
+EXAMPLE = "discover --simulate 910b3"
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
@@ -40,7 +43,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         resources = {offer.resource: sum(offer.counts()) for offer in found.offers}
         print_json({"devices": list(map(_as_json, found.devices)), "resources": resources, "problems": problems})
     else:
-        print("\n\n".join(_sections(found)))
+        print("\n\n".join(_sections(found, flags[OUTPUT] == "wide")))
     return 0 if found.devices else 1
 
 
@@ -62,41 +65,46 @@ def _as_json(device: Device) -> Json:
     return {name: getattr(device, name) for name in plain} | {"minor": device.minor, "links": links}
 
 
-def _sections(found: machine.Survey) -> list[str]:
-    headers = ("VENDOR", "INDEX", "ID", "MODEL", "MIB", "CORES", "SHARES", "HEALTHY", "NUMA", "BUS")
-    rows = [
-        (
-            d.vendor,
-            d.index,
-            d.id,
-            d.model,
-            d.memory_mib,
-            d.cores,
-            d.shares,
-            "yes" if d.healthy else "NO",
-            d.numa_node,
-            d.bus_id,
-        )
-        for d in found.devices
+def _row(device: Device, wide: bool) -> list[object]:
+    name = [device.id, device.model] if wide else [short_id(device.id), short_model(device.model)]
+    memory = device.memory_mib and (f"{device.memory_mib} MiB" if wide else size(device.memory_mib))
+    row: list[object] = [
+        device.vendor,
+        device.index,
+        *name,
+        memory,
+        device.cores,
+        device.shares,
+        "ok" if device.healthy else alarming("FAULTY"),
     ]
-    sections = [table(headers, rows) if rows else "No devices were found."]
+    return [*row, device.numa_node, device.bus_id] if wide else row
+
+
+def _sections(found: machine.Survey, wide: bool) -> list[str]:
+    headers = ("VENDOR", "#", "ID", "MODEL", "MEMORY", "CORES", "SHARES", "STATE", *(("NUMA", "BUS") if wide else ()))
+    rows = [_row(device, wide) for device in found.devices]
+    sections = [table(headers, rows, wide=wide) if rows else "No devices were found."]
     for vendor, inventory in found.inventories.items():
         if linked := [device for device in inventory.devices if device.links]:
             sections.append(f"Links of {vendor}:\n{_matrix(linked)}")
     if found.offers:
         sections.append(table(("RESOURCE", "CAPACITY"), ((o.resource, sum(o.counts())) for o in found.offers)))
     if found.problems:
-        sections.append("\n".join(["Problems:", *(printable(f"  {p.vendor}: {p.message}") for p in found.problems)]))
+        sections.append(
+            "\n".join(["Problems:", *(paragraph(f"{p.vendor}: {p.message}", "  ") for p in found.problems)])
+        )
     return sections
 
 
 def _matrix(devices: Sequence[Device]) -> str:
     def cell(here: Device, there: Device) -> str:
         name = "X" if here is there else here.links[there.id].name if there.id in here.links else "."
-        return name.replace("NeuronLink", "NL")
+        return name.replace("NeuronLink", "NL") if len(devices) <= _MOST_NAMED else name[0]
 
     drawn = table(
         ["", *(str(d.index) for d in devices)], ([a.index, *(cell(a, b) for b in devices)] for a in devices), "  "
     )
+    names = sorted({link.name for device in devices for link in device.links.values()})
+    legend = f"\n  Shown by their first letters: {', '.join(names)}" if len(devices) > _MOST_NAMED else ""
     groups = [ranges(device.index for device in group) for group in topology.link_groups(devices) if len(group) > 1]
-    return f"{drawn}\n  Groups that bypass PCIe: {' | '.join(groups) or 'none'}"
+    return f"{drawn}{legend}\n  Groups that bypass PCIe: {' | '.join(groups) or 'none'}"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hami_plugin.cli import machine
-from hami_plugin.cli.output import OUTPUT, print_json
+from hami_plugin.cli.output import OUTPUT, paragraph, print_json
 from hami_plugin.cluster.api import Api, node_path
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
@@ -22,9 +22,11 @@ from hami_plugin.kubelet.rivals import Rivals
 from hami_plugin.node.configured import ConfiguredVendor
 from hami_plugin.pods import Node
 from hami_plugin.schedulers import registry
-from hami_plugin.text import printable
 
 OPTIONS = (OUTPUT, *machine.OPTIONS)
+SHARED = machine.OPTIONS
+EXAMPLE = "doctor -o json"
+_STYLES = {"ok": "", "warning": "yellow", "fault": "red"}
 _PERMISSIONS = {
     "nodes": ("get", "list", "watch", "patch"),
     "nodes/status": ("patch",),
@@ -51,11 +53,8 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         print_json({"checks": [check._asdict() for check in checks]})
     else:
         for check in checks:
-            print(
-                printable(
-                    f"{check.status if check.status == 'ok' else check.status.upper():<8}{check.name}: {check.message}"
-                )
-            )
+            status = check.status if check.status == "ok" else check.status.upper()
+            print(paragraph(f"{status:<8}{check.name}: {check.message}", style=_STYLES[check.status]))
     return int(any(check.status == "fault" for check in checks))
 
 

@@ -1,72 +1,121 @@
 """`hami-plugin inspect`, also installed as `kubectl hami inspect`."""
 
 import argparse
-import os
-from datetime import UTC, datetime
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
-from hami_plugin.cli.output import OUTPUT, print_json, ranges, table
-from hami_plugin.cluster.api import Api
-from hami_plugin.config import options
-from hami_plugin.config.flags import Flags, Option, listed, text
-from hami_plugin.config.sources import read_sources
-from hami_plugin.config.view import ConfigView
-from hami_plugin.errors import ConfigError
-from hami_plugin.inspection import sources, summary
-from hami_plugin.pods import Json
-from hami_plugin.text import excerpt, printable
-
-FILE: Option[tuple[str, ...]] = Option(
-    "file", listed(text), (), "output of `kubectl get nodes,pods -A -o json|yaml`, or -; repeatable", (), ("-f",), True
+from hami_plugin.cli import fleet
+from hami_plugin.cli.output import (
+    OUTPUT,
+    alarming,
+    bar,
+    of_total,
+    paragraph,
+    print_json,
+    ranges,
+    short_id,
+    short_model,
+    table,
 )
-CONTEXT = Option("context", text, "", "the kubeconfig context")
-OPTIONS = (OUTPUT, FILE, options.KUBECONFIG, CONTEXT, options.CONFIG_FILE)
+from hami_plugin.config.flags import Flags
+from hami_plugin.inspection import summary
+from hami_plugin.inspection.why import Explainer
+from hami_plugin.pods import Json
+from hami_plugin.text import printable
+
+OPTIONS = (*fleet.OPTIONS, fleet.SELECTOR, fleet.NAMESPACE)
+EXAMPLE = "inspect gpu-7 -o wide"
+_MOST_NODES_IN_FULL = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("nodes", nargs="*", metavar="NODE", help="without any, every node that has devices")
 
 
-def connect(flags: Flags) -> Api:
-    """Unlike the daemon, a command that a person runs also looks where kubectl does."""
-    usual = Path(os.path.expanduser("~/.kube/config"))
-    return Api(flags[options.KUBECONFIG] or (str(usual) if usual.exists() else ""), flags[CONTEXT] or None)
-
-
 def main(flags: Flags, given: argparse.Namespace) -> int:
-    nodes, pods = sources.from_files(flags[FILE]) if flags[FILE] else sources.from_cluster(connect(flags), given.nodes)
-    if missing := set(given.nodes) - {node.name for node in nodes}:
-        raise ConfigError(f"the input has no node named {excerpt(min(missing))}")
-    nodes = [node for node in nodes if node.name in given.nodes or not given.nodes]
-    config = ConfigView([source for source in read_sources(flags) if not source.per_node], flags, "", {})
-    result = summary.inspect(nodes, pods, config, datetime.now(UTC), has_pods=bool(pods) or not flags[FILE])
+    found = fleet.read(flags, given.nodes)
+    namespace = flags[fleet.NAMESPACE]
+    explainer = Explainer(found.reports, found.schemes, {})
+    unplaced = [
+        pod for pod in found.objects.pods if not pod.node and not pod.finished and namespace in ("", pod.namespace)
+    ]
+    result = summary.inspect(found.reports, found.schemes, sum(bool(explainer.resources_of(pod)) for pod in unplaced))
+    for device in (device for node in result["nodes"] for device in node["devices"]) if namespace else ():
+        device["pods"] = [holder for holder in device["pods"] if holder["pod"].startswith(f"{namespace}/")]
     if flags[OUTPUT] == "json":
         print_json(result)
     else:
         shown = [node for node in result["nodes"] if node["devices"] or node["findings"] or given.nodes]
-        for node in shown:
-            print(draw(node), end="\n\n")
-        print(f"Nodes shown: {len(shown)} of {len(nodes)}. Faults: {result['faults']}. Warnings: {result['warnings']}.")
+        wide = flags[OUTPUT] == "wide"
+        if len(shown) > _MOST_NODES_IN_FULL and not (wide or given.nodes):
+            print(_overview(shown), end="\n\n")
+        else:
+            for node in shown:
+                print(draw(node, wide), end="\n\n")
+        counts = f"Faults: {result['faults']}. Warnings: {result['warnings']}."
+        print(f"Nodes shown: {len(shown)} of {len(result['nodes'])}. {counts}")
+        if result["waiting"]:
+            print(f"Device pods that wait for a node: {result['waiting']}. `kubectl hami why -A` says why.")
     return 1 if result["faults"] else 0
 
 
-def _row(device: Json) -> list[object]:
+def _state(device: Json) -> object:
+    if not device["healthy"]:
+        return alarming("FAULTY")
+    return alarming("cordoned", "yellow") if device["cordoned"] else "ok"
+
+
+def _mib(devices: Sequence[Json], key: str) -> int:
+    return sum(device[key] * device["memory_unit_mib"] for device in devices)
+
+
+def _row(device: Json, wide: bool) -> list[object]:
+    shares, cores = (f"{device[f'{name}_used']}/{device[name]}" for name in ("shares", "cores"))
+    memory = _mib([device], "memory_used"), _mib([device], "memory")
+    row = [device["index"], device["id"] if wide else short_id(device["id"]), _state(device), shares]
+    row += [of_total(*memory), bar(*memory), cores]
     links = ranges(device["linked_indexes"]) or (None if device["group"] is None else f"group {device['group']}")
-    return [
-        *(device["index"], device["id"], device["type"], "yes" if device["healthy"] else "NO"),
-        *(f"{device[f'{name}_used']}/{device[name]}" for name in ("shares", "memory", "cores")),
-        *(device["numa_node"], links, " ".join(dict.fromkeys(holder["pod"] for holder in device["pods"]))),
-    ]
+    more = [device["type"], device["numa_node"], links] if wide else []
+    return [*row, *more, " ".join(dict.fromkeys(holder["pod"] for holder in device["pods"]))]
 
 
-def draw(node: Json) -> str:
-    headers = ("INDEX", "ID", "TYPE", "HEALTHY", "SHARES", "MEMORY", "CORES", "NUMA", "LINKS", "PODS")
-    notes = [f"handshake {key}: {value or 'none'}" for key, value in node["handshakes"].items()]
-    notes += [f"lock {key}: {value}" for key, value in node["locks"].items()] or ["lock: free"]
+def _findings(node: Json, prefix: str = "") -> Iterator[str]:
     for finding in node["findings"]:
-        notes += [
-            f"{finding['severity'].upper()} {finding['code']}: {finding['message']}",
-            f"  remedy: {finding['remedy']}",
-        ]
-    devices = table(headers, map(_row, node["devices"]), "  ") if node["devices"] else "  no devices are registered"
-    return "\n".join([printable(f"Node {node['name']}"), devices, *(printable(f"  {note}") for note in notes)])
+        style = "red" if finding["severity"] == "fault" else "yellow"
+        yield paragraph(f"{prefix}{finding['severity'].upper()} {finding['code']}: {finding['message']}", "  ", style)
+        yield paragraph(f"remedy: {finding['remedy']}", "    ")
+
+
+def draw(node: Json, wide: bool = False) -> str:
+    headers = (
+        "#",
+        "ID",
+        "STATE",
+        "SHARES",
+        "MEMORY",
+        "",
+        "CORES",
+        *(("TYPE", "NUMA", "LINKS") if wide else ()),
+        "PODS",
+    )
+    lines = [printable(f"Node {node['name']}")]
+    for model in dict.fromkeys(device["type"] for device in node["devices"]):
+        devices = sorted((each for each in node["devices"] if each["type"] == model), key=lambda each: each["index"])
+        lines += [printable(f"  {model}"), table(headers, (_row(device, wide) for device in devices), "  ", wide)]
+    notes = [] if node["devices"] else ["no devices are registered"]
+    notes += [f"handshake {key}: {value or 'none'}" for key, value in node["handshakes"].items() if wide]
+    notes += [f"lock {key}: {value}" for key, value in node["locks"].items()]
+    return "\n".join([*lines, *(paragraph(note, "  ") for note in notes), *_findings(node)])
+
+
+def _overview(nodes: Sequence[Json]) -> str:
+    rows = []
+    for node in nodes:
+        devices = node["devices"]
+        usable = sum(device["healthy"] and not device["cordoned"] for device in devices)
+        shares = "/".join(str(sum(device[key] for device in devices)) for key in ("shares_used", "shares"))
+        memory = _mib(devices, "memory_used"), _mib(devices, "memory")
+        models = ", ".join(dict.fromkeys(short_model(device["type"]) for device in devices))
+        rows.append((node["name"], models, f"{usable}/{len(devices)}", shares, of_total(*memory), bar(*memory)))
+    drawn = table(("NODE", "MODEL", "OPEN", "SHARES", "MEMORY", ""), rows)
+    findings = [line for node in nodes for line in _findings(node, f"{node['name']}: ")]
+    return "\n".join([drawn, *findings, "Name a node, or add -o wide, to see its devices."])

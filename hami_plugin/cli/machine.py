@@ -79,7 +79,7 @@ def remembered(flags: Flags, device_id: str) -> tuple[Vendor, Device]:
             for device in each.vendor.describe(Held()).devices:
                 if device_id in (device.id, *device.aliases):
                     return each.vendor, device
-    remedy = "take the id from `discover`, and check --state-dir"
+    remedy = "take the id from `discover -o wide`, and check --state-dir"
     raise ConfigError(f"the daemon knows no device {excerpt(device_id)}; {remedy}")
 
 

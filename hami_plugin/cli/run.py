@@ -14,6 +14,7 @@ from hami_plugin.daemon.wiring import Daemon
 from hami_plugin.host import Host
 
 OPTIONS = machine.OPTIONS
+EXAMPLE = "run --node-name gpu-7 --scheduler none"
 
 
 async def _serve(flags: Flags, host: Host) -> None:

@@ -19,6 +19,7 @@ FAULT: Option[tuple[str, ...]] = Option(
 )
 MOOD: Option[tuple[str, ...]] = Option("cli", listed(text), (), f"TOOL={'|'.join(MOODS)}; repeatable", repeatable=True)
 OPTIONS = (PROFILE, INSTALL, FAULT, MOOD)
+EXAMPLE = "simulate /tmp/machine --profile a100 --fault nvidia:0=xid79"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ from urllib.parse import quote, urlencode
 
 from kubernetes.client import ApiClient, Configuration
 from kubernetes.client.exceptions import ApiException
-from kubernetes.config import load_kube_config
+from kubernetes.config import list_kube_config_contexts, load_kube_config
 from urllib3.exceptions import HTTPError
 
 from hami_plugin import __version__, metrics
@@ -70,6 +70,15 @@ class Api:
         self._connecting = threading.Lock()
         self._threads = ThreadPoolExecutor(16, "api")
         self._not_before: dict[tuple[str, str], float] = {}
+
+    def default_namespace(self) -> str:
+        """The context's, as kubectl takes it."""
+        self._connect()
+        if not self._kubeconfig:
+            return "default"
+        contexts, current = list_kube_config_contexts(self._kubeconfig)
+        chosen = next((each for each in contexts if each["name"] == self._context), current)
+        return str(chosen["context"].get("namespace") or "default")
 
     def _connect(self) -> Any:
         with self._connecting:

@@ -91,17 +91,18 @@ class Option(Generic[T]):
     def variable(self) -> str:
         return "HAMI_PLUGIN_" + self.name.upper().replace("-", "_")
 
-    def add_to(self, parser: argparse._ActionsContainer) -> None:
+    def add_to(self, parser: argparse._ActionsContainer, hidden: bool = False) -> None:
         shown = ",".join(map(str, self.default)) if isinstance(self.default, tuple) else self.default
         default = f" (default: {shown})" if shown not in (None, "") else ""
         extra: dict[str, Any] = {"nargs": "?", "const": "true"} if self.read is boolean else {}
+        variables = ", ".join(f"${name}" for name in (self.variable, *self.variables))
         parser.add_argument(
             f"--{self.name}",
             *self.spellings,
             dest=self.name,
             action="append",
             metavar="BOOL" if extra else "VALUE",
-            help=f"{self.help}{default} [{', '.join('$' + name for name in (self.variable, *self.variables))}]",
+            help=argparse.SUPPRESS if hidden else f"{self.help}{default} [{variables}]",
             **extra,
         )
 

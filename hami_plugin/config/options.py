@@ -81,6 +81,7 @@ ALLOW_WIDENING = Option(
     "allow-widening", boolean, False, "on a new node, serve even if that offers more than the previous plugin did"
 )
 LISTEN = Option("listen", _address, ":9396", "address of /metrics, /healthz and /readyz, or off")
+LEGACY_METRICS = Option("legacy-metrics", boolean, False, "also export the names of HAMi's monitor before 2.9")
 SIMULATE = Option(
     "simulate", text, "", "simulated hardware: profile names joined by +, or a simulated machine's folder"
 )
@@ -107,6 +108,7 @@ OF_A_NODE = (
     CLEANUP_GRACE,
     ALLOW_WIDENING,
     LISTEN,
+    LEGACY_METRICS,
     SIMULATE,
     LOG_FORMAT,
     LOG_LEVEL,

@@ -1,8 +1,10 @@
 """Kubernetes label selectors."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+_KEY = r"[\w./-]+"
 OPERATORS = ("in", "notin", "exists", "doesnotexist")
 
 
@@ -20,3 +22,22 @@ class Term(NamedTuple):
 
 def equalities(wanted: Mapping[str, object]) -> list[Term]:
     return [Term(key, "in", (str(value or "").strip(),)) for key, value in wanted.items()]
+
+
+def parse(text: object) -> tuple[Term, ...]:
+    """kubectl's form: `a=b,c!=d,e in (f,g),h,!i`."""
+    terms = []
+    for part in re.findall(r"(?:[^,(]|\([^)]*\)?)+", str(text)):
+        if match := re.fullmatch(rf"\s*({_KEY})\s*(==?|!=)\s*([\w.-]*)\s*", part):
+            terms.append(Term(match[1], "notin" if match[2] == "!=" else "in", (match[3],)))
+        elif match := re.fullmatch(rf"\s*({_KEY})\s+(in|notin)\s*\(([^)]*)\)\s*", part):
+            terms.append(Term(match[1], match[2], tuple(each.strip() for each in match[3].split(","))))
+        elif match := re.fullmatch(rf"\s*(!?)({_KEY})\s*", part):
+            terms.append(Term(match[2], "doesnotexist" if match[1] else "exists"))
+        else:
+            raise ValueError("a label selector such as pool=training")
+    return tuple(terms)
+
+
+def match_all(terms: Iterable[Term], labels: Mapping[str, str]) -> bool:
+    return all(term.matches(labels) for term in terms)

@@ -228,7 +228,7 @@ class ConfigView:
             *map(_expression, selector.sections("matchExpressions")),
         ]
         if name or terms:
-            return all(term.matches(self._labels) for term in terms)
+            return selectors.match_all(terms, self._labels)
         complaint = "applies to no node; give it a name or matchLabels, or a nodelabelselector"
         if entry.hides_devices():
             raise ConfigError(f"{entry.where()} {complaint}")

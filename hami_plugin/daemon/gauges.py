@@ -8,7 +8,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
 from hami_plugin import __version__, metrics
-from hami_plugin.model import Device, Hold, Problem, Use
+from hami_plugin.model import Device, Hold, Problem
 from hami_plugin.text import printable
 
 _MIB = 1 << 20
@@ -66,26 +66,6 @@ def daemon_gauges(ready: bool, registered: dict[str, bool], problems: Iterable[P
     for labels, count in Counter((problem.vendor or "", problem.code) for problem in problems).items():
         open_problems.add_metric(labels, count)
     yield from (build, readiness, resources, open_problems)
-
-
-def use_gauges(uses: Iterable[Use]) -> Iterator[GaugeMetricFamily]:
-    labels = ("vendor", "device", "namespace", "pod", "container")
-    memory = _gauge("container_memory_used_bytes", "Memory that a container uses on a device", labels)
-    busy = _gauge("container_cores_used_ratio", "Share of time that a container keeps a device's cores busy", labels)
-    for use in uses:
-        if pod := use.hold.pod:
-            values = (
-                use.hold.vendor,
-                use.hold.shares[use.position].device,
-                pod.namespace,
-                pod.name,
-                use.hold.container_name,
-            )
-            if use.memory_bytes is not None:
-                memory.add_metric(values, use.memory_bytes)
-            if use.busy_percent is not None:
-                busy.add_metric(values, use.busy_percent / 100)
-    yield from (family for family in (memory, busy) if family.samples)
 
 
 class _Page(NamedTuple):

@@ -1,11 +1,11 @@
-"""/metrics, /healthz and /readyz. The pages are made on the main loop, so an answer proves that it turns."""
+"""/metrics, /usage, /healthz and /readyz. The pages are made on the main loop, so an answer proves that it turns."""
 
 import asyncio
 import functools
 import logging
 import socket
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
@@ -48,15 +48,17 @@ class _Server(ThreadingHTTPServer):
         log.log(logging.DEBUG if isinstance(error, OSError) else logging.ERROR, "an HTTP request failed: %r", error)
 
 
-async def serve(address: str, unhealthy: Check, unready: Check, scrape: Callable[[], Awaitable[bytes]]) -> None:
+async def serve(
+    address: str, unhealthy: Check, unready: Check, reports: Mapping[str, Callable[[], Awaitable[bytes]]]
+) -> None:
     loop = asyncio.get_running_loop()
     checks = {"/healthz": unhealthy, "/readyz": unready}
 
     async def make_page(path: str) -> Page:
-        if path == "/metrics":
-            return 200, await scrape()
+        if path in reports:
+            return 200, await reports[path]()
         if path not in checks:
-            return 404, b"try /metrics, /healthz or /readyz\n"
+            return 404, b"try /metrics, /usage, /healthz or /readyz\n"
         reasons = checks[path]()
         return 503 if reasons else 200, "".join(printable(reason) + "\n" for reason in reasons or ["ok"]).encode()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import json
 import logging
 
 from hami_plugin import __version__, metrics
@@ -16,6 +17,8 @@ from hami_plugin.node.owner import NodeCore
 from hami_plugin.schedulers import registry
 from hami_plugin.state import StateDirectory
 from hami_plugin.tasks import Tasks
+from hami_plugin.usage import meter
+from hami_plugin.usage.gauges import UseGauges
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +33,10 @@ class Daemon:
         self._dialect = registry.chosen(flags)
         self._tasks = Tasks()
         self._cluster = ClusterLink(Api(flags[options.KUBECONFIG]), flags[options.NODE_NAME])
-        self._core = NodeCore(flags, host, state, self._cluster, self._dialect.terms)
+        self._core = NodeCore(flags, host, state, self._cluster, self._dialect.terms, registry.CORDON_KEYS)
         self._front_end = DevicePlugin(flags, state, self._cluster, self._core, self._dialect, self._tasks)
+        self._meter = meter.Meter(self._core)
+        self._legacy_metrics = flags[options.LEGACY_METRICS]
 
     async def run(self, stop: asyncio.Event) -> None:
         log.info("hami-plugin %s on %s, scheduler %s", __version__, self._cluster.node_name, self._dialect.name)
@@ -40,11 +45,14 @@ class Daemon:
         self._cluster.start()
         self._tasks.start("sending events", self._cluster.events.run)
         if self._listen != "off":
-            serve = functools.partial(http.serve, self._listen, self._core.unhealthy, self._unready, self._scrape)
+            reports = {"/metrics": self._scrape, "/usage": self._usage}
+            serve = functools.partial(http.serve, self._listen, self._core.unhealthy, self._unready, reports)
+            self._tasks.start("timing idle holders", self._meter.sample)
             self._tasks.start("the HTTP endpoints", serve)
         await stop.wait()
         await self._front_end.stop()
         await self._tasks.stop()
+        await self._core.stop()
         log.info("stopped")
 
     def _unready(self) -> list[str]:
@@ -52,8 +60,14 @@ class Daemon:
 
     async def _scrape(self) -> bytes:
         core = self._core
+        readings = await self._meter.read()
+        monitors = {name: runner.vendor.monitor for name, runner in core.runners.items()}
         return gauges.page(
             *gauges.daemon_gauges(not self._unready(), self._front_end.registered(), core.reporter.current),
             *gauges.device_gauges(core.state.devices, core.ledger.holds()),
-            *gauges.use_gauges(await core.usage()),
+            *UseGauges(self._cluster.node_name, monitors, self._legacy_metrics).collect(core.state.devices, readings),
         )
+
+    async def _usage(self) -> bytes:
+        readings = await self._meter.read()
+        return json.dumps(meter.as_json(self._cluster.node_name, self._core.state.devices, readings)).encode()

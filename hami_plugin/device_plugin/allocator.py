@@ -128,6 +128,7 @@ class Allocator:
                 return []
             shares = self._assigned(offer, who, size)
             return list(dict.fromkeys([*required, *steering.follow(offer, shares, free, kept), *available]))[:size]
+        free = [unit for unit in free if not unit.device.cordoned]  # one may have been freed since the last list
         if offer.grain is not Grain.SHARE and self._holds.has_strangers():
             with contextlib.suppress(ApiError, TimeoutError):  # then their devices count as taken
                 await asyncio.wait_for(self._cluster.pods.refresh(), _OPTIONAL_SECONDS)

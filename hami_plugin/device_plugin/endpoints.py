@@ -49,7 +49,8 @@ class Endpoints:
     def show(self, offers: Sequence[Offer], held: Mapping[str, frozenset[str]], everyone: Sequence[Device]) -> None:
         for offer in offers:
             in_use = held.get(offer.resource, frozenset())
-            basis = (offer, in_use, everyone) if device_list.strays(offer, in_use) else offer
+            follows_pods = any(device.cordoned for device in offer.devices) or device_list.strays(offer, in_use)
+            basis = (offer, in_use, everyone) if follows_pods else offer
             if self._listed.get(offer.resource) != basis:  # building a list of 60,000 ids is slow
                 self._listed[offer.resource] = basis
                 self._open[offer.resource].update(device_list.entries(offer, in_use, everyone))

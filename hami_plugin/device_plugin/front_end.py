@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from hami_plugin import clock
+from hami_plugin import clock, description
 from hami_plugin.cluster.link import ClusterLink
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
@@ -20,7 +20,7 @@ from hami_plugin.device_plugin.status_resources import StatusResources
 from hami_plugin.kubelet.checkpoint import CheckpointReader
 from hami_plugin.kubelet.folders import plugin_folder
 from hami_plugin.kubelet.pod_resources import PodResources
-from hami_plugin.model import Offer, Problem
+from hami_plugin.model import Grain, Offer, Problem
 from hami_plugin.node.owner import NodeCore
 from hami_plugin.node.store import NodeState, withdrawn
 from hami_plugin.schedulers.dialect import Advert, Dialect
@@ -149,7 +149,20 @@ class DevicePlugin:
         advert = self._dialect.advert([withdrawn(o) if o.vendor in blocked else o for o in ours], self._cost_a_pod)
         # Never 0: at its next restart the kubelet would kill the pods that use it.
         advert.capacity = {offer.resource: amount for offer in amounts if (amount := sum(offer.tallies))}
+        advert.capacity |= self._status_resources.totals(ours, self._cluster.pods.items.values(), self._cluster.node)
+        if not self._ownership.yielded and not self._core.starting():
+            advert.description = self._description(state)
         return advert
+
+    def _description(self, state: NodeState) -> dict[str, dict[str, str | None]]:
+        held_back = self._first_install.problems.keys()
+        shown = [found for name, found in sorted(state.inventories.items()) if name not in held_back]
+        unscheduled = not all(offer.scheduled or offer.grain is Grain.TALLY for offer in state.offers.values())
+        text = description.encode(shown, self._core.ledger.holds() if unscheduled else [])
+        return {
+            "labels": {key: value for found in shown for key, value in description.labels(found).items()},
+            "annotations": {description.DEVICES: text if any(found.devices for found in shown) else None},
+        }
 
     async def _fault_cost_a_pod(self, device: str) -> None:
         """A scheduler that cannot see the fault must be stopped before the pod's replacement gets to it."""

@@ -13,9 +13,10 @@ from datetime import UTC, datetime
 from hami_plugin import clock
 from hami_plugin.cluster.api import JSON_PATCH, STRATEGIC_PATCH
 from hami_plugin.cluster.link import ClusterLink
+from hami_plugin.description import DEVICES
 from hami_plugin.errors import ApiError
 from hami_plugin.model import Problem
-from hami_plugin.pods import Node
+from hami_plugin.pods import Json, Node
 from hami_plugin.schedulers import handshake
 from hami_plugin.schedulers.dialect import Advert
 
@@ -97,42 +98,58 @@ class Publisher:
         remedy = "check the daemon's ClusterRole, admission policies on Nodes, and the size of the Node's annotations"
         problems = [Problem("NodeUpdateDenied", f"{error}; {remedy}", blocking=True) for error in denials[:1]]
         if (node := self._cluster.node) and (reason := self._why_leave_out_optional(node)):
-            message = (
-                f"{', '.join(sorted(self._advert.optional))} is left out, because {reason}; the devices are offered"
-            )
+            keys = sorted([*self._advert.optional, *([DEVICES] if self._denial() else [])])
+            message = f"{', '.join(keys)} is left out, because {reason}; the devices are offered"
             problems.append(Problem("AnnotationLeftOut", message))
         if problems != self.problems:
             self.problems = problems
             self._on_problem()
 
+    def _denial(self) -> str | None:
+        return self._optional_denied[0] if self._optional_denied and clock.now() < self._optional_denied[1] else None
+
     def _why_leave_out_optional(self, node: Node) -> str | None:
-        if not self._advert.optional:
-            return None
-        if not fits({**node.annotations, **self._advert.annotations}):
+        if self._advert.optional and not fits({**node.annotations, **self._advert.annotations}):
             return f"a Node's annotations hold {_ANNOTATIONS_LIMIT >> 10} KiB at most"
-        if self._optional_denied and clock.now() < self._optional_denied[1]:
-            return self._optional_denied[0]
-        return None
+        return self._denial()
 
     async def _write_annotations(self, node: Node) -> bool:
         if self._advert.handshakes and clock.now() - self._cluster.nodes.heard >= _RECHECK_SECONDS:
             node = await self._cluster.read_node()
         changes = self._annotation_changes(node, with_optional=not self._why_leave_out_optional(node))
+        description = self._description_changes(node)
         try:
-            return await self._annotate(changes)
+            return await self._annotate(changes, description)
         except ApiError as error:
-            if not error.denied or not any(changes.get(key) for key in self._advert.optional):
+            if not error.denied or not (description or any(changes.get(key) for key in self._advert.optional)):
                 raise
-            await self._annotate(self._annotation_changes(node, with_optional=False))
+            await self._annotate(self._annotation_changes(node, with_optional=False), {})
             self._optional_denied = f"it was denied ({error})", clock.now() + _RETRY_DENIED_SECONDS
             return True
 
-    async def _annotate(self, changes: Mapping[str, str | None]) -> bool:
-        if changes:
-            await self._cluster.patch_node({"metadata": {"annotations": changes}})
+    def _description_changes(self, node: Node) -> Json:
+        advert = self._advert
+        needed = {
+            key: value
+            for key, value in {**node.annotations, **advert.annotations}.items()
+            if key not in advert.optional
+        }
+        if self._denial() or not fits(needed):
+            return {}
+        present = {"labels": node.labels, "annotations": node.annotations}
+        changes = {
+            part: {key: value for key, value in wanted.items() if present[part].get(key) != value}
+            for part, wanted in advert.description.items()
+        }
+        return {part: values for part, values in changes.items() if values}
+
+    async def _annotate(self, changes: Mapping[str, str | None], description: Json) -> bool:
+        if changes or description:
+            annotations = {**changes, **description.get("annotations", {})}
+            await self._cluster.patch_node({"metadata": {**description, "annotations": annotations}})
         if self._advert.handshakes & changes.keys():
             self._answer_at = None
-        return bool(changes)
+        return bool(changes or description)
 
     def _annotation_changes(self, node: Node, with_optional: bool) -> dict[str, str | None]:
         advert = self._advert
@@ -173,8 +190,11 @@ class Publisher:
             for name, message in self._advert.conditions.items()
             if node.conditions.get(name) != message
         ]
-        capacity = {name: str(n) for name, n in self._advert.capacity.items() if node.capacity.get(name) != n}
-        status = {key: value for key, value in (("conditions", conditions), ("capacity", capacity)) if value}
+        amounts = {name: amount for name, amount in self._advert.capacity.items() if node.capacity.get(name) != amount}
+        capacity = {name: None if amount is None else str(amount) for name, amount in amounts.items()}
+        removed = {name: None for name, amount in amounts.items() if amount is None}
+        parts = ("conditions", conditions), ("capacity", capacity), ("allocatable", removed)
+        status = {key: value for key, value in parts if value}
         if status:
             await self._cluster.patch_node({"status": status}, "/status", STRATEGIC_PATCH)
         return bool(status)

@@ -1,11 +1,12 @@
 """Amounts with more ids than the kubelet can take, which go into the node's status instead."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from hami_plugin.kubelet.checkpoint import Checkpoint
 from hami_plugin.kubelet.device_list import MESSAGE_LIMIT, encoded_size
 from hami_plugin.model import Grain, Offer, Problem
+from hami_plugin.pods import Node, Pod
 from hami_plugin.state import StateDirectory
 
 
@@ -16,7 +17,7 @@ def smallest_factor(offer: Offer) -> int:
 
 @dataclass(frozen=True)
 class _Remembered:
-    """The schema of status-resources.json."""
+    """The schema of status-resources.json and status-totals.json."""
 
     resources: tuple[str, ...] = ()
 
@@ -26,6 +27,8 @@ class StatusResources:
 
     def __init__(self, state: StateDirectory) -> None:
         self._file = state.file("status-resources")
+        self._totals_file = state.file("status-totals")
+        self.total_names = set(self._totals_file.load_as(_Remembered, _Remembered()).resources)
         self.names = set(self._file.load_as(_Remembered, _Remembered()).resources)
 
     def takes(self, offer: Offer) -> bool:
@@ -37,7 +40,19 @@ class StatusResources:
             self._file.save({"resources": sorted(self.names)})
         return offer.resource in self.names
 
+    def totals(self, offers: Iterable[Offer], pods: Iterable[Pod], node: Node | None) -> dict[str, int | None]:
+        """Amounts that are only for show. The kubelet counts them all the same, so none falls below what pods ask."""
+        wanted = {name: amount for offer in offers for name, amount in offer.totals.items()}
+        containers = [each for pod in pods if not pod.finished for each in pod.containers] if wanted else []
+        shown = self.total_names & node.capacity.keys() if node else self.total_names
+        if (names := shown | wanted.keys()) != self.total_names:
+            self.total_names = names
+            self._totals_file.save({"resources": sorted(names)})
+        asked = {name: sum(each.limits.get(name, 0) for each in containers) for name in wanted}
+        return {name: max(wanted[name], asked[name]) if name in wanted else None for name in names}
+
     def forget(self) -> None:
+        self._totals_file.save({})
         self.names.clear()
         self._file.save({})
 

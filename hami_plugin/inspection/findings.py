@@ -82,7 +82,9 @@ def _check_allocatable(report: NodeReport, register: Register) -> None:
         if (missing := report.node.capacity.get(family.resource, 0) - actual) > 0:
             message = f"{missing} {register.scheme.vendor.title()} cores are unhealthy, which the scheduler cannot see"
             report.warn("DeviceUnhealthy", message, _CHECK_PLUGIN)
-    elif actual != shares:
+    elif actual != shares and (
+        register.scheme.row.terms.scheduled or not any(u.cordoned for u in register.uses.values())
+    ):
         message = f"{register.key} offers {shares} healthy shares, but allocatable {family.resource} is {actual}"
         report.fault(
             "AllocatableDiffers", message, f"if it lasts a minute, look for a second plugin, and {_CHECK_PLUGIN}"
@@ -116,19 +118,21 @@ def _check_devices(report: NodeReport, register: Register) -> None:
     for use in register.uses.values():
         device = use.device
         if not device.healthy:
-            report.warn(
-                "DeviceUnhealthy", f"{device.id} is unhealthy", "`kubectl describe node` has the cause in its Events"
+            remedy = (
+                "mend it; it returns by itself" if use.fault else "`kubectl describe node` has the cause in its Events"
             )
+            report.warn("DeviceUnhealthy", ": ".join(filter(None, [f"{device.id} is unhealthy", use.fault])), remedy)
+        if not register.by_core and 0 < device.count < use.shares:
+            message = f"{device.id} has {use.shares} holders and now offers {device.count} shares"
+            report.warn("DeviceDraining", message, "none is needed; it takes new pods once enough have ended")
         excess = ["a core is booked twice"] if use.booked_twice else []
         if not register.by_core:
-            # A withdrawn device has count 0.
             limits = (
-                ("shares", use.shares, device.count),
                 ("MiB", use.memory, device.memory),
                 ("cores", use.cores, device.cores),
             )
             excess = [f"{used} of {limit} {what}" for what, used, limit in limits if 0 < limit < used]
-        if excess:
+        if excess and register.scheme.row.terms.scheduled:  # without a scheduler nothing is booked by size
             holders = ", ".join(dict.fromkeys(holder.pod for holder in use.holders))
             remedy = "delete one of these pods, and check whether one bypassed the scheduler"
             report.fault("Overbooked", f"{device.id} is overbooked ({', '.join(excess)}) by {holders}", remedy)

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from hami_plugin import description
+from hami_plugin.description import Described
 from hami_plugin.errors import ParseError, Refusal
-from hami_plugin.inspection.schemes import Scheme
+from hami_plugin.inspection.schemes import Scheme, unscheduled
 from hami_plugin.model import Family
 from hami_plugin.pods import Container, Node, Pod, Role
-from hami_plugin.schedulers import segments
+from hami_plugin.schedulers import registry, segments
 from hami_plugin.schedulers.registers import Registered
 
 
@@ -42,6 +44,9 @@ class Use:
     cores: int = 0
     holders: list[Holder] = field(default_factory=list)
     booked_twice: bool = False
+    fault: str = ""  # why it is unhealthy, where the node says
+    cordoned: bool = False
+    slices_taken: set[int] = field(default_factory=set)  # by partitions made on demand
 
 
 @dataclass
@@ -54,6 +59,7 @@ class Register:
     uses: dict[str, Use]
     inferred: bool = False  # from the capacities, as a scheduler does that reads no register
     soft: bool = False  # sliced by a limiter, not by templates
+    memory_unit: int = 1  # MiB
 
     @property
     def by_core(self) -> bool:
@@ -63,6 +69,10 @@ class Register:
     @property
     def resources(self) -> list[str]:
         return [name for name in (self.family.resource, self.family.whole_resource) if name]
+
+    @property
+    def selector_keys(self) -> list[str]:
+        return self.scheme.row.placing.selector_keys(self.family.word)
 
     def annotation(self, template: str | None) -> str:
         return (template or "").format(word=self.family.word)
@@ -75,6 +85,7 @@ class NodeReport:
     node: Node
     registers: list[Register] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    described: dict[str, Described] = field(default_factory=dict)  # empty under another plugin
 
     def fault(self, code: str, message: str, remedy: str) -> None:
         self.findings.append(Finding("fault", code, message, remedy))
@@ -85,13 +96,49 @@ class NodeReport:
 
 def build(node: Node, pods: Sequence[Pod], schemes: Sequence[Scheme]) -> NodeReport:
     report = NodeReport(node)
+    try:
+        report.described = description.decode(node.annotations)
+    except ParseError as error:
+        report.fault("Unparsable", str(error), "delete that annotation; the daemon writes it again")
+    own = _unscheduled(report)
     for scheme in schemes:
-        report.registers += [*_written(report, scheme), *_inferred(node, scheme)]
+        report.registers += _written(report, scheme)
+        if not any(each.scheme.vendor == scheme.vendor and each.by_core for each in own):
+            report.registers += _inferred(node, scheme)
     for register in report.registers:
         for pod in pods:
             if not pod.finished:
                 _charge(report, register, pod)
+    report.registers += own
+    _add_descriptions(report)
     return report
+
+
+def _unscheduled(report: NodeReport) -> list[Register]:
+    registers: dict[str, Register] = {}
+    for each in (each for each in report.described.values() if each.resource):
+        if each.resource not in registers:
+            family = Family(each.vendor, each.resource, whole_resource=each.whole_resource or None)
+            registers[each.resource] = Register(description.DEVICES, unscheduled(each.vendor), family, {})
+        register = registers[each.resource]
+        device = Registered(each.id, each.count, each.memory, each.cores, each.model, not each.fault, each.index)
+        use = register.uses[each.id] = Use(device, holders=[Holder(*holder) for holder in each.holders])
+        if use.holders:
+            _count(register, use, use.holders, [])
+    return list(registers.values())
+
+
+def _add_descriptions(report: NodeReport) -> None:
+    cordoned = description.cordoned_ids(report.node.annotations, registry.CORDON_KEYS)
+    for register in report.registers:
+        for device_id, use in register.uses.items():
+            use.cordoned = device_id in cordoned
+            if described := report.described.get(device_id):
+                use.fault = described.fault
+                register.memory_unit = described.memory_unit
+                if described.cordoned:  # the register shows that as count 0
+                    use.cordoned = True
+                    use.device = replace(use.device, count=described.count)
 
 
 def _written(report: NodeReport, scheme: Scheme) -> Iterator[Register]:
@@ -144,6 +191,10 @@ def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
         owner = owners.get(segment.position)
         for share in segment.shares:
             device = share.device.partition("[")[0]  # older MIG assignments add a slot to the id
+            if device not in register.uses and device in report.described:
+                message = f"{pod.key} runs on {device}, which is no longer offered to new pods"
+                report.warn("DeviceDraining", message, "none is needed; the device is free once the pod has ended")
+                continue
             if device not in register.uses:
                 message = f"{pod.key} is assigned {share.device}, which {register.key} does not list"
                 report.fault(
@@ -153,6 +204,9 @@ def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
             holder = Holder(pod.key, owner.name if owner else None, share.memory_mib, share.cores)
             register.uses[device].holders.append(holder)
             (initial if owner and owner.role is not Role.REGULAR else regular).setdefault(device, []).append(holder)
+    for device, slices in register.scheme.row.placing.placements(pod):
+        if device in register.uses:
+            register.uses[device].slices_taken.update(slices)
     for device in regular.keys() | initial.keys():
         _count(register, register.uses[device], regular.get(device, []), initial.get(device, []))
 

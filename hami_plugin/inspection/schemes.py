@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from hami_plugin.config.flags import Flags
 from hami_plugin.config.view import ConfigView
-from hami_plugin.model import Family
+from hami_plugin.description import DEVICES
+from hami_plugin.model import Family, Terms
 from hami_plugin.schedulers import registry
 from hami_plugin.schedulers.dialect import Row
 from hami_plugin.vendors.registry import VENDORS
@@ -21,6 +22,7 @@ class Scheme:
     row: Row
     pattern: re.Pattern[str]  # of its register's key
     families: tuple[Family, ...]
+    bypass_hint: str = ""
 
     def family(self, word: str) -> Family:
         """A word that the config lacks gets its usual resource, or none."""
@@ -37,9 +39,15 @@ def schemes(config: ConfigView) -> list[Scheme]:
             # A scheduler that renames the resources has a config of its own, which is not the one that we were given.
             view = ConfigView((), config.flags, "", {}) if row.terms.defaults else config
             families = tuple(VENDORS[vendor].families(view, row.terms))
-            scheme = Scheme(name, vendor, row, dialect.key_pattern(vendor, row.register), families)
+            scheme = Scheme(name, vendor, row, dialect.key_pattern(vendor, row.register), families, dialect.bypass_hint)
             found.setdefault((vendor, row.register), scheme)
     return list(found.values())
+
+
+def unscheduled(vendor: str) -> Scheme:
+    """For devices that only our own annotation lists."""
+    row = Row(Terms(), "", DEVICES, encode=lambda offer: "", decode=lambda text: [], allocated="")
+    return Scheme("none", vendor, row, re.compile(re.escape(DEVICES)), ())
 
 
 def lock_keys(known: Iterable[Scheme]) -> list[str]:

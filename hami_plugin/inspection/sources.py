@@ -1,46 +1,96 @@
-"""Nodes and pods from the API server or from `kubectl get` output."""
+"""Nodes, pods and quotas from the API server or from `kubectl get` output."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hami_plugin.cluster.api import Api, node_path
 from hami_plugin.config import documents
-from hami_plugin.errors import ConfigError, ParseError
-from hami_plugin.pods import Node, Pod
+from hami_plugin.errors import ApiError, ConfigError, ParseError
+from hami_plugin.pods import Json, Node, Pod, quantity
 from hami_plugin.text import excerpt
 
-Objects = tuple[list[Node], list[Pod]]
 _REMEDY = "make it with `kubectl get nodes,pods -A -o json`"
 
 
-def from_cluster(api: Api, names: Sequence[str]) -> Objects:
-    if not names:
-        nodes = list(map(Node.parse, api.pages("/api/v1/nodes")))
-        return nodes, list(map(Pod.parse, api.pages("/api/v1/pods")))
-    nodes = [Node.parse(api.request("GET", node_path(name))) for name in names]
-    return nodes, [
-        Pod.parse(raw) for n in nodes for raw in api.pages("/api/v1/pods", fieldSelector=f"spec.nodeName={n.name}")
-    ]
+class Story(NamedTuple):
+    """What the spec and the status say of a pod that does not run."""
+
+    pod: Pod
+    labels: Mapping[str, str]
+    scheduler: str
+    node_selector: Mapping[str, str]
+    reason: str
+    said: str  # by the scheduler, or else by the kubelet
+
+    @classmethod
+    def parse(cls, pod: Pod, raw: Json) -> "Story":
+        spec = raw.get("spec") or {}
+        status = raw.get("status") or {}
+        unmet = [each for each in status.get("conditions") or () if each.get("type") == "PodScheduled"]
+        waits = [(each.get("state") or {}).get("waiting") or {} for each in status.get("containerStatuses") or ()]
+        said = next((each["message"] for each in (status, *unmet, *waits) if each.get("message")), "")
+        return cls(
+            pod,
+            dict(raw["metadata"].get("labels") or {}),
+            str(spec.get("schedulerName") or "default-scheduler"),
+            dict(spec.get("nodeSelector") or {}),
+            str(status.get("reason") or ""),
+            str(said),
+        )
+
+
+@dataclass
+class Objects:
+    """All that was read."""
+
+    nodes: list[Node] = field(default_factory=list)
+    pods: list[Pod] = field(default_factory=list)
+    stories: list[Story] = field(default_factory=list)  # of the pending and the failed pods
+    quotas: dict[tuple[str, str], int] = field(default_factory=dict)  # the lowest limit, by namespace and resource
+
+    def add(self, kind: str, raw: Json) -> None:
+        if kind == "Node":
+            self.nodes.append(_checked(Node.parse(raw)))
+        elif kind == "Pod":
+            self.pods.append(pod := _checked(Pod.parse(raw)))
+            if pod.phase in ("Pending", "Failed"):
+                self.stories.append(Story.parse(pod, raw))
+        elif kind == "ResourceQuota":
+            for name, amount in ((raw.get("spec") or {}).get("hard") or {}).items():
+                if name.startswith("limits."):
+                    key = raw["metadata"].get("namespace") or "default", name.removeprefix("limits.")
+                    self.quotas[key] = min(quantity(amount), self.quotas.get(key, quantity(amount)))
+
+
+def from_cluster(api: Api, names: Sequence[str], with_quotas: bool = False) -> Objects:
+    found = Objects()
+    for raw in [api.request("GET", node_path(name)) for name in names] or api.pages("/api/v1/nodes"):
+        found.add("Node", raw)
+    for query in [{"fieldSelector": f"spec.nodeName={name}"} for name in names] or [{}]:
+        for raw in api.pages("/api/v1/pods", **query):
+            found.add("Pod", raw)
+    with contextlib.suppress(ApiError):  # the other causes can be told without the right to list them
+        for raw in api.pages("/api/v1/resourcequotas") if with_quotas else ():
+            found.add("ResourceQuota", raw)
+    return found
 
 
 def from_files(paths: Iterable[str]) -> Objects:
-    nodes = []
-    pods = []
+    found = Objects()
     for path in paths:
-        for kind, item in _items(_documents(path), ""):
+        for kind, item in _items(read_documents(path), ""):
             try:
-                if kind == "Node":
-                    nodes.append(_checked(Node.parse(item)))
-                elif kind == "Pod":
-                    pods.append(_checked(Pod.parse(item)))
+                found.add(kind, item)
             except (TypeError, KeyError, AttributeError, ValueError):
                 raise ParseError(f"{path} has a malformed {kind}: {excerpt(item)}") from None
-    if not nodes:
+    if not found.nodes:
         raise ParseError(f"the input has no Node; {_REMEDY}")
-    return nodes, pods
+    return found
 
 
 def _checked(item: Any) -> Any:
@@ -53,7 +103,7 @@ def _checked(item: Any) -> Any:
     return item
 
 
-def _documents(path: str) -> list[Any]:
+def read_documents(path: str) -> list[Any]:
     try:
         content = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     except OSError as error:

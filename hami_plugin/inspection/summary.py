@@ -4,29 +4,33 @@ import contextlib
 from collections.abc import Sequence
 from datetime import datetime
 
-from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import ParseError
 from hami_plugin.inspection import findings, report
 from hami_plugin.inspection.report import NodeReport, Register, Use
-from hami_plugin.inspection.schemes import lock_keys, schemes
+from hami_plugin.inspection.schemes import Scheme, lock_keys
+from hami_plugin.inspection.sources import Objects
 from hami_plugin.model import FABRIC_SCORE
 from hami_plugin.pods import Json, Node, Pod
-from hami_plugin.text import load_json
+from hami_plugin.text import load_json, natural
 
 
-def inspect(nodes: Sequence[Node], pods: Sequence[Pod], config: ConfigView, now: datetime, has_pods: bool) -> Json:
-    known = schemes(config)
+def reports(objects: Objects, known: Sequence[Scheme], now: datetime, has_pods: bool) -> list[NodeReport]:
     by_node: dict[str, dict[str, Pod]] = {}
-    for pod in pods:
+    for pod in objects.pods:
         by_node.setdefault(pod.node, {})[pod.key] = pod
-    described = []
-    for node in sorted(nodes, key=lambda node: node.name):
+    built = []
+    for node in sorted(objects.nodes, key=lambda node: natural(node.name)):
         here = by_node.get(node.name, {})
-        built = report.build(node, list(here.values()), known)
-        findings.examine(built, here if has_pods else None, known, now)
-        described.append(_node(built, lock_keys(known)))
+        built.append(report.build(node, list(here.values()), known))
+        findings.examine(built[-1], here if has_pods else None, known, now)
+    return built
+
+
+def inspect(built: Sequence[NodeReport], known: Sequence[Scheme], waiting: int) -> Json:
+    described = [_node(each, lock_keys(known)) for each in built]
     severities = [finding["severity"] for node in described for finding in node["findings"]]
-    return {"nodes": described, "faults": severities.count("fault"), "warnings": severities.count("warning")}
+    counts = {"faults": severities.count("fault"), "warnings": severities.count("warning"), "waiting": waiting}
+    return {"nodes": described, **counts}
 
 
 def _node(built: NodeReport, locks: Sequence[str]) -> Json:
@@ -66,6 +70,9 @@ def _device(register: Register, use: Use, scores: dict[str, dict[str, int]]) -> 
         "type": device.type,
         "mode": device.mode or None,
         "healthy": device.healthy,
+        "fault": use.fault or None,
+        "cordoned": use.cordoned,
+        "memory_unit_mib": register.memory_unit,
         "numa_node": device.numa,
         "group": device.custom.get("NetworkID"),
         "linked_indexes": sorted(register.uses[peer].device.index for peer in fast),

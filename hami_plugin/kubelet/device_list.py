@@ -46,7 +46,10 @@ def entries(offer: Offer, held: Collection[str], everyone: Sequence[Device]) -> 
     """
 
     def listed(unit_id: str, device: Device | None) -> Listed:
-        return Listed(unit_id, not device or device.healthy, device.numa_node if device and offer.numa_hints else None)
+        # Under a scheduler the ids are only tokens, and a pod that was placed before a cordon still needs one.
+        closed = device and device.cordoned and not offer.scheduled and offer.grain is not Grain.TALLY
+        healthy = (not device or device.healthy) and not (closed and unit_id not in held)
+        return Listed(unit_id, healthy, device.numa_node if device and offer.numa_hints else None)
 
     displaced: set[str] = set()
     by_name = {name: device for device in everyone for name in (device.id, *device.aliases)}

@@ -28,6 +28,11 @@ class _Remembered:
     """The schema of node.json."""
 
     labels: dict[str, str]
+    cordoned: frozenset[str] = frozenset()
+
+
+def remembered_cordons(state: StateDirectory) -> frozenset[str]:
+    return state.file("node").load_as(_Remembered, _Remembered({})).cordoned
 
 
 def remembered_labels(state: StateDirectory) -> Mapping[str, str]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from hami_plugin import clock
@@ -10,15 +10,16 @@ from hami_plugin.cluster.link import ClusterLink
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.config.sources import read_sources
+from hami_plugin.description import CORDON, cordoned_ids
 from hami_plugin.errors import Conflict
 from hami_plugin.host import Host
-from hami_plugin.model import Claim, Grant, Held, Hold, Terms, Use
+from hami_plugin.model import Claim, Grant, Held, Hold, Terms
 from hami_plugin.node import checks
-from hami_plugin.node.configured import remembered_labels, wanted_vendors
+from hami_plugin.node.configured import remembered_cordons, remembered_labels, wanted_vendors
 from hami_plugin.node.ledger import Ledger
 from hami_plugin.node.problems import Reporter, absences
 from hami_plugin.node.runner import AskStanding, Runner
-from hami_plugin.node.store import NodeState, Store
+from hami_plugin.node.store import NodeState, Store, with_cordons
 from hami_plugin.state import StateDirectory
 from hami_plugin.tasks import Tasks
 
@@ -31,7 +32,13 @@ class NodeCore:
     """Derives the node's state from its vendors, its config and its pods. Nothing else writes to the store."""
 
     def __init__(
-        self, flags: Flags, host: Host, state: StateDirectory, cluster: ClusterLink, terms: Callable[[str], Terms]
+        self,
+        flags: Flags,
+        host: Host,
+        state: StateDirectory,
+        cluster: ClusterLink,
+        terms: Callable[[str], Terms],
+        cordon_keys: Sequence[str] = (CORDON,),
     ) -> None:
         self._flags = flags
         self._cluster = cluster
@@ -39,6 +46,8 @@ class NodeCore:
         self.store = Store()
         self.ledger = Ledger(self.store, cluster.pods, flags[options.KUBELET_DIR])
         self._labels = remembered_labels(state)
+        self._cordon_keys = cordon_keys
+        self._cordoned = remembered_cordons(state)
         self._node_file = state.file("node")
         vendors = wanted_vendors(flags, host, state, terms, cluster.node_name, self.reporter.notice)
         self.runners = {
@@ -61,17 +70,30 @@ class NodeCore:
             tasks.start(f"polling {name}", functools.partial(runner.poll, standing))
             tasks.start(f"following the kernel log for {name}", runner.listen)
             tasks.start(f"tidying {name}", functools.partial(runner.tidy, standing))
+            tasks.start(f"regulating {name}", functools.partial(runner.regulate, standing))
         tasks.start("following changes", self._follow)
 
+    async def stop(self) -> None:
+        """After the tasks have ended."""
+        await asyncio.gather(*(runner.stop() for runner in self.runners.values()))
+
     def _node_changed(self) -> None:
-        if (node := self._cluster.node) and (node.labels != self._labels or not self.state.informed):
+        if self._cluster.node and not (self.state.informed and self._is_current()):
             self._stale.set()
+
+    def _is_current(self) -> bool:
+        """Whether the Node's labels and cordons are the ones in force."""
+        node = self._cluster.node
+        return bool(
+            node and (node.labels, cordoned_ids(node.annotations, self._cordon_keys)) == (self._labels, self._cordoned)
+        )
 
     async def _follow(self) -> None:
         """Pods, labels and config files change what is offered, too."""
         while True:
             stale = await clock.wait(self._stale, min(_CONFIG_SECONDS, self._flags[options.POLL_INTERVAL]))
-            if self._reconfigure() or stale:
+            was_current = self._is_current()
+            if self._reconfigure() or stale or not was_current:
                 self._refresh()
             if stale and self.state.informed:
                 await asyncio.sleep(_BURST_SECONDS)
@@ -79,7 +101,8 @@ class NodeCore:
     def _reconfigure(self) -> bool:
         if node := self._cluster.node:
             self._labels = node.labels
-            self._node_file.save({"labels": self._labels})
+            self._cordoned = cordoned_ids(node.annotations, self._cordon_keys)
+            self._node_file.save({"labels": self._labels, "cordoned": sorted(self._cordoned)})
         files = functools.cache(functools.partial(read_sources, self._flags))
         changed = [runner for runner in self.runners.values() if runner.configured.reconfigure(self._labels, files)]
         for runner in changed:
@@ -97,13 +120,12 @@ class NodeCore:
             # What pods hold of a resource can be read only once it is on offer, and it may decide the devices' ids.
             self._held = self.ledger.held(state.offers)
             state = self._described(state, runners)
-        node = self._cluster.node
         self.store.swap(
             replace(
                 state,
                 probed=frozenset(name for name, runner in self.runners.items() if runner.probed),
                 withheld=frozenset(name for name, runner in self.runners.items() if not runner.offering),
-                informed=state.informed or (self._held.complete and node is not None and node.labels == self._labels),
+                informed=state.informed or (self._held.complete and self._is_current()),
             )
         )
         self._report()
@@ -112,7 +134,8 @@ class NodeCore:
         offered = {offer.vendor for offer in state.offers.values()}
         partial = Held(self._held.ids)
         return state.with_inventories(
-            runner.inventory(self._held if runner.vendor.name in offered else partial) for runner in runners
+            with_cordons(runner.inventory(self._held if runner.vendor.name in offered else partial), self._cordoned)
+            for runner in runners
         )
 
     def _report(self) -> None:
@@ -166,10 +189,6 @@ class NodeCore:
                     )
                 )
             return claim, grant
-
-    async def usage(self) -> list[Use]:
-        measured = [runner.vendor.usage(self.ledger.holds(name)) for name, runner in self.runners.items()]
-        return [use for uses in await asyncio.gather(*measured) for use in uses]
 
     def why_unfit(self, vendor: str) -> str | None:
         """What would keep this daemon from serving a vendor's pods, as far as the node goes."""

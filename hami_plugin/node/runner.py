@@ -16,6 +16,7 @@ from hami_plugin.node.ledger import Ledger
 log = logging.getLogger(__name__)
 _CONFIRM_SECONDS = 1.0  # between the probes that confirm a recovery
 _LISTEN_SECONDS = 0.2
+_REGULATE_SECONDS = 5.0
 _SEARCH_SECONDS = 3.0  # while a driver that should be there is not up yet
 
 
@@ -48,6 +49,7 @@ class Runner:
         self._holds: dict[tuple[str, str, str], Hold] = {}
         self._device_ids: frozenset[str] = frozenset()
         self._absent = False
+        self._regulating = False
         self.probed = False
         # Pods fail while a slow CLI is awaited, so remembered devices are offered at once.
         self.offering = bool(self.vendor.describe(Held()).devices)
@@ -137,6 +139,20 @@ class Runner:
             self._refusal = f"the daemon failed ({error!r}); please report this"
         self._prepared_for = device_ids
         self._on_change()
+
+    async def regulate(self, standing: AskStanding) -> None:
+        while True:
+            await asyncio.sleep(min(_REGULATE_SECONDS, self._interval))
+            was_regulating = self._regulating
+            self._regulating = bool(self._device_ids) and await standing(self.vendor.name) is Standing.OURS
+            if self._regulating and not was_regulating:
+                await self.vendor.stop_regulating()  # a daemon that was killed could not, and this needs no API server
+            if self._regulating:
+                await self.vendor.regulate(self._ledger.holds(self.vendor.name))
+
+    async def stop(self) -> None:
+        if self._regulating:
+            await self.vendor.stop_regulating()
 
     def note_grant(self, hold: Hold) -> None:
         """So that a container that comes and goes between two passes is released too."""

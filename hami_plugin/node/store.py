@@ -12,6 +12,18 @@ def withdrawn(offer: Offer) -> Offer:
     return replace(offer, devices=devices, tallies=(0,) * len(offer.tallies))
 
 
+def with_cordons(found: Inventory, ids: frozenset[str]) -> Inventory:
+    """A card's cordon closes its fixed partitions too."""
+
+    def marked(devices: Iterable[Device]) -> tuple[Device, ...]:
+        return tuple(replace(d, cordoned=not ids.isdisjoint((d.id, d.parent, *d.aliases))) for d in devices)
+
+    if not ids:
+        return found
+    offers = tuple(replace(offer, devices=marked(offer.devices)) for offer in found.offers)
+    return replace(found, devices=marked(found.devices), offers=offers)
+
+
 @dataclass(frozen=True)
 class NodeState:
     """What the node has at one moment. Every view of the node is derived from one of these."""

@@ -9,6 +9,7 @@ from hami_plugin.errors import ParseError, Refusal
 from hami_plugin.model import Grant, Offer, Terms
 from hami_plugin.pods import Container, Pod
 from hami_plugin.schedulers import segments
+from hami_plugin.schedulers.placing import Placing
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.schedulers.segments import Segment
 from hami_plugin.text import excerpt
@@ -21,6 +22,7 @@ class Alarm(NamedTuple):
     taint: str
     taints: bool
     taints_after_loss: bool = False  # once the fault has cost a pod
+    cordon_taint: str | None = None  # such a scheduler cannot be told of a cordon either
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Row:
     resource: str = ""  # the usual name of a word's resource, for a word that the config does not have
     links: str | None = None  # the extra that holds the link scores
     soft_switch: str | None = None  # the extra that is "true" where a limiter slices, and cores are percentages
+    placing: Placing = field(default_factory=Placing)
 
 
 @dataclass
@@ -57,8 +60,14 @@ class Advert:
     handshakes: set[str] = field(default_factory=set)
     conditions: dict[str, str | None] = field(default_factory=dict)  # None: must be absent
     taints: dict[str, bool] = field(default_factory=dict)  # one that is missing here stays as it is
-    capacity: dict[str, int] = field(default_factory=dict)
+    capacity: dict[str, int | None] = field(default_factory=dict)  # None: must be absent
+    description: dict[str, dict[str, str | None]] = field(default_factory=dict)  # our own labels and annotations
     optional: set[str] = field(default_factory=set)  # annotations to leave out rather than lose the others
+
+
+def _without_cordoned_shares(offer: Offer) -> Offer:
+    """Every scheduler passes over a device that has no share left, and goes on counting its pods."""
+    return replace(offer, devices=tuple(replace(d, shares=0) if d.cordoned else d for d in offer.devices))
 
 
 @dataclass(frozen=True)
@@ -91,13 +100,15 @@ class Dialect:
             if not offer.scheduled:
                 continue
             row = self.rows[offer.vendor]
-            advert.annotations[row.register.format(word=offer.word)] = row.encode(offer)
+            advert.annotations[row.register.format(word=offer.word)] = row.encode(_without_cordoned_shares(offer))
             advert.annotations |= {key: write(offer) for key, write in row.extras.items()}
             advert.optional |= row.optional
             if row.handshake:
                 advert.handshakes.add(row.handshake.format(word=offer.word))
             if row.alarm:
                 faults = "; ".join(f"{device.id}: {device.fault}" for device in offer.devices if device.fault)
+                if row.alarm.cordon_taint:
+                    advert.taints[row.alarm.cordon_taint] = any(device.cordoned for device in offer.devices)
                 advert.conditions[row.alarm.condition] = faults[:1000] or None
                 if not faults or not row.alarm.taints_after_loss:
                     advert.taints[row.alarm.taint] = bool(faults) and row.alarm.taints

@@ -1,18 +1,21 @@
 """HAMi's protocol."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from hami_plugin import topology
 from hami_plugin.config.flags import Flags, Option, boolean, one_of
 from hami_plugin.model import Device, Offer, Terms
-from hami_plugin.schedulers import registers, vendor_annotations
+from hami_plugin.pods import Node
+from hami_plugin.schedulers import placing, registers, vendor_annotations
 from hami_plugin.schedulers.dialect import Alarm, Dialect, Row
+from hami_plugin.schedulers.placing import Placing
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.text import compact_json
 
 LOCK = "hami.io/mutex.lock"
+CORDON = "hami.io/device-cordon"
 SCORES = "hami.io/node-nvidia-score"
 _CONFIG_MAPS = "app.kubernetes.io/component in (hami-scheduler,hami-device-plugin)"
 _FORMATS: dict[str, Callable[[list[Registered]], str]] = {
@@ -83,6 +86,29 @@ def _scores(offer: Offer) -> str:
     )
 
 
+def _link_chips(free: Sequence[Registered], count: int, node: Node) -> Sequence[Registered]:
+    return placing.whole_pairs(free, count) if count > 1 and free[0].type == "Ascend910C" else free[:count]
+
+
+def _link_neurons(free: Sequence[Registered], count: int, node: Node) -> Sequence[Registered]:
+    if count == 1 or "inf" in node.labels.get("node.kubernetes.io/instance-type", "").lower():
+        return placing.run_of(free, count, 1)
+    return placing.run_of(free, count, count) if count in (4, 8, 16) else []
+
+
+GPU_PLACING = Placing(
+    ids="nvidia.com/use-gpuuuid",
+    not_ids="nvidia.com/nouse-gpuuuid",
+    types="nvidia.com/use-gputype",
+    not_types="nvidia.com/nouse-gputype",
+    mode="nvidia.com/vgpu-mode",
+    numa="nvidia.com/numa-bind",
+    enforces_quota=True,
+    placements=vendor_annotations.mig_placements,
+)
+_NEURON_PLACING = Placing(
+    "aws.amazon.com/use-neuron-uuid", "aws.amazon.com/nouse-neuron-uuid", link=_link_neurons, addressable_cores=2
+)
 ASCEND = Row(
     terms=Terms(scheduled=True),
     domain="hami.io",
@@ -96,6 +122,12 @@ ASCEND = Row(
     extras={"hami-vnpu-core": lambda offer: str(offer.devices[0].mode == "hami-core").lower()},
     complete=vendor_annotations.ascend,
     soft_switch="hami-vnpu-core",
+    placing=Placing(
+        "hami.io/use-{word}-uuid",
+        "hami.io/no-use-{word}-uuid",
+        soft=("huawei.com/vnpu-mode", "hami-core"),
+        link=_link_chips,
+    ),
     word="Ascend",
     resource="huawei.com/{word}",
 )
@@ -110,9 +142,16 @@ def dialect(flags: Flags) -> Dialect:
         encode=_neuron_register,
         decode=registers.decode_json,
         allocated="hami.io/aws-neuron-devices-allocated",
-        alarm=Alarm("NeuronDeviceFault", "hami-plugin.io/neuron-fault", bool(taint), taints_after_loss=taint is None),
+        alarm=Alarm(
+            "NeuronDeviceFault",
+            "hami-plugin.io/neuron-fault",
+            bool(taint),
+            taints_after_loss=taint is None,
+            cordon_taint="hami-plugin.io/neuron-cordon",
+        ),
         on_success={"NEURON_ALLOCATED": "true"},
         complete=vendor_annotations.neuron,
+        placing=_NEURON_PLACING,
         word="AWSNeuron",
     )
     nvidia = Row(
@@ -128,6 +167,7 @@ def dialect(flags: Flags) -> Dialect:
         extras={SCORES: _scores},
         optional=frozenset([SCORES]),
         links=SCORES,
+        placing=GPU_PLACING,
         word="NVIDIA",
         complete=vendor_annotations.mig,
         write_back=vendor_annotations.write_mig,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from hami_plugin.config.flags import Flags, Option, one_of
+from hami_plugin.description import CORDON
 from hami_plugin.schedulers import hami, volcano
 from hami_plugin.schedulers.dialect import Dialect
 
@@ -12,6 +13,7 @@ DIALECTS: dict[str, Callable[[Flags], Dialect]] = {
     "none": lambda flags: Dialect("none", {}),
 }
 SCHEDULER = Option("scheduler", one_of(*DIALECTS), "hami", "who picks the devices: hami, volcano or none")
+CORDON_KEYS = (CORDON, hami.CORDON)
 OPTIONS = (SCHEDULER, hami.REGISTER_FORMAT, hami.FAULT_TAINT)
 
 

@@ -1,5 +1,6 @@
 """Pod annotations that go with an assignment and belong to one vendor."""
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
@@ -50,6 +51,21 @@ def mig(offer: Offer, pod: Pod, found: list[Segment]) -> list[Segment]:
         return replace(share, details=entry) if entry.get("gpuUUID") == share.device else share
 
     return [s._replace(shares=tuple(detailed(s, n, share) for n, share in enumerate(s.shares))) for s in found]
+
+
+def mig_placements(pod: Pod) -> list[tuple[str, range]]:
+    found = []
+    with contextlib.suppress(ParseError):  # such a pod is refused
+        for entry in _objects(pod, MIG_ALLOCATIONS) if MIG_ALLOCATIONS in pod.annotations else ():
+            found.append((str(entry.get("gpuUUID")), span(entry.get("placement"))))
+    return found
+
+
+def span(placement: object) -> range:
+    """The slices of a card that a placement covers."""
+    given = placement if isinstance(placement, dict) else {}
+    start, size = (min(integer(str(given.get(key))) or 0, 64) for key in ("start", "size"))
+    return range(max(0, start), start + size)
 
 
 def write_mig(pod: Pod, segment: Segment, grant: Grant) -> dict[str, str]:

@@ -7,6 +7,7 @@ from hami_plugin.config.flags import Flags
 from hami_plugin.model import LimiterLayout, Offer, Terms
 from hami_plugin.schedulers import hami, registers
 from hami_plugin.schedulers.dialect import Dialect, Row
+from hami_plugin.schedulers.placing import Placing
 from hami_plugin.schedulers.registers import Registered
 
 NUMBER = "volcano.sh/vgpu-number"
@@ -48,6 +49,7 @@ _VGPU = Row(
         limiter=LimiterLayout(
             below_hook_path="",
             caches="vgpu/containers",
+            earlier_caches=("/tmp/vgpu/containers",),
             mounted_at="/usr/local/vgpu",
             oversubscribes_by_cores=True,
             sets_log_level=False,
@@ -63,6 +65,13 @@ _VGPU = Row(
     allocated="volcano.sh/vgpu-ids-new",
     to_allocate="volcano.sh/devices-to-allocate",
     lock="hamivgpu",
+    placing=Placing(
+        ids="volcano.sh/vgpu-use-gpuuuid",
+        not_ids="volcano.sh/vgpu-nouse-gpuuuid",
+        types=hami.GPU_PLACING.types,
+        not_types=hami.GPU_PLACING.not_types,
+        mode="volcano.sh/vgpu-mode",
+    ),
     word="NVIDIA",
     on_success={"volcano.sh/vgpu-time": str(2**64 - 1)},
 )

@@ -33,7 +33,7 @@ def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
 
 
 def files(state: State) -> dict[str, str]:
-    tree: dict[str, str] = {}
+    tree = {"sys/module/neuron/version": "2.31.1.0" if state["new_cli"] else "2.20.28.0"}
     for device in state["devices"]:
         bus = f"sys/bus/pci/devices/{device['bus']}"
         folder = f"sys/devices/virtual/neuron_device/neuron{device['index']}"
@@ -42,6 +42,9 @@ def files(state: State) -> dict[str, str]:
             continue
         tree[f"dev/neuron{device['index']}"] = ""
         tree[f"{folder}/core_count"] = str(device["cores"] * (state["logical"] or 1))
+        for core in range(device["cores"] * (state["logical"] or 1)):
+            used = device.get("used", {}).get(str(core), 0)
+            tree[f"{folder}/neuron_core{core}/stats/memory_usage/device_mem/total"] = str(used)
         newer = state["new_cli"]  # driver 2.31 moved the links and the counters
         tree[f"{folder}/{'info/' if newer else ''}connected_devices"] = ", ".join(map(str, device["peers"]))
         tree[f"{folder}/info/architecture/instance_type"] = state["kind"]

@@ -134,6 +134,7 @@ def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
 
 def files(state: State) -> dict[str, str]:
     tree = {"etc/containerd/conf.d/ascend.toml": 'BinaryName = "/usr/local/bin/ascend-docker-runtime"'}
+    tree["usr/local/Ascend/driver/version.info"] = "Version=25.5.0\nascendhal_version=7.35.23"
     for chip in state["devices"]:
         folder = f"sys/bus/pci/devices/{chip['bus'].lower()}"
         tree |= {f"{folder}/vendor": "0x19e5", f"{folder}/device": "0xd802", f"{folder}/numa_node": str(chip["numa"])}

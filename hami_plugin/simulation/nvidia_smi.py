@@ -23,6 +23,7 @@ def _values(number: int, gpu: State) -> dict[str, object]:
         "memory.used": 0 if gpu["memory"] else "[N/A]",
         "pci.bus_id": gpu["bus"],
         "utilization.gpu": {"reset": "[GPU requires reset]", "fading": "[GPU is lost]"}.get(gpu["fault"], 0),
+        "utilization.memory": 0,
         "ecc.errors.uncorrected.volatile.total": int(gpu["fault"] in ("ecc", "contained")),
         "mig.mode.current": {None: "[N/A]", True: "Enabled", False: "Disabled"}[gpu["mig"]],
         "reset_status.reset_required": "Yes" if gpu["fault"] == "reset" else "No",
@@ -124,6 +125,7 @@ def log_line(gpu: State, fault: str) -> str | None:
 def files(state: State) -> dict[str, str]:
     tree = {"dev/nvidiactl": "", "dev/nvidia-uvm": "", "dev/nvidia-caps-imex-channels/channel0": ""}
     tree |= {"usr/bin/nvidia-ctk": "", "etc/containerd/conf.d/nvidia.toml": 'BinaryName = "nvidia-container-runtime"'}
+    tree["sys/module/nvidia/version"] = f"{state['driver']}.86.15"
     for gpu in state["devices"]:
         folder = f"sys/bus/pci/devices/{pci_address(gpu['bus'])}"
         tree |= {f"{folder}/vendor": "0x10de", f"{folder}/class": "0x030200", f"{folder}/numa_node": str(gpu["numa"])}

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import logging
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -76,6 +77,13 @@ class PciMatch(NamedTuple):
     prefixes: tuple[str, ...]
 
 
+class Monitor(NamedTuple):
+    """How upstream's monitor labels a vendor's series."""
+
+    type_prefix: str
+    zone: str = ""  # one that has a zone also names the node
+
+
 @dataclasses.dataclass(frozen=True)
 class _Memory:
     """The schema of VENDOR.json. The facts have the vendor's own."""
@@ -85,13 +93,15 @@ class _Memory:
 
 
 class Vendor(abc.ABC):
-    """One maker's devices. A subclass fills in the methods down to `usage`; the node core calls the rest."""
+    """One maker's devices. A subclass fills in the methods down to `stop_regulating`; the node core calls the rest."""
 
     name: ClassVar[str]
     pci: ClassVar[PciMatch]  # tells absent hardware from an unreachable driver
     options: ClassVar[tuple[Option[Any], ...]] = ()
     resource_prefixes: ClassVar[tuple[str, ...]] = ()  # of the names that its plugins usually serve
     config_blocks: ClassVar[tuple[str, ...]] = ()  # a broken file with only these keys stops no other vendor
+    version_file: ClassVar[str] = ""  # holds the driver's version before any other number
+    monitor: ClassVar[Monitor | None] = None  # None where upstream has none
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -101,6 +111,7 @@ class Vendor(abc.ABC):
         self.settling = False  # for a probe that changes its facts step by step: while set, `describe` is not called
         self.least_pause = 0.0  # between two probes, for a driver that they keep busy
         self._failure: CommandError | ParseError | None = None
+        self._driver_version = self._read_driver_version()
         self._on_bus: bool | None = None
         self._memory = context.state.file(self.name)
         stored = self._memory.load_as(_Memory, _Memory())
@@ -201,6 +212,14 @@ class Vendor(abc.ABC):
         """What these containers use at present, where that can be measured."""
         return ()
 
+    async def regulate(self, holds: Sequence[Hold]) -> None:
+        """Adjusts running containers' limits. Runs every few seconds, and only in the daemon that serves."""
+        return
+
+    async def stop_regulating(self) -> None:
+        """Leaves every container as its grant made it."""
+        return
+
     async def scan(self) -> None:
         for device_id in self.context.state.take_requests(self.name, "forget"):
             self.forget(device_id)
@@ -208,6 +227,7 @@ class Vendor(abc.ABC):
             self.clear_fault(device_id)
         try:
             self.health.observe(await self.probe())
+            self._driver_version = self._read_driver_version()
             self._failure = None
         except (CommandError, ParseError) as error:
             self.health.miss(str(error))
@@ -231,7 +251,7 @@ class Vendor(abc.ABC):
                 return Inventory(self.name, absence=f"{self._failure}, and the PCI bus shows no such device")
             remedy = f"check that the {self.name} driver is installed and loaded, and that --host-root is its root"
             problems.insert(0, self.problem("DriverUnreachable", f"{self._failure}; {remedy}", blocking=expected))
-        return dataclasses.replace(found, problems=(*found.problems, *problems))
+        return dataclasses.replace(found, problems=(*found.problems, *problems), driver=self._driver_version)
 
     def problem(self, code: str, message: str, device: str | None = None, blocking: bool = False) -> Problem:
         return Problem(code, message, self.name, device, blocking)
@@ -252,6 +272,10 @@ class Vendor(abc.ABC):
     async def retry_detail(self) -> None:
         if not self._failure:
             await self.queries.retry_one()
+
+    def _read_driver_version(self) -> str:
+        found = re.search(r"[0-9][\w.-]*", self.version_file and (self.host.read(self.version_file) or ""), re.ASCII)
+        return found[0] if found else ""
 
     def _hardware_on_bus(self) -> bool:
         if self._on_bus is None:

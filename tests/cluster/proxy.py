@@ -80,7 +80,10 @@ class _Handler(BaseHTTPRequestHandler):
             response = upstream.getresponse()
             if watching and response.status == 200:
                 return self.relay(response, upstream.sock)
-            data = response.read()
+            try:
+                data = response.read()
+            except http.client.IncompleteRead:  # the API server was stopped
+                return self.reply(502, b"{}")
         time.sleep(proxy.reply_delay(self.command, self.path))
         return self.reply(response.status, data)
 

@@ -79,6 +79,16 @@ class Scheduler:
     def run(self, pod):
         return self.node.seen(self.place(pod), pod["spec"]["containers"][0]["name"])
 
+    def places(self, name):
+        """Its verdict, with a few more looks in case it still counted a pod that had just gone."""
+
+        def looked():
+            found = self.node.pod(name)
+            return found["spec"].get("nodeName") or found["status"].get("conditions")
+
+        wait_for(looked, f"the scheduler to look at {name}", 60)
+        return bool(self.node.pod(name)["spec"].get("nodeName")) or any(self.bound(name) for _ in range(4))
+
     def keeps_waiting(self, name):
         def turned_down():
             conditions = self.node.pod(name)["status"].get("conditions", ())

@@ -93,8 +93,12 @@ def test_the_manifest_from_install_through_upgrade_to_rollback(host):
     assert inside("sh", "-c", f"test -e {sys.executable} || echo absent") == "absent\n"
     assert "every permission is there" in inside("hami-plugin", "doctor")
     assert "filterDevices.index" in inside("hami-plugin", "config")
-    assert chips(node.machine)[0] in inside("hami-plugin", "discover")
+    assert chips(node.machine)[0] in inside("hami-plugin", "discover", "-o", "wide")
     assert "default/npu" in inside("hami-plugin", "inspect", node.name)
+    assert "default/gpu" in inside("hami-plugin", "top")
+    assert "default/gpu" in sh("kubectl", "hami", "top", "-l", "gpu=on")
+    slices = sh(*SYSTEM, "get", "endpointslices", "-l", "app.kubernetes.io/component=hami-device-plugin", "-o", "json")
+    assert [(port["name"], port["port"]) for port in json.loads(slices)["items"][0]["ports"]] == [("monitorport", 9396)]
     account = "--as=system:serviceaccount:kube-system:hami-plugin"
     assert [
         sh("kubectl", "auth", "can-i", *verb.split(), account, check=False) for verb in ("get secrets", "delete pods")
@@ -217,7 +221,7 @@ def test_a_cli_in_a_driver_folder_runs_with_its_libraries(node):
     root = shutil.copytree(node.cluster_dir / "image/root", node.folder / "host", symlinks=True)
     program = root / "home/kubernetes/bin/nvidia/bin/nvidia-smi"
     program.parent.mkdir(parents=True)
-    program.write_text(f'#!/bin/sh\necho "0, GPU-1, $LD_LIBRARY_PATH, 23034, 00000000:01:00.0{", [N/A]" * 8}"\n')
+    program.write_text(f'#!/bin/sh\necho "0, GPU-1, $LD_LIBRARY_PATH, 23034, 00000000:01:00.0{", [N/A]" * 9}"\n')
     program.chmod(0o755)
     found = json.loads(sh(sys.executable, "-m", "hami_plugin", "discover", "-o", "json", f"--host-root={root}"))
     assert found["devices"][0]["model"].startswith("/home/kubernetes/bin/nvidia/lib64")
@@ -254,7 +258,7 @@ def test_the_manifest_is_the_chart_and_every_option_is_accepted_by_the_api(node)
 def test_a_cli_runs_inside_a_driver_containers_root(node):
     root = node.folder / "host"
     driver = shutil.copytree(node.cluster_dir / "image/root", root / "run/nvidia/driver", symlinks=True)
-    (driver / "answer").write_text("0, GPU-only-in-there, NVIDIA L4, 23034, 00000000:01:00.0" + ", [N/A]" * 8)
+    (driver / "answer").write_text("0, GPU-only-in-there, NVIDIA L4, 23034, 00000000:01:00.0" + ", [N/A]" * 9)
     (driver / "bin/nvidia-smi").write_text("#!/bin/sh\ncat /answer\n")
     (driver / "bin/nvidia-smi").chmod(0o755)
     found = json.loads(sh(sys.executable, "-m", "hami_plugin", "discover", "-o", "json", f"--host-root={root}"))

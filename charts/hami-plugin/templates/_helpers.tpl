@@ -15,6 +15,9 @@ template:
     labels:
       app.kubernetes.io/name: {{ .name }}
       hami.io/webhook: ignore
+      {{- with .component }}
+      hami-plugin.io/component: {{ . }}
+      {{- end }}
       {{- with .root.Values.podLabels }}{{ toYaml . | nindent 6 }}{{ end }}
     {{- with .root.Values.podAnnotations }}
     annotations:
@@ -91,6 +94,7 @@ env:
   - name: NODE_NAME
     valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
   {{- $env := dict "HAMI_PLUGIN_SCHEDULER" $values.scheduler "HAMI_PLUGIN_VENDORS" (join "," $values.vendors) }}
+  {{- if $values.taskPriorities }}{{ $_ := set $env "HAMI_PLUGIN_TASK_PRIORITIES" "true" }}{{ end }}
   {{- $_ := set $env "HAMI_PLUGIN_HOST_ROOT" "/host" }}
   {{- $_ := set $env "HAMI_PLUGIN_LISTEN" (printf ":%v" $values.port) }}
   {{- $_ := set $env "HAMI_PLUGIN_LIMITER_SOURCE" "/var/lib/hami-plugin/limiters" }}

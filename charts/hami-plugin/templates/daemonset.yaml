@@ -8,7 +8,7 @@ spec:
   minReadySeconds: 10
   updateStrategy:
     rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
-  {{- include "hami-plugin.placement" (dict "name" .Release.Name "root" . "nodeSelector" dict) | nindent 2 }}
+  {{- include "hami-plugin.placement" (dict "name" .Release.Name "root" . "nodeSelector" dict "component" "daemon") | nindent 2 }}
       serviceAccountName: {{ .Release.Name }}
       hostPID: {{ .Values.hostPID }}
       {{- with .Values.runtimeClassName }}

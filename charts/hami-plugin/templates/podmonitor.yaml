@@ -13,6 +13,7 @@ spec:
       {{- if not .Values.hostNetwork }}
       port: metrics
       {{- end }}
+      honorLabels: true  # a series names the tenant's namespace, pod and container, not the daemon's
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
         {{- if .Values.hostNetwork }}

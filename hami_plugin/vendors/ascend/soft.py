@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.errors import CommandError, NotFound, ParseError, Refusal
-from hami_plugin.model import Claim, Grant, Mount, Problem
-from hami_plugin.vendors.ascend import commands, npu_smi
+from hami_plugin.model import Claim, Grant, Hold, Mount, Problem, Use
+from hami_plugin.vendors.ascend import commands, npu_smi, region
 from hami_plugin.vendors.ascend.chips import Chip
 from hami_plugin.vendors.base import Context, Notice
+from hami_plugin.vendors.caches import Caches
 from hami_plugin.vendors.folders import Place, make_shared_folder
-from hami_plugin.vendors.limiter import Caches, Limiter
+from hami_plugin.vendors.limiter import Limiter
 
 _SHARED_REGION = "/usr/local/hami-shared-region"
 _DRIVER_FILES = (
@@ -34,7 +35,9 @@ class SoftSlicing:
         home = context.hook_path(vendor, flags[options.UPSTREAM_HOOK_PATH] or "/usr/local/hami-vnpu-core")
         self._region = Place(self._host, _SHARED_REGION, shared=True)
         self._places = Place(self._host, home), Place(self._host, f"{home}/containers"), self._region
-        self.limiter = Limiter(self._places[0], "libvnpu.so", "/hami-vnpu-core", flags[options.LIMITER_SOURCE])
+        self.limiter = Limiter(
+            self._places[0], "libvnpu.so", "/hami-vnpu-core", flags[options.LIMITER_SOURCE], helper="limiter"
+        )
         self.caches = Caches(self._places[1], flags[options.CLEANUP_GRACE])
         self._checked: dict[str, float] = {}
         self.problems: list[Problem] = []  # as of the last preparation
@@ -81,6 +84,14 @@ class SoftSlicing:
     async def _is_shared(self, chip: Chip) -> bool:
         text = await commands.query(self._host, chip, "device-share")
         return npu_smi.parse_fields(text).get("Device-share Status") == "True"
+
+    def usage(self, holds: Sequence[Hold]) -> list[Use]:
+        uses: list[Use] = []
+        for hold, folder in self.caches.of(holds):
+            with contextlib.suppress(OSError):
+                amounts = region.used_bytes(folder)[: len(hold.shares)]
+                uses += [Use(hold, position, amount) for position, amount in enumerate(amounts)]
+        return uses
 
     def shortcomings(self, has_limiter: bool) -> list[Problem]:
         problems = [problem for place in self._places for problem in place.problems(self._vendor)]

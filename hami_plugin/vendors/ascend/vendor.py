@@ -1,5 +1,6 @@
 """Ascend chips as shareable devices."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from hami_plugin.model import (
     Family,
     Grant,
     Held,
+    Hold,
     Inventory,
     Link,
     Offer,
@@ -23,6 +25,7 @@ from hami_plugin.model import (
     Share,
     Terms,
     Unit,
+    Use,
 )
 from hami_plugin.state import conform
 from hami_plugin.text import excerpt
@@ -34,7 +37,7 @@ from hami_plugin.vendors.ascend.ids import IdForm, settle_forms
 from hami_plugin.vendors.ascend.probe import ChipProbe
 from hami_plugin.vendors.ascend.soft import SoftSlicing
 from hami_plugin.vendors.ascend.vnpus import VnpuSweeper
-from hami_plugin.vendors.base import Context, PciMatch, Tenants, Vendor
+from hami_plugin.vendors.base import Context, Monitor, PciMatch, Tenants, Vendor
 
 LINK_SCORES = {**topology.PCIE_SCORES, "HCCS_SW": 200, "HCCS": 200, "UB": 200, "SIO": 400}
 SOFT_MODE = "hami-core"
@@ -50,6 +53,8 @@ class Ascend(Vendor):
     pci = PciMatch("0x19e5", "device", ("0xd1", "0xd5", "0xd8"))
     resource_prefixes = ("huawei.com/Ascend",)
     config_blocks = ("vnpus",)
+    version_file = "/usr/local/Ascend/driver/version.info"
+    monitor = Monitor("Ascend-")
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -65,6 +70,7 @@ class Ascend(Vendor):
                 chip.word,
                 chip.resource,
                 chip.memory_resource,
+                f"{chip.resource}-core",
                 memory_mib=chip.memory_mib,
                 cores=chip.ai_cores,
                 shares=chip.shares,
@@ -153,7 +159,8 @@ class Ascend(Vendor):
             message = "`npu-smi info -t phyid-remap` failed; the /dev/davinciN numbers equal the logic ids and are used"
             problems.append(self.problem("PhysicalIdsAssumed", message))
         problems += self._soft.problems if self._settings.soft else self._sweeper.problems
-        return Inventory(self.name, tuple(devices), offers, tuple(problems))
+        sharing = SOFT_MODE if self._settings.soft else "template"
+        return Inventory(self.name, tuple(devices), offers, tuple(problems), sharing=sharing)
 
     def _device(self, chip: Chip, index: int, ids: Mapping[str, str], problems: list[Problem]) -> Device:
         settings = self._settings
@@ -299,6 +306,9 @@ class Ascend(Vendor):
 
     def runtime_problems(self) -> list[Problem]:
         return runtimes.problems(self.host, self.name, _RUNTIME)
+
+    async def usage(self, holds: Sequence[Hold]) -> Sequence[Use]:
+        return await asyncio.to_thread(self._soft.usage, holds)
 
     async def tidy(self, tenants: Tenants) -> None:
         await self._soft.caches.tidy(tenants)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from hami_plugin import clock
 from hami_plugin.host import Host
 from hami_plugin.text import excerpt, integer
 from hami_plugin.vendors.kernel_log import KernelLog
@@ -17,18 +18,44 @@ _COUNTERS = {
     "sram_ecc_uncorrected": _REPLACE,
     "mem_ecc_repairable_uncorrected": _RELOAD,
 }
-_COUNTER_FOLDERS = ("health_status/ecc_counters", "stats/hardware")
+_HEALTH_FOLDERS = ("health_status", "stats/hardware/health_status")
+_COUNTER_FOLDERS = ("stats/hardware", *(f"{folder}/ecc_counters" for folder in _HEALTH_FOLDERS))
 _DRIVER_STARTED = "Neuron Driver Started"
+_SILENT_SECONDS = 60
+
+
+def _health_file(host: Host, index: int, name: str) -> str | None:
+    return next(filter(None, (host.read(f"{SYSFS}/neuron{index}/{folder}/{name}") for folder in _HEALTH_FOLDERS)), None)
 
 
 def in_sysfs(host: Host, index: int) -> str | None:
-    device = f"{SYSFS}/neuron{index}"
     for counter, remedy in _COUNTERS.items():
-        if any(integer(host.read(f"{device}/{folder}/{counter}")) for folder in _COUNTER_FOLDERS):
+        if any(integer(host.read(f"{SYSFS}/neuron{index}/{folder}/{counter}")) for folder in _COUNTER_FOLDERS):
             return f"its {counter} counter is above zero; {remedy}"
-    if components := host.read(f"{device}/health_status/unhealthy_components"):
+    if components := _health_file(host, index, "unhealthy_components"):
         return f"the driver lists the unhealthy components {excerpt(components)}; reboot, and if that fails {_REPLACE}"
     return None
+
+
+class Heartbeats:
+    """The firmware's counter. One that was never seen to move says nothing, since older devices have none."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._last: dict[int, str | None] = {}
+        self._moved_at: dict[int, float] = {}
+        self._still: dict[int, int] = {}  # reads in a row; one alone may have met the 8-bit counter's next round
+
+    def fault(self, index: int) -> str | None:
+        beat = _health_file(self._host, index, "healthcheck_heartbeat")
+        moved = beat != self._last.get(index, beat)
+        self._last[index] = beat
+        self._still[index] = 0 if moved or beat is None else self._still.get(index, 0) + 1
+        if moved:
+            self._moved_at[index] = clock.now()
+        if self._still[index] >= 3 and clock.now() - self._moved_at.get(index, clock.now()) > _SILENT_SECONDS:
+            return f"its firmware's heartbeat has stopped; reboot, and if that fails {_REPLACE}"
+        return None
 
 
 @dataclass(frozen=True)

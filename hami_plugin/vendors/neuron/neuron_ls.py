@@ -1,6 +1,7 @@
 """Reads the device list from `neuron-ls`, or from sysfs where it is not installed."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,3 +103,11 @@ def read_sysfs(host: Host) -> list[Entry]:
         peers = _numbers((linked or "").split(","))
         entries.append(Entry(int(match[1]), physical // (config or 1), connected_to=peers, logical_config=config))
     return sorted(entries, key=lambda entry: entry.index)
+
+
+def memory_in_use(host: Host, entry: Entry, logical_cores: Iterable[int]) -> int | None:
+    width = entry.logical_config or 1
+    physical = [core * width + part for core in logical_cores for part in range(width)]
+    files = (f"{SYSFS}/neuron{entry.index}/neuron_core{core}/stats/memory_usage/device_mem/total" for core in physical)
+    amounts = [amount for file in files if (amount := _number(host.read(file))) is not None]
+    return sum(amounts) if len(amounts) == len(physical) else None

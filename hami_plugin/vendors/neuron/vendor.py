@@ -15,6 +15,7 @@ from hami_plugin.model import (
     Grain,
     Grant,
     Held,
+    Hold,
     Inventory,
     Link,
     Offer,
@@ -22,6 +23,7 @@ from hami_plugin.model import (
     Share,
     Terms,
     Unit,
+    Use,
 )
 from hami_plugin.state import conform
 from hami_plugin.vendors.base import PciMatch, Tenants, Vendor
@@ -58,6 +60,7 @@ class Neuron(Vendor):
     pci = PciMatch("0x1d0f", "device", ("0x706", "0x716", "0x726", "0x736", "0x756"))
     options = (VISIBLE_CORES,)
     resource_prefixes = ("aws.amazon.com/neuron",)
+    version_file = "/sys/module/neuron/version"
     config_blocks = ("awsneuron",)
 
     @classmethod
@@ -70,6 +73,7 @@ class Neuron(Vendor):
         self._unsound: list[Entry] = []
         self._flaw: str | None = None
         self._json_flags = list(neuron_ls.JSON_FLAGS)
+        self._heartbeats = faults.Heartbeats(self.host)
         self._errors = faults.ErrorLog(self.host, conform(faults.ErrorMemory, facts.get("errors", {})))
 
     def facts(self) -> dict[str, Any]:
@@ -147,7 +151,11 @@ class Neuron(Vendor):
             return f"it now reports {listed.cores} cores instead of {entry.cores}"
         if not self.host.exists(f"/dev/neuron{entry.index}"):
             return f"/dev/neuron{entry.index} is missing"
-        return faults.in_sysfs(self.host, entry.index) or self._logged_fault(entry.index)
+        return (
+            faults.in_sysfs(self.host, entry.index)
+            or self._logged_fault(entry.index)
+            or self._heartbeats.fault(entry.index)
+        )
 
     def _id(self, index: int) -> str:
         return f"{self.context.node_name}-{WORD}-{index}"
@@ -196,7 +204,7 @@ class Neuron(Vendor):
             rival_sockets=("*neuron*",),
         )
         by_core = replace(whole, resource=self._resources[1], grain=Grain.CORE)
-        return Inventory(self.name, devices, (whole, by_core), tuple(problems))
+        return Inventory(self.name, devices, (whole, by_core), tuple(problems), sharing="cores")
 
     def vet(self, offer: Offer, shares: Sequence[Share], count: int) -> tuple[Share, ...]:
         index = {device.id: device.index for device in offer.devices}
@@ -229,3 +237,13 @@ class Neuron(Vendor):
         if claim.offer.grain is Grain.CORE and self._entries and self._entries[0].logical_config:
             grant.env["NEURON_LOGICAL_NC_CONFIG"] = str(self._entries[0].logical_config)
         return grant
+
+    async def usage(self, holds: Sequence[Hold]) -> Sequence[Use]:
+        """The driver counts memory by physical core, and a core has one holder."""
+        entries = {self._id(entry.index): entry for entry in self._entries}
+        uses = []
+        for hold in holds:
+            for position, share in enumerate(hold.shares):
+                if entry := entries.get(share.device):
+                    uses.append(Use(hold, position, neuron_ls.memory_in_use(self.host, entry, cores.bits(share.cores))))
+        return uses

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from hami_plugin.config.flags import Option, Reader, boolean, listed, number, one_of, text, whole
 from hami_plugin.config.view import BUILT_IN, ConfigView, Section
 from hami_plugin.errors import ConfigError
-from hami_plugin.model import Terms
+from hami_plugin.model import Family, Terms
 from hami_plugin.vendors.filters import DeviceFilter, read_filter
 from hami_plugin.vendors.names import resource_name
 from hami_plugin.vendors.nvidia import flags
@@ -61,6 +61,7 @@ class Settings:
     resource: str
     memory_resource: str
     core_resource: str
+    priority_resource: str
     split_count: int
     memory_scaling: float
     core_scaling: float
@@ -69,6 +70,7 @@ class Settings:
     log_level: str
     numa_hints: bool
     core_limit: bool
+    reports_capacity: bool
     mode: str
     hidden: DeviceFilter
     allowlist: Allowlist
@@ -118,6 +120,7 @@ def read_settings(config: ConfigView, terms: Terms) -> Settings:
         resource=pick("resourceCountName", resource_name, "nvidia.com/gpu", flags.RESOURCE_NAME),
         memory_resource=pick("resourceMemoryName", resource_name, "nvidia.com/gpumem"),
         core_resource=pick("resourceCoreName", resource_name, "nvidia.com/gpucores"),
+        priority_resource=block.get("resourcePriorityName", text, "nvidia.com/priority"),
         split_count=pick("deviceSplitCount", whole(1, 1000), 10 if terms.scheduled else 1, flags.SPLIT_COUNT),
         memory_scaling=pick("deviceMemoryScaling", number(0.01, 1000), 1.0, flags.MEMORY_SCALING),
         core_scaling=pick("deviceCoreScaling", number(0.01, 1000), 1.0, flags.CORE_SCALING),
@@ -126,6 +129,7 @@ def read_settings(config: ConfigView, terms: Terms) -> Settings:
         log_level=pick("libCudaLogLevel", one_of("", "0", "1", "2", "3", "4"), "1"),
         numa_hints=pick("enableNumaTopology", boolean, not terms.scheduled) or not terms.scheduled,
         core_limit=not pick("disableCoreLimit", boolean, False, flags.DISABLE_CORE_LIMIT),
+        reports_capacity=pick("reportNodeCapacity", boolean, False, flags.REPORT_CAPACITY),
         mode=config.pick("operatingmode", one_of("", "hami-core", "mig", "mps"), "", *entries) or "hami-core",
         hidden=read_filter(config, entries),
         allowlist=_read_allowlist(config, block),
@@ -137,6 +141,23 @@ def read_settings(config: ConfigView, terms: Terms) -> Settings:
         _check_dynamic_mig(settings, block, terms)
     config.warnings += _not_honoured(config, [*entries, block], settings, terms)
     return settings
+
+
+def read_family(config: ConfigView, terms: Terms, word: str) -> Family:
+    settings = read_settings(config, terms)
+    block = config.shared("nvidia").section("nvidia")
+    return Family(
+        word,
+        settings.resource,
+        settings.memory_resource,
+        settings.core_resource,
+        shares_setting="deviceSplitCount",
+        unit_setting=UNIT_SETTING,
+        percent_resource=block.get("resourceMemoryPercentageName", text, f"{settings.memory_resource}-percentage"),
+        memory_factor=max(1, block.get("memoryFactor", whole(), 1)),
+        default_memory=block.get("defaultMemory", whole(), 0),
+        default_cores=block.get("defaultCores", whole(), 0),
+    )
 
 
 def _warn_of_repeats(entries: list[Section]) -> None:
@@ -185,10 +206,6 @@ def _not_honoured(config: ConfigView, entries: list[Section], settings: Settings
             warnings.append(f"{where} is not honoured: a container always gets the cards that the scheduler charged")
         if entry.get("limitdelivery", text, "").lower() not in ("", "env"):
             warnings.append(f"{entry.where('limitdelivery')} is not honoured: limits reach a container as variables")
-        if entry.get("reportnodecapacity", boolean, False):
-            warnings.append(
-                f"{entry.where('reportnodecapacity')} is not honoured: memory and cores stay in the register"
-            )
     if settings.mode == "mps":
         warnings.append("operatingmode mps is published, but containers get the limiter as under hami-core")
     if terms.tallied and settings.memory_scaling != 1:

@@ -62,6 +62,12 @@ IMEX_REQUIRED = _upstream("imex-required", boolean, False, "refuse containers wh
 ALLOW_OPT_OUT = Option(
     "allow-limiter-opt-out", boolean, True, "let a container's CUDA_DISABLE_CONTROL drop the limiter"
 )
+REPORT_CAPACITY = _upstream(
+    "report-node-capacity", boolean, False, "under HAMi, show GPU memory and cores in the node's status"
+)
+TASK_PRIORITIES = Option(
+    "task-priorities", boolean, False, "honour nvidia.com/priority, and lend idle cores to a container that runs alone"
+)
 IGNORED_XIDS = Option("ignored-xids", text, "", "further XIDs to ignore, or all", ("DP_DISABLE_HEALTHCHECKS",))
 FATAL_XIDS = Option(
     "fatal-xids", text, "", "XIDs that are fatal although listed as ignored, or all", ("DP_ENABLE_HEALTHCHECKS",)
@@ -81,7 +87,7 @@ NOT_HONOURED: dict[Option[str], str] = {
 ALL: tuple[Option[Any], ...] = (
     *(SPLIT_COUNT, MEMORY_SCALING, CORE_SCALING, DISABLE_CORE_LIMIT, MEMORY_FACTOR, RESOURCE_NAME, MIG_STRATEGY),
     *(LIST_STRATEGY, ID_STRATEGY, PASS_DEVICE_SPECS, DRIVER_ROOT, DEV_ROOT, CDI_HOOK_PATH, CDI_ANNOTATION_PREFIX),
-    *(IMEX_CHANNELS, IMEX_REQUIRED, ALLOW_OPT_OUT, IGNORED_XIDS, FATAL_XIDS),
+    *(IMEX_CHANNELS, IMEX_REQUIRED, ALLOW_OPT_OUT, TASK_PRIORITIES, REPORT_CAPACITY, IGNORED_XIDS, FATAL_XIDS),
     *FEATURES.values(),
     *NOT_HONOURED,
 )

@@ -17,7 +17,17 @@ _RESET = "reset_status.reset_required"
 _RECOVERY = "gpu_recovery_action"
 _MIG = "mig.mode.current"
 _PERSISTENCE = "persistence_mode"
-OPTIONAL_FIELDS = ("memory.used", "utilization.gpu", _ECC, _MIG, _RESET, _RECOVERY, REMAP, _PERSISTENCE)
+OPTIONAL_FIELDS = (
+    "memory.used",
+    "utilization.gpu",
+    "utilization.memory",
+    _ECC,
+    _MIG,
+    _RESET,
+    _RECOVERY,
+    REMAP,
+    _PERSISTENCE,
+)
 Row = Mapping[str, str | None]
 
 
@@ -57,6 +67,9 @@ class Gpus:
     def usage(self, uuid: str) -> Usage:
         row = self.rows.get(uuid, {})
         return Usage(amount(row.get("memory.used")), amount(row.get("utilization.gpu")))
+
+    def memory_busy_percent(self, uuid: str) -> int | None:
+        return amount(self.rows.get(uuid, {}).get("utilization.memory"))
 
     def fault(self, uuid: str) -> str | None:
         remap = "row remapping has failed; replace the card" if uuid in self.remap_failed else None

@@ -1,14 +1,19 @@
 """The variables and mounts through which HAMi-core's `libvgpu.so` holds a container to its share."""
 
+import contextlib
+import os
 import uuid
+from collections.abc import Sequence
 
 from hami_plugin.config import options
 from hami_plugin.errors import Refusal
-from hami_plugin.model import Claim, Grant, Mount, Problem
+from hami_plugin.model import Claim, Grant, Hold, Mount, Problem, Use
+from hami_plugin.pods import Container
 from hami_plugin.vendors.base import Context
+from hami_plugin.vendors.caches import Caches
 from hami_plugin.vendors.folders import Place, make_shared_folder
-from hami_plugin.vendors.limiter import Caches, Limiter
-from hami_plugin.vendors.nvidia import flags
+from hami_plugin.vendors.limiter import Limiter
+from hami_plugin.vendors.nvidia import flags, region
 from hami_plugin.vendors.nvidia.config import Settings
 
 _LIBRARY = "libvgpu.so"
@@ -41,7 +46,7 @@ class Limits:
         self._lock_folder = Place(self._host, _LOCK_FOLDER, shared=True)
         self._places = home, caches, self._lock_folder
         self.limiter = Limiter(home, _LIBRARY, self._mounted_at, self._flags[options.LIMITER_SOURCE])
-        self.caches = Caches(caches, self._flags[options.CLEANUP_GRACE])
+        self.caches = Caches(caches, self._flags[options.CLEANUP_GRACE], self._layout.earlier_caches)
 
     def folder_problems(self) -> list[Problem]:
         return [problem for place in self._places for problem in place.problems(self._vendor)]
@@ -75,14 +80,36 @@ class Limits:
             Mount(cache, self.caches.fresh_folder(claim), read_only=False),
             Mount(_LOCK_FOLDER, self._lock_folder.path, read_only=False),
         ]
-        if not self._opts_out(claim):
+        if not self._opts_out(claim.container):
             grant.mounts.append(Mount("/etc/ld.so.preload", installed.preload))
         if self._layout.mounts_licence and self._host.path(f"{self._home}/license").exists():
             grant.mounts.append(Mount("/tmp/license", f"{self._home}/license"))
             grant.mounts.append(Mount("/usr/bin/vgpuvalidator", f"{self._home}/vgpuvalidator"))
 
-    def _opts_out(self, claim: Claim) -> bool:
-        value = claim.container.env.get("CUDA_DISABLE_CONTROL") if claim.container else None
+    def usage(self, holds: Sequence[Hold]) -> list[Use]:
+        uses = []
+        for hold, folder in self.caches.of(holds):
+            with contextlib.suppress(OSError):
+                uses += self._usage_of(hold, folder)
+        return uses
+
+    def _usage_of(self, hold: Hold, folder: str) -> list[Use]:
+        try:
+            with region.opened(folder) as file:
+                controls = region.controls(file)
+                cards = region.card_uses(file, controls.slot_count, {share.device for share in hold.shares})
+        except FileNotFoundError:
+            # The library makes its region at the first CUDA call, so this container has made none.
+            since = None if self._opts_out(hold.container) else os.lstat(folder).st_mtime
+            return [Use(hold, position, active_at=since) for position in range(len(hold.shares))]
+        return [
+            Use(hold, position, card.total, card.busy_percent, controls.last_kernel_time or None, card.parts)
+            for position, share in enumerate(hold.shares)
+            if (card := cards.get(share.device))
+        ]
+
+    def _opts_out(self, container: Container | None) -> bool:
+        value = container.env.get("CUDA_DISABLE_CONTROL") if container else None
         asked = (
             value is not None
             if self._layout.opts_out_by_any_value

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hami_plugin.errors import ParseError
 from hami_plugin.host import Host
+from hami_plugin.model import Hold, Use
 from hami_plugin.vendors.nvidia import nvidia_smi
 from hami_plugin.vendors.nvidia.driver import Driver
 
@@ -29,6 +30,23 @@ class MigDevices:
         self._driver = driver
         self.known = list(remembered)
         self._listing: object = None
+
+    def uses(self, holds: Sequence[Hold]) -> list[Use]:
+        """Which instance each share is. What a container uses of one is not measured."""
+        found = []
+        for hold in holds if self.known else ():
+            given = [device for device in self.known if device.uuid.encode() in hold.response]
+            for position, share in enumerate(hold.shares):
+                if device := next((each for each in given if share.device in (each.gpu, each.uuid)), None):
+                    given.remove(device)
+                    ids = {
+                        "gpu_instance_id": str(device.gpu_instance),
+                        "compute_instance_id": str(device.compute_instance),
+                    }
+                    found.append(
+                        Use(hold, position, partition={"mig_uuid": device.uuid, "profile": device.profile, **ids})
+                    )
+        return found
 
     async def refresh(self, force: bool = False) -> list[MigDevice]:
         """Instances of a card that is not listed stay known. The XML is slow, so it is read only on a change."""

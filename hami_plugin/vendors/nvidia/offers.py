@@ -63,7 +63,12 @@ class OfferMaker:
         ]
         offered = {device.id: device for offer in offers for device in offer.devices}
         devices = tuple(offered.get(device.id, device) for device in (*cards, *(device for _, device in instances)))
-        return Inventory(self.vendor, devices, tuple(offers), tuple(problems))
+        return Inventory(self.vendor, devices, tuple(offers), tuple(problems), sharing=self._sharing())
+
+    def _sharing(self) -> str:
+        if self.strategy != "none" and self.instances:
+            return "static-mig"
+        return "time-slicing" if self.settings.time_slicing.replicas else self.settings.mode
 
     def _time_sliced(self, offer: Offer) -> Offer:
         """With the ids and the name that NVIDIA's plugin gives such a resource."""
@@ -102,6 +107,7 @@ class OfferMaker:
             },
             mode=settings.mode,
             usage=self.gpus.usage(gpu.uuid),
+            memory_busy_percent=self.gpus.memory_busy_percent(gpu.uuid),
         )
         memory = gpu.memory_mib or settings.fallback_memory_mib
         if settings.hidden.hides(gpu.uuid, gpu.index):
@@ -160,7 +166,9 @@ class OfferMaker:
                     links={},
                     offered_memory_mib=instance.memory_mib,
                     offered_cores=100,
+                    parent=card.id,
                     usage=Usage(),
+                    memory_busy_percent=None,
                 )
                 found.append((instance, device))
         return found
@@ -181,6 +189,12 @@ class OfferMaker:
             rival_sockets=_upstream_sockets(resource),
             unit_setting=UNIT_SETTING,
         )
+        if offer.scheduled and not terms.tallied and settings.reports_capacity:
+            totals = {
+                settings.memory_resource: sum(device.offered_memory_mib for device in devices),
+                settings.core_resource: sum(device.offered_cores for device in devices),
+            }
+            return [replace(offer, totals=totals)]
         if not (terms.tallied and offer.scheduled):
             return [offer]
         amounts = {

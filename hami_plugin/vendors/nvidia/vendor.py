@@ -1,5 +1,6 @@
 """NVIDIA GPUs as shareable devices."""
 
+import asyncio
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,11 +10,25 @@ from hami_plugin import clock
 from hami_plugin.config.options import COMMAND_TIMEOUT
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import CommandError, Refusal
-from hami_plugin.model import Claim, Device, Family, Grant, Held, Inventory, Offer, Problem, Share, Terms, Unit
+from hami_plugin.model import (
+    Claim,
+    Device,
+    Family,
+    Grant,
+    Held,
+    Hold,
+    Inventory,
+    Offer,
+    Problem,
+    Share,
+    Terms,
+    Unit,
+    Use,
+)
 from hami_plugin.state import conform
-from hami_plugin.vendors.base import Context, PciMatch, Tenants, Vendor
-from hami_plugin.vendors.nvidia import flags, mig_profiles
-from hami_plugin.vendors.nvidia.config import UNIT_SETTING, read_settings
+from hami_plugin.vendors.base import Context, Monitor, PciMatch, Tenants, Vendor
+from hami_plugin.vendors.nvidia import feedback, flags, mig_profiles
+from hami_plugin.vendors.nvidia.config import read_family, read_settings
 from hami_plugin.vendors.nvidia.driver import Driver
 from hami_plugin.vendors.nvidia.dynamic_mig import Capabilities, DynamicMig
 from hami_plugin.vendors.nvidia.exposure import Exposure
@@ -45,6 +60,8 @@ class Nvidia(Vendor):
     options = flags.ALL
     resource_prefixes = ("nvidia.com/",)
     config_blocks = ("nvidia", "version")
+    version_file = "/sys/module/nvidia/version"
+    monitor = Monitor("NVIDIA-", zone="vGPU")
 
     def __init__(self, context: Context) -> None:
         self._driver = Driver(context.host)
@@ -52,15 +69,13 @@ class Nvidia(Vendor):
         self._probe = GpuProbe(self.host, self._driver, self.queries)
         self._exposed: Exposure | None = None
         self._limits = Limits(self.name, context)
+        self._feedback = feedback.Feedback(self.flags[flags.TASK_PRIORITIES])
         self._cards: dict[str, Device] = {}
         self._lacking: list[Problem] = []  # as of the last preparation
 
     @classmethod
     def families(cls, config: ConfigView, terms: Terms) -> Sequence[Family]:
-        settings = read_settings(config, terms)
-        return [
-            Family(WORD, settings.resource, settings.memory_resource, settings.core_resource, unit_setting=UNIT_SETTING)
-        ]
+        return [read_family(config, terms, WORD)]
 
     def recall(self, facts: Mapping[str, Any]) -> None:
         stored = conform(_Facts, facts)
@@ -169,6 +184,12 @@ class Nvidia(Vendor):
         if self._gpus.unpersisted:
             message = "persistence mode is off, so probes and pods start slowly; run nvidia-persistenced on the host"
             problems.append(self.problem("PersistenceModeOff", message))
+        if self._feedback.contested:
+            message = (
+                "another program, probably upstream's vGPUmonitor, switches core limits in containers' regions, so "
+                "this daemon leaves those alone; remove it, since it ends core limits under recent limiters"
+            )
+            problems.append(self.problem("OtherMonitor", message))
         cdi = self._exposed.cdi if self._exposed else None
         for device_class, error in cdi.errors.items() if cdi else ():
             problems.append(self.problem("CdiSpecMissing", error, device_class, blocking=device_class == "gpu"))
@@ -244,6 +265,16 @@ class Nvidia(Vendor):
             message = f"partial shares are refused, because {self._limits.limiter.why_missing()}"
             problems.append(self.problem("LimiterMissing", message, blocking=True))
         return problems
+
+    async def usage(self, holds: Sequence[Hold]) -> Sequence[Use]:
+        return [*await asyncio.to_thread(self._limits.usage, holds), *self._instances.uses(holds)]
+
+    async def regulate(self, holds: Sequence[Hold]) -> None:
+        containers = self._limits.caches.of(holds)
+        await asyncio.to_thread(self._feedback.run, containers, self._settings.priority_resource, clock.now())
+
+    async def stop_regulating(self) -> None:
+        await asyncio.to_thread(self._feedback.stop, self._limits.caches.every_folder())
 
     async def tidy(self, tenants: Tenants) -> None:
         await self._limits.caches.tidy(tenants)

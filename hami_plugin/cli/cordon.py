@@ -1,0 +1,79 @@
+"""`hami-plugin cordon`. The Node keeps the list, so it outlives the daemon."""
+
+import argparse
+
+from hami_plugin import description
+from hami_plugin.cli import fleet
+from hami_plugin.cli.output import OUTPUT, paragraph, print_json
+from hami_plugin.cluster.api import Api, node_path
+from hami_plugin.config import options
+from hami_plugin.config.flags import Flags
+from hami_plugin.errors import ApiError, ConfigError
+from hami_plugin.pods import Node
+from hami_plugin.schedulers import registry
+from hami_plugin.text import excerpt
+
+OPTIONS = (OUTPUT, options.KUBECONFIG, fleet.CONTEXT)
+EXAMPLE = "cordon gpu-7 3"
+_ATTEMPTS = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("node", metavar="NODE")
+    parser.add_argument("device", metavar="DEVICE", help="an index, VENDOR:INDEX, or an id as `inspect` shows it")
+
+
+def main(flags: Flags, given: argparse.Namespace) -> int:
+    return change(flags, given, close=True)
+
+
+def _device(node: Node, name: str, close: bool) -> tuple[str, str]:
+    """The id, and its vendor. One that has left the node can still be taken off the list."""
+    if not close and name in description.cordoned_ids(node.annotations, registry.CORDON_KEYS):
+        return name, ""
+    devices = list(description.decode(node.annotations).values())
+    if not devices:
+        raise ConfigError(f"no hami-plugin that knows cordons describes {node.name}; install or upgrade it there")
+    found = [each for each in devices if name in (each.id, str(each.index), f"{each.vendor}:{each.index}")]
+    if not found and not name.isdecimal() and len(name) >= 4:
+        found = [each for each in devices if each.id.startswith(name) or each.id.endswith(name)]
+    if len(found) != 1:
+        choices = ", ".join(f"{each.vendor}:{each.index}" for each in found or devices)
+        fault = "has several devices called" if found else "has no device"
+        raise ConfigError(f"{node.name} {fault} {excerpt(name)}; choose from {choices}")
+    return found[0].id, found[0].vendor
+
+
+def _write(api: Api, node: Node, device: str, close: bool) -> bool:
+    changes: dict[str, str | None] = {}
+    for key in [description.CORDON] if close else registry.CORDON_KEYS:
+        before = description.cordoned_ids(node.annotations, [key])
+        if (after := before | {device} if close else before - {device}) != before:
+            changes[key] = ",".join(sorted(after)) or None
+    if changes:
+        patch = {"metadata": {"resourceVersion": str(node.version), "annotations": changes}}
+        api.request("PATCH", node_path(node.name), patch)
+    return bool(changes)
+
+
+def change(flags: Flags, given: argparse.Namespace, close: bool) -> int:
+    api = fleet.connect(flags)
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        node = Node.parse(api.request("GET", node_path(given.node)))
+        device, vendor = _device(node, given.device, close)
+        try:
+            changed = _write(api, node, device, close)
+            break
+        except ApiError as error:
+            if error.status != 409 or not attempts_left:
+                raise
+    if flags[OUTPUT] == "json":
+        print_json({"node": node.name, "device": device, "cordoned": close, "changed": changed})
+        return 0
+    state = "cordoned; its pods run on" if close else "open to new pods"
+    print(paragraph(f"{device} on {node.name} is {'now' if changed else 'already'} {state}."))
+    for row in (make(Flags()).rows.get(vendor) for make in registry.DIALECTS.values()):
+        if close and row and row.alarm and row.register in node.annotations:
+            taint = row.alarm.cordon_taint
+            print(paragraph(f"Its scheduler cannot avoid one such device, so the whole node gets the taint {taint}."))
+    return 0

@@ -1,0 +1,65 @@
+"""What the commands that look at a whole cluster have in common."""
+
+import os
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from hami_plugin.cli.output import OUTPUT
+from hami_plugin.cluster.api import Api
+from hami_plugin.config import options, selectors
+from hami_plugin.config.flags import Flags, Option, listed, text
+from hami_plugin.config.sources import read_sources
+from hami_plugin.config.view import ConfigView
+from hami_plugin.errors import ConfigError
+from hami_plugin.inspection import sources, summary
+from hami_plugin.inspection.report import NodeReport
+from hami_plugin.inspection.schemes import Scheme, schemes
+from hami_plugin.inspection.sources import Objects
+from hami_plugin.text import excerpt
+
+FILE: Option[tuple[str, ...]] = Option(
+    "file", listed(text), (), "output of `kubectl get nodes,pods -A -o json|yaml`, or -; repeatable", (), ("-f",), True
+)
+CONTEXT = Option("context", text, "", "the kubeconfig context")
+SELECTOR: Option[tuple[selectors.Term, ...]] = Option(
+    "selector", selectors.parse, (), "only nodes with these labels", (), ("-l",)
+)
+NAMESPACE = Option("namespace", text, "", "only pods of this namespace", (), ("-n",))
+OPTIONS = (OUTPUT, FILE, options.KUBECONFIG, CONTEXT, options.CONFIG_FILE)
+
+
+class Fleet(NamedTuple):
+    """The objects, and a report on each of the nodes that were asked for."""
+
+    objects: Objects
+    schemes: Sequence[Scheme]
+    reports: Sequence[NodeReport]
+
+
+def kubeconfig(flags: Flags) -> str:
+    """Unlike the daemon, a command that a person runs also looks where kubectl does."""
+    usual = Path(os.path.expanduser("~/.kube/config"))
+    return flags[options.KUBECONFIG] or (str(usual) if usual.exists() else "")
+
+
+def connect(flags: Flags) -> Api:
+    if not kubeconfig(flags) and "KUBERNETES_SERVICE_HOST" not in os.environ:
+        raise ConfigError(
+            "there is no kubeconfig: neither $KUBECONFIG nor ~/.kube/config exists. Set up access to the cluster as "
+            "for kubectl, or pass --kubeconfig"
+        )
+    return Api(kubeconfig(flags), flags[CONTEXT] or None)
+
+
+def read(flags: Flags, names: Sequence[str] = (), with_quotas: bool = False) -> Fleet:
+    files = flags[FILE]
+    objects = sources.from_files(files) if files else sources.from_cluster(connect(flags), names, with_quotas)
+    if missing := set(names) - {node.name for node in objects.nodes}:
+        raise ConfigError(f"the input has no node named {excerpt(min(missing))}")
+    named = [node for node in objects.nodes if node.name in names or not names]
+    objects.nodes = [node for node in named if selectors.match_all(flags[SELECTOR], node.labels)]
+    known = schemes(ConfigView([source for source in read_sources(flags) if not source.per_node], flags, "", {}))
+    has_pods = bool(objects.pods) or not files
+    return Fleet(objects, known, summary.reports(objects, known, datetime.now(UTC), has_pods))

@@ -1,0 +1,132 @@
+"""`hami-plugin top`."""
+
+import argparse
+import os
+import re
+import sys
+from dataclasses import replace
+
+from hami_plugin.cli import fleet
+from hami_plugin.cli.output import OUTPUT, bar, of_total, print_json, short_model, table
+from hami_plugin.config import options, selectors
+from hami_plugin.config.flags import Flags, Option, text
+from hami_plugin.errors import ConfigError
+from hami_plugin.inspection import sources, usage
+from hami_plugin.pods import Json
+from hami_plugin.text import excerpt, natural, printable
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def _seconds(value: object) -> int:
+    if not re.fullmatch(r"([0-9]{1,6}[dhms])+", text(value)):
+        raise ValueError("a time such as 30m or 1h30m")
+    return sum(int(count) * _UNITS[unit] for count, unit in re.findall(r"([0-9]+)([dhms])", text(value)))
+
+
+IDLE: Option[int | None] = Option("idle", _seconds, None, "only holders that have been idle for this long, such as 30m")
+URL = Option("url", text, "", "ask one daemon at this address, not all of them through the API server")
+FILE = replace(fleet.FILE, help="saved output of `top -o json`, or -; repeatable")
+OPTIONS = (IDLE, fleet.NAMESPACE, fleet.SELECTOR, OUTPUT, URL, FILE, options.KUBECONFIG, fleet.CONTEXT)
+EXAMPLE = "top --idle 2h"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("nodes", nargs="*", metavar="NODE", help="without any, every node")
+    parser.add_argument("-A", "--all-namespaces", action="store_true", help="the default, accepted as kubectl has it")
+
+
+def _read(flags: Flags, names: list[str]) -> tuple[list[Json], list[str]]:
+    if flags[FILE]:
+        saved = [(path, each) for path in flags[FILE] for each in sources.read_documents(path)]
+        lists = [(path, each.get("nodes", [each]) if isinstance(each, dict) else None) for path, each in saved]
+        return [
+            usage.checked(node, path)
+            for path, nodes in lists
+            for node in (nodes if isinstance(nodes, list) else [None])
+        ], []
+    if flags[URL]:
+        return [usage.from_url(flags[URL])], []
+    if (listen := os.environ.get(options.LISTEN.variable)) and not fleet.kubeconfig(flags):  # in the daemon's own pod
+        return [usage.from_url(f"localhost{listen}" if listen.startswith(":") else listen)], []
+    api = fleet.connect(flags)
+    if terms := flags[fleet.SELECTOR]:
+        every = (node["metadata"] for node in api.pages("/api/v1/nodes"))
+        return usage.from_cluster(api, {n["name"] for n in every if selectors.match_all(terms, n.get("labels", {}))})
+    return usage.from_cluster(api, names or None)
+
+
+def main(flags: Flags, given: argparse.Namespace) -> int:
+    found, errors = _read(flags, given.nodes)
+    if not errors and (missing := set(given.nodes) - {node["name"] for node in found}):
+        raise ConfigError(f"no daemon answers for a node named {excerpt(min(missing))}")
+    nodes = sorted((n for n in found if n["name"] in given.nodes or not given.nodes), key=lambda n: natural(n["name"]))
+    idle = flags[IDLE]
+    for node in nodes:
+        node["containers"] = [
+            each
+            for each in sorted(node["containers"], key=lambda each: natural(f"{each['namespace']}/{each['pod']}"))
+            if flags[fleet.NAMESPACE] in ("", each["namespace"])
+            if idle is None or (each["idle_seconds"] is not None and each["idle_seconds"] >= idle)
+        ]
+    if flags[OUTPUT] == "json":
+        print_json({"nodes": nodes, "errors": errors})
+    else:
+        wide = flags[OUTPUT] == "wide"
+        with_devices = idle is None and not flags[fleet.NAMESPACE] and (len(nodes) == 1 or bool(given.nodes) or wide)
+        print("\n\n".join([*([_draw_devices(nodes, wide)] if with_devices else []), draw_containers(nodes, wide)]))
+        for error in errors:
+            print(printable(f"not shown: {error}"), file=sys.stderr)
+    return 1 if errors else 0
+
+
+def _memory(each: Json) -> list[object]:
+    used, total = (None if each[key] is None else each[key] / 2**20 for key in ("memory_used_bytes", "memory_bytes"))
+    return [of_total(used, total), bar(used, total)]
+
+
+def _draw_devices(nodes: list[Json], wide: bool) -> str:
+    rows = [
+        (
+            f"{node['name']}:{each['index']}",
+            short_model(each["model"]),
+            *_memory(each),
+            None if each["busy_percent"] is None else f"{each['busy_percent']}%",
+            sum(container["device"] == each["id"] for container in node["containers"]),
+            *([each["id"]] if wide else []),
+        )
+        for node in nodes
+        for each in node["devices"]
+    ]
+    return table(("DEVICE", "MODEL", "MEMORY", "", "BUSY", "HOLDERS", *(["ID"] if wide else [])), rows, wide=wide)
+
+
+def _duration(seconds: int | None) -> str | None:
+    if seconds is None:
+        return None
+    return next((f"{seconds // scale}{unit}" for unit, scale in _UNITS.items() if seconds >= scale), "0s")
+
+
+def draw_containers(nodes: list[Json], wide: bool = False) -> str:
+    rows = []
+    for node in nodes:
+        indexes = {device["id"]: device["index"] for device in node["devices"]}
+        for each in node["containers"]:
+            busy = "-" if each["busy_percent"] is None else each["busy_percent"]
+            where = f"{node['name']}:{indexes.get(each['device'], '?')}"
+            cores = f"{busy}/{each['cores'] or '-'}"
+            rows.append(
+                (
+                    f"{each['namespace']}/{each['pod']}",
+                    each["container"],
+                    where,
+                    *_memory(each),
+                    cores,
+                    _duration(each["idle_seconds"]),
+                )
+            )
+    return (
+        table(("POD", "CONTAINER", "DEVICE", "MEMORY", "", "CORES", "IDLE"), rows, wide=wide)
+        if rows
+        else "No such holders."
+    )

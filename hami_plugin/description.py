@@ -1,0 +1,105 @@
+"""What a Node says under our own prefix: its devices, its labels, and the devices that are cordoned."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+
+from pydantic import TypeAdapter
+
+from hami_plugin.errors import ParseError
+from hami_plugin.model import Device, Grain, Hold, Inventory, Offer
+from hami_plugin.text import compact_json, printable
+
+DEVICES = "hami-plugin.io/devices"
+CORDON = "hami-plugin.io/cordon"
+_LABELS = ("present", "model", "memory", "count", "driver", "sharing")
+_FAULT_LENGTH = 200
+
+
+@dataclass(frozen=True)
+class Described:
+    """One device. The fields from `resource` on are set only where no scheduler's register has them."""
+
+    id: str
+    vendor: str
+    index: int = 0
+    count: int = 0  # 0 when it is not offered; a cordon does not change it
+    fault: str = ""
+    cordoned: bool = False
+    memory_unit: int = 1  # MiB in one unit of the register's
+    resource: str = ""
+    whole_resource: str = ""
+    model: str = ""
+    memory: int = 0
+    cores: int = 0
+    holders: tuple[tuple[str, str, int, int], ...] = ()  # pod, container, MiB and cores
+
+
+_LIST = TypeAdapter(list[Described])
+
+
+def _described(device: Device, offers: Sequence[Offer], holds: Sequence[Hold]) -> Described:
+    here = [offer for offer in offers if offer.grain is not Grain.TALLY and offer.find(device.id)]
+    fault = printable(device.fault or "", _FAULT_LENGTH)
+    common = device.id, device.vendor, device.index, device.shares, fault, device.cordoned
+    if not here or here[0].scheduled:
+        return Described(*common, here[0].memory_unit_mib if here else 1)
+    by_grain = {offer.grain: offer.resource for offer in here}
+    return Described(
+        *common,
+        resource=by_grain.get(Grain.CORE, here[0].resource),
+        whole_resource=by_grain.get(Grain.DEVICE, "") if Grain.CORE in by_grain else "",
+        model=device.model,
+        memory=device.offered_memory_mib,
+        cores=device.offered_cores,
+        holders=tuple(
+            (hold.pod.key, hold.container_name, share.memory_mib, share.cores)
+            for hold in holds
+            for share in hold.shares
+            if hold.pod and share.device == device.id and not (hold.container and hold.container.done)
+        ),
+    )
+
+
+def encode(inventories: Iterable[Inventory], holds: Sequence[Hold]) -> str:
+    described = [_described(device, found.offers, holds) for found in inventories for device in found.devices]
+    return compact_json(
+        [
+            {f.name: getattr(each, f.name) for f in fields(each) if getattr(each, f.name) != f.default}
+            for each in described
+        ]
+    )
+
+
+def decode(annotations: Mapping[str, str]) -> dict[str, Described]:
+    try:
+        return {each.id: each for each in _LIST.validate_json(annotations.get(DEVICES, "[]"))}
+    except ValueError as error:
+        raise ParseError(f"{DEVICES} cannot be read: {printable(' '.join(str(error).split()), 120)}") from None
+
+
+def cordoned_ids(annotations: Mapping[str, str], keys: Iterable[str]) -> frozenset[str]:
+    return frozenset(each.strip() for key in keys for each in annotations.get(key, "").split(",")) - {""}
+
+
+def label_keys(vendor: str) -> Iterator[str]:
+    return (f"hami-plugin.io/{vendor}.{name}" for name in _LABELS)
+
+
+def labels(found: Inventory) -> dict[str, str | None]:
+    """None for a label that must be absent. They follow what is offered, and a fault or a cordon changes none."""
+    offered = [device for device in found.devices if device.shares]
+    if not offered:
+        return dict.fromkeys(label_keys(found.vendor))
+    models = {device.model for device in offered}
+    is_divided = any(device.shares > 1 or device.parent for device in offered)
+    values = (
+        "true",
+        models.pop() if len(models) == 1 else "mixed",
+        str(min(device.memory_mib or 0 for device in offered) or ""),
+        str(len(offered)),
+        found.driver,
+        found.sharing if is_divided else "whole",
+    )
+    cleaned = (re.sub(r"[^A-Za-z0-9_.]+", "-", value)[:63].strip("-_.") or None for value in values)
+    return dict(zip(label_keys(found.vendor), cleaned, strict=True))

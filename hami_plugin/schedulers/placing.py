@@ -1,0 +1,78 @@
+"""The rules by which a scheduler picks devices, as far as `why` and `capacity` need them."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from hami_plugin.pods import Node, Pod
+from hami_plugin.schedulers.registers import Registered
+
+Annotations = Mapping[str, str]
+# Picks `count` of the free devices that one container can use together, or none.
+Linker = Callable[[Sequence[Registered], int, Node], Sequence[Registered]]
+
+
+def any_devices(free: Sequence[Registered], count: int, node: Node) -> Sequence[Registered]:
+    return free[:count]
+
+
+@dataclass(frozen=True)
+class Placing:
+    """The keys are a pod's annotations. In them `{word}` stands for the vendor word."""
+
+    ids: str = ""
+    not_ids: str = ""
+    types: str = ""
+    not_types: str = ""
+    mode: str = ""  # the device's must be among those that it lists
+    soft: tuple[str, str] | None = None  # the key and value that ask for a soft slice
+    numa: str = ""  # true asks for devices of one NUMA node
+    link: Linker = any_devices
+    addressable_cores: int | None = None  # of a device whose cores are handed out one by one
+    enforces_quota: bool = False
+    placements: Callable[[Pod], list[tuple[str, range]]] = lambda pod: []  # of partitions, by device id
+
+    def selector_keys(self, word: str) -> list[str]:
+        keys = (self.ids, self.not_ids, self.types, self.not_types, self.mode, self.numa, *(self.soft or ())[:1])
+        return [key.format(word=word) for key in keys if key]
+
+    def choose(
+        self, free: Sequence[Registered], count: int, annotations: Annotations, node: Node
+    ) -> Sequence[Registered]:
+        if annotations.get(self.numa, "").lower() in ("1", "t", "true"):
+            return one_numa_node(free, count)
+        return self.link(free, count, node)
+
+    def selects(self, device: Registered, word: str, annotations: Annotations) -> bool:
+        def listed(key: str) -> list[str]:
+            return [each.strip() for each in annotations.get(key.format(word=word), "").split(",") if each.strip()]
+
+        def has_type(key: str) -> bool:
+            return any(part.upper() in device.type.upper() for part in listed(key))
+
+        return (
+            (not listed(self.ids) or device.id in listed(self.ids))
+            and device.id not in listed(self.not_ids)
+            and (not listed(self.types) or has_type(self.types))
+            and not has_type(self.not_types)
+            and device.mode in annotations.get(self.mode, device.mode)
+        )
+
+
+def _groups(free: Sequence[Registered], key: Callable[[Registered], int]) -> list[list[Registered]]:
+    return [list(group) for _, group in itertools.groupby(sorted(free, key=key), key)]
+
+
+def one_numa_node(free: Sequence[Registered], count: int) -> Sequence[Registered]:
+    return next((group[:count] for group in _groups(free, lambda device: device.numa) if len(group) >= count), [])
+
+
+def whole_pairs(free: Sequence[Registered], count: int) -> Sequence[Registered]:
+    pairs = [pair for pair in _groups(free, lambda device: device.index // 2) if len(pair) == 2]
+    return [device for pair in pairs[: count // 2] for device in pair]
+
+
+def run_of(free: Sequence[Registered], count: int, step: int) -> Sequence[Registered]:
+    by_index = {device.index: device for device in free}
+    runs = (range(start, start + count) for start in sorted(by_index) if start % step == 0)
+    return next(([by_index[index] for index in run] for run in runs if all(index in by_index for index in run)), [])

@@ -1,0 +1,83 @@
+"""The folders that a limiter writes to from inside its containers."""
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from hami_plugin import clock, processes
+from hami_plugin.files import list_folder
+from hami_plugin.model import Census, Claim, Hold
+from hami_plugin.vendors.base import Tenants
+from hami_plugin.vendors.folders import Place, make_shared_folder
+
+log = logging.getLogger(__name__)
+_POD_FOLDER = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})_.+")
+_NAMELESS = "unit_"
+_SET_ASIDE = ".old-"
+_CHECKPOINT_SECONDS = 5  # from a grant until the kubelet's record shows whose a nameless folder is
+
+
+class Caches:
+    """One folder per container, named as upstream's plugins name it."""
+
+    def __init__(self, place: Place, grace: float, inherited: Sequence[str] = ()) -> None:
+        """`inherited` has the places where an earlier plugin kept them, which are only read."""
+        self._host = place.host
+        self._place = place
+        self._grace = grace
+        self._inherited = inherited
+        self._made_at: dict[str, float] = {}
+        self._ended_since: dict[str, float] = {}
+
+    def fresh_folder(self, claim: Claim) -> str:
+        """An earlier one is only renamed here, since it may hold any number of files."""
+        parent = self._host.path(self._place.path)
+        with contextlib.suppress(OSError):
+            (parent / claim.folder).rename(parent / f"{_SET_ASIDE}{os.urandom(8).hex()}")
+        self._made_at[claim.folder] = clock.now()
+        make_shared_folder(self._host, path := f"{self._place.path}/{claim.folder}")
+        return path
+
+    def _by_name(self, *more: str) -> list[tuple[str, str]]:
+        parents = [self._host.path(parent) for parent in (*more, self._place.spare, self._place.usual)]
+        return [(name, f"{parent}/{name}") for parent in parents for name in list_folder(parent)]
+
+    def every_folder(self) -> list[str]:
+        return [path for _, path in self._by_name(*self._inherited)]
+
+    def of(self, holds: Iterable[Hold]) -> list[tuple[Hold, str]]:
+        """The holds that have a folder, each with the path where this process reaches it."""
+        paths = dict(self._by_name(*self._inherited))
+        return [(hold, paths[hold.folder]) for hold in holds if hold.folder in paths]
+
+    def _ended(self, census: Census) -> list[str]:
+        self._made_at = {name: at for name, at in self._made_at.items() if clock.now() - at < _CHECKPOINT_SECONDS}
+        held = {hold.folder for hold in census.holds}.union(self._made_at)
+
+        def has_ended(name: str) -> bool:
+            if match := _POD_FOLDER.fullmatch(name):
+                return census.ended(match[1])
+            return name.startswith((_NAMELESS, _SET_ASIDE)) and name not in held
+
+        return [path for name, path in self._by_name() if has_ended(name)]
+
+    async def tidy(self, tenants: Tenants) -> None:
+        census = tenants.cached()
+        if census is None:
+            return
+        now = clock.now()
+        self._ended_since = {path: self._ended_since.get(path, now) for path in self._ended(census)}
+        due = [path for path, since in self._ended_since.items() if now - since >= self._grace]
+        self._ended_since |= dict.fromkeys(due, now)  # should one resist, try again after another grace period
+        # Renamed first, so that a new container that gets the name during a slow removal keeps its folder.
+        doomed = []
+        for path in due:
+            with contextlib.suppress(OSError):
+                os.rename(path, aside := f"{os.path.dirname(path)}/{_SET_ASIDE}{os.urandom(8).hex()}")
+                doomed.append(aside)
+        if doomed:
+            # shutil.rmtree recurses, and a container can nest folders to any depth.
+            await processes.finish(await processes.start(["rm", "-rf", "--", *doomed], dict(os.environ)), "")
+            log.debug("removed the cache folders %s", ", ".join(due))

@@ -1,0 +1,129 @@
+"""Steers running containers through their regions.
+
+Invariant: a container is throttled and not paused, unless priorities are on and this pass decides otherwise. A region
+that someone else writes is left alone for a time. That is decided region by region, since the writer may be its tenant.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from hami_plugin.model import Hold
+from hami_plugin.text import integer
+from hami_plugin.vendors.nvidia import region
+from hami_plugin.vendors.nvidia.region import Controls
+from hami_plugin.vendors.tenant_files import TenantFile
+
+_USUAL_PRIORITY = 1
+_ACTIVE_SECONDS = 6  # a pass every 5 s, and a stamp in whole seconds
+_STAND_BACK_SECONDS = 60
+_OTHERS_PERIOD = 15  # upstream's monitor writes every 5 s
+
+
+class Treatment(NamedTuple):
+    """What a container's library is told."""
+
+    throttled: bool = True
+    paused: bool = False
+
+
+class Tenant(NamedTuple):
+    """One container, as the rule sees it."""
+
+    cards: frozenset[str]
+    priority: int  # lower is more urgent
+    active: bool
+
+
+def treatment(tenant: Tenant, active_neighbours: Iterable[Tenant]) -> Treatment:
+    """An idle container stays throttled, because some builds read the switch only as a process starts."""
+    priorities = [other.priority for other in active_neighbours if other.cards & tenant.cards]
+    rivals = [priority for priority in priorities if priority <= tenant.priority]
+    return Treatment(bool(rivals) or not tenant.active, any(priority < tenant.priority for priority in rivals))
+
+
+def priority_of(hold: Hold, resource: str) -> int:
+    """From the pod, never from the region."""
+    if hold.container is None:
+        return _USUAL_PRIORITY
+    given = hold.container.limits.get(resource, integer(hold.container.env.get("CUDA_TASK_PRIORITY")))
+    return _USUAL_PRIORITY if given is None else max(0, given)
+
+
+def _is_active(controls: Controls) -> bool:
+    if controls.last_kernel_time is None:
+        return controls.recent_kernel > 1
+    return abs(time.time() - controls.last_kernel_time) <= _ACTIVE_SECONDS
+
+
+def _found(controls: Controls) -> Treatment:
+    return Treatment(controls.switch != 0, controls.recent_kernel < 0)
+
+
+def _apply(file: TenantFile, found: Treatment, wanted: Treatment) -> None:
+    if found.throttled != wanted.throttled:
+        region.set_switch(file, int(wanted.throttled))
+    if found.paused != wanted.paused:
+        region.set_recent_kernel(file, -1 if wanted.paused else 0)
+
+
+class Feedback:
+    """Remembers what each region was left with, which shows another writer."""
+
+    def __init__(self, priorities: bool) -> None:
+        self._priorities = priorities
+        self._lock = threading.Lock()  # a pass goes on in its thread when its task is cancelled
+        self._left: dict[str, Treatment] = {}  # all by folder
+        self._overwritten_at: dict[str, float] = {}
+
+    @property
+    def contested(self) -> bool:
+        return bool(self._overwritten_at)
+
+    def stop(self, folders: Iterable[str]) -> None:
+        with self._lock:
+            self._left = {}
+            for folder in set(folders).difference(self._overwritten_at):
+                with contextlib.suppress(OSError), region.opened(folder, writable=True) as file:
+                    _apply(file, _found(region.controls(file)), Treatment())
+
+    def run(self, containers: Sequence[tuple[Hold, str]], priority_resource: str, now: float) -> None:
+        with self._lock:
+            self._run(containers, priority_resource, now)
+
+    def _run(self, containers: Sequence[tuple[Hold, str]], priority_resource: str, now: float) -> None:
+        read: dict[str, tuple[Tenant, Controls]] = {}
+        for hold, folder in containers:
+            with contextlib.suppress(OSError), region.opened(folder) as file:
+                controls = region.controls(file)
+                cards = frozenset(share.device for share in hold.shares)
+                read[folder] = Tenant(cards, priority_of(hold, priority_resource), _is_active(controls)), controls
+        active = {folder: tenant for folder, (tenant, _) in read.items() if tenant.active}
+        recent = {
+            key: at for key, at in self._overwritten_at.items() if now - at < _STAND_BACK_SECONDS + _OTHERS_PERIOD
+        }
+        left = {}
+        for folder, (tenant, controls) in read.items():
+            found = _found(controls)
+            before = self._left.get(folder, found)
+            # A pause that has gone is no sign: a launch that was under way overwrites it.
+            if found.throttled != before.throttled or found.paused > before.paused:
+                recent[folder] = now
+            if folder in recent and now - recent[folder] < _STAND_BACK_SECONDS:
+                continue
+            neighbours = (other for key, other in active.items() if key != folder)
+            left[folder] = treatment(tenant, neighbours) if self._priorities else Treatment()
+            self._write(folder, controls, left[folder])
+        self._left = left
+        self._overwritten_at = recent
+
+    def _write(self, folder: str, controls: Controls, wanted: Treatment) -> None:
+        # The oldest layout has no stamp. Its launches set `recent_kernel` to 2, so 1 marks it as seen.
+        marks = self._priorities and controls.last_kernel_time is None and controls.recent_kernel > 1
+        if marks or _found(controls) != wanted:
+            with contextlib.suppress(OSError), region.opened(folder, writable=True) as file:
+                if marks:
+                    region.set_recent_kernel(file, 1)
+                _apply(file, _found(controls), wanted)

@@ -1,0 +1,61 @@
+"""Opens files in a folder that a container can write, and can change between any two of our calls."""
+
+import contextlib
+import itertools
+import os
+import stat
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+_MOST_ENTRIES = 64  # a limiter makes two
+
+
+class TenantFile(NamedTuple):
+    """Never mapped, since truncating a mapped file kills the reader."""
+
+    descriptor: int
+    size: int
+
+    def read(self, offset: int, count: int) -> bytes:
+        """A short read means that the file was truncated."""
+        if len(data := os.pread(self.descriptor, count, offset)) < count:
+            raise OSError("the file was cut short")
+        return data
+
+    def write(self, offset: int, data: bytes) -> None:
+        if os.fstat(self.descriptor).st_size == self.size:  # or the write would extend it
+            os.pwrite(self.descriptor, data, offset)
+
+
+def _open_regular(folder: int, name: str, sizes: Collection[int], mode: int) -> TenantFile | None:
+    """O_PATH opens no FIFO or device and follows no link. O_NONBLOCK waits for no lease."""
+    handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+    try:
+        status = os.fstat(handle)
+        if not stat.S_ISREG(status.st_mode) or status.st_size not in sizes:
+            return None
+        return TenantFile(os.open(f"/proc/self/fd/{handle}", mode | os.O_NONBLOCK), status.st_size)
+    finally:
+        os.close(handle)
+
+
+def _find(path: str, ending: str, sizes: Collection[int], mode: int) -> TenantFile | None:
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        with os.scandir(folder) as entries:
+            names = sorted(entry.name for entry in itertools.islice(entries, _MOST_ENTRIES))
+        opened = (_open_regular(folder, name, sizes, mode) for name in names if name.endswith(ending))
+        return next(filter(None, opened), None)
+    finally:
+        os.close(folder)
+
+
+@contextlib.contextmanager
+def open_in(folder: str, ending: str, sizes: Collection[int], mode: int = os.O_RDONLY) -> Iterator[TenantFile]:
+    """The folder's regular file of this name and one of these sizes. Raises OSError."""
+    if (file := _find(folder, ending, sizes, mode)) is None:
+        raise FileNotFoundError(f"{folder} has no {ending}")
+    try:
+        yield file
+    finally:
+        os.close(file.descriptor)
