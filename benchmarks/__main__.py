@@ -1,10 +1,11 @@
 import compileall
 import sys
 
-from benchmarks import offline, on_cluster, report
+from benchmarks import offline, on_cluster, report, under_load
 from tests.cluster.node import RealNode
 
-known = [*offline.SECTIONS, *on_cluster.SECTIONS]
+with_a_node = on_cluster.SECTIONS | under_load.SECTIONS
+known = [*offline.SECTIONS, *with_a_node]
 if unknown := set(sys.argv[1:]) - set(known):
     sys.exit(f"there is no section {min(unknown)}; choose from {', '.join(known)}")
 compileall.compile_dir("hami_plugin", quiet=1)  # as in the image
@@ -14,6 +15,6 @@ for name in sys.argv[1:] or known:
         offline.SECTIONS[name]()
     else:
         node = RealNode()
-        on_cluster.SECTIONS[name](node)
+        with_a_node[name](node)
         node.reset()
 sys.exit(f"Missed: {'; '.join(report.missed)}" if report.missed else 0)

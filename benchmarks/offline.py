@@ -14,6 +14,7 @@ import yaml
 from benchmarks.report import row
 from hami_plugin import topology
 from hami_plugin.model import Shape
+from tests.support import pods
 from tests.support.bench import Bench
 from tests.support.pods import GPU, gpu_pod
 from tests.test_topology import brute_force, graph
@@ -69,29 +70,31 @@ def _cluster(nodes):
             items.append(
                 pod | {"status": {"phase": "Running", "startTime": "2026-01-01T00:00:00Z", "conditions": conditions}}
             )
+        # One pod a node waits, in 50 shapes, of which the larger fit nowhere.
+        limits = {GPU: 1, "nvidia.com/gpumem": 1000 * (1 + n % 50)}
+        items.append(pods.pod(f"waiting-{n}", limits, schedulerName="hami-scheduler"))
     return {"kind": "List", "items": items}
 
 
-def inspection():
-    def as_yaml(value):
-        return yaml.dump(value, Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper))
+def _seconds(path, *command):
+    began = time.perf_counter()
+    done = subprocess.run([sys.executable, "-m", "hami_plugin", *command, "-f", path], stdout=subprocess.DEVNULL)
+    assert done.returncode in (0, 1)
+    return time.perf_counter() - began
 
-    for form, dump in (("JSON", lambda value: json.dumps(value, indent=4)), ("YAML", as_yaml)):
-        seconds = []
-        for nodes in (500, 1000, 2000):
-            with tempfile.NamedTemporaryFile("w") as file:
-                file.write(dump(_cluster(nodes)))
-                file.flush()
-                began = time.perf_counter()
-                subprocess.run(
-                    [sys.executable, "-m", "hami_plugin", "inspect", "-f", file.name],
-                    stdout=subprocess.DEVNULL,
-                    check=True,
-                )
-                seconds.append(time.perf_counter() - began)
-        value = " / ".join(f"{each:.1f}" for each in seconds) + " s"
-        holds = seconds[1] <= 10 and seconds[1] < 2.5 * seconds[0] and seconds[2] < 2.5 * seconds[1]
-        row(f"`inspect -f`, {form}: 500 / 1,000 / 2,000 nodes of 20 pods", value, "10 s at 1,000; linear", holds)
+
+def inspection():
+    commands = {"inspect": [], "why -A": [], "capacity --memory 20Gi": []}
+    with tempfile.NamedTemporaryFile("w") as file:
+        for nodes in (1000, 10000):
+            Path(file.name).write_text(json.dumps(_cluster(nodes)))
+            for command, seconds in commands.items():
+                seconds.append(_seconds(file.name, *command.split()))
+        for command, (small, large) in commands.items():
+            measure = f"`{command}`, JSON: 1,000 / 10,000 nodes of 20 pods"
+            row(measure, f"{small:.1f} / {large:.1f} s", "5 s; linear", small <= 5 and large <= 12.5 * small)
+        Path(file.name).write_text(yaml.dump(_cluster(1000), Dumper=yaml.CSafeDumper))
+        row("`inspect`, YAML: 1,000 nodes", f"{_seconds(file.name, 'inspect'):.1f} s")
 
 
 SECTIONS = {"choice": choice, "discovery": discovery, "inspect": inspection}

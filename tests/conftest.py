@@ -40,13 +40,17 @@ class Result(NamedTuple):
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Runs a command in this process, away from the real machine's state."""
-    for name in [name for name in os.environ if name.startswith("HAMI_PLUGIN_")] + ["KUBECONFIG", "NODE_NAME"]:
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HAMI_PLUGIN_STATE_DIR", str(tmp_path / "state"))
-    monkeypatch.setenv("HAMI_PLUGIN_KUBELET_DIR", str(tmp_path / "kubelet"))
 
     def run(*arguments):
         capsys.readouterr()
-        return Result(main(list(map(str, arguments))), *capsys.readouterr())
+        with monkeypatch.context() as patch:
+            for name in ("KUBECONFIG", "NODE_NAME"):
+                patch.delenv(name, raising=False)
+            patch.setenv("HAMI_PLUGIN_STATE_DIR", str(tmp_path / "state"))
+            patch.setenv("HAMI_PLUGIN_KUBELET_DIR", str(tmp_path / "kubelet"))
+            return Result(main(list(map(str, arguments))), *capsys.readouterr())
+
+    for name in [name for name in os.environ if name.startswith("HAMI_PLUGIN_")]:
+        monkeypatch.delenv(name)
 
     return run

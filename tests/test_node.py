@@ -165,7 +165,7 @@ def test_metrics_and_json_logs(scene):
     root = Path(__file__).parents[1]
     alerted = set(re.findall(r"hami_plugin_\w+", (root / "examples/alerts.yaml").read_text()))
     exported = set(re.findall(r"^# TYPE (hami_plugin_\w+)(?<!_created) ", daemon.get("/metrics")[1], re.MULTILINE))
-    assert alerted <= exported
+    assert alerted - exported == {"hami_plugin_container_memory_used_bytes"}  # no container has made a region
     assert [
         name for name in exported if name.removeprefix("hami_plugin_") not in (root / "docs/metrics.md").read_text()
     ] == []

@@ -171,7 +171,10 @@ class DevicePlugin:
             await self._publish()
 
     def unready(self) -> list[str]:
-        reasons = [*map(str, self._ownership.waiting()), *self._endpoints.troubles(self._listed(self._core.state))]
+        reasons = [
+            *map(str, (*self._ownership.waiting(), *self._ownership.problems())),
+            *self._endpoints.troubles(self._listed(self._core.state)),
+        ]
         if offers := self._ownership.scheduled():
             lagging = (
                 None

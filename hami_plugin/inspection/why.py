@@ -31,6 +31,7 @@ class _Trial(NamedTuple):
     """One register's verdict on a pod."""
 
     verdict: Verdict
+    requests: Sequence[Request]
     report: NodeReport
     register: Register
 
@@ -149,9 +150,8 @@ def _requests(pod: Pod, register: Register, annotations: Mapping[str, str]) -> l
 
 
 def _trial(pod: Pod, report: NodeReport, register: Register, annotations: Mapping[str, str]) -> _Trial:
-    return _Trial(
-        fitting.fit(report.node, register, _requests(pod, register, annotations), annotations), report, register
-    )
+    requests = _requests(pod, register, annotations)
+    return _Trial(fitting.fit(report.node, register, requests, annotations), requests, report, register)
 
 
 def _fits(reports: Sequence[NodeReport], resources: Sequence[str]) -> Answer:
@@ -170,7 +170,7 @@ def _miss(trials: Sequence[_Trial], annotations: Mapping[str, str]) -> Answer:
         use = trial.verdict.use
         return trial.verdict.obstacle, use.memory - use.device.memory if use else -len(trial.register.uses)
 
-    (obstacle, request, use), report, register = min(trials, key=distance)
+    (obstacle, request, use), requests, report, register = min(trials, key=distance)
     node = report.node.name
     if use is None:
         message = f"it asks for {request.devices} devices, and the largest node, {node}, has {len(register.uses)}"
@@ -207,7 +207,8 @@ def _miss(trials: Sequence[_Trial], annotations: Mapping[str, str]) -> Answer:
                 f"it asks for {asked}; {free} MiB are free in all, but the largest piece that it could use is "
                 f"{piece} MiB on {where}, where the rest is held by {holders}"
             )
-            cause = "MemoryFragmented" if free >= request.memory_on(use) * unit * request.devices else "MemoryFull"
+            needed = sum(each.memory_on(use) * each.devices for each in requests if each.lasts or each is request)
+            cause = "MemoryFragmented" if free >= needed * unit else "MemoryFull"
             return Answer(cause, message, f"ask for {piece} MiB or less, {wait}" if piece else wait.removeprefix("or "))
         case Obstacle.CORES:
             left = max(0, fitting.free_cores(register, use))

@@ -32,7 +32,7 @@ HELD = (
     "name",
     [pytest.param("hami", marks=peer("HAMI_SCHEDULER")), pytest.param("volcano", marks=peer("VOLCANO_SCHEDULER"))],
 )
-def test_they_agree_with_the_scheduler_on_random_requests(node, cli, name):
+def test_they_agree_with_the_scheduler_on_random_requests(node, cli, capsys, name):
     node.start("pcie", f"--scheduler={name}", "--device-split-count=3", "--gpu-memory-factor=1")
     node.wait_allocatable(RESOURCES[name][0], 24)
     if name == "volcano":
@@ -67,7 +67,8 @@ def test_they_agree_with_the_scheduler_on_random_requests(node, cli, name):
         if placed:
             node.seen(title)
         node.force_delete(title)
-    print(dict(causes))
+    with capsys.disabled():
+        print(dict(causes))
     assert 20 <= causes["WouldFit"] <= 80
 
 
