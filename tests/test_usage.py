@@ -109,3 +109,9 @@ def test_top_names_a_file_of_another_kind(cli, tmp_path, content, message):
     (tmp_path / "file").write_text(content)
     result = cli("top", "-f", tmp_path / "file")
     assert (result.status, message in result.err) == (2, True)
+
+
+def test_a_tenants_pod_with_the_daemons_label_is_not_asked(scene, cli):
+    node = scene("t4")
+    node.bind(pod("impostor", {}))  # the stand-in ignores label selectors
+    assert "no pod with the label" in cli("top", f"--kubeconfig={node.folder}/kubeconfig").err

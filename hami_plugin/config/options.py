@@ -35,7 +35,7 @@ def _node_name(value: object) -> str:
 
 
 NODE_NAME = Option("node-name", _node_name, "", "this node's name", ("NODE_NAME",), ("--node_name",))
-KUBECONFIG = Option("kubeconfig", text, "", "kubeconfig file; without one, the pod's service account", ("KUBECONFIG",))
+KUBECONFIG = Option("kubeconfig", text, "", "kubeconfig file; a pod needs none", ("KUBECONFIG",))
 VENDORS: Option[tuple[str, ...]] = Option(
     "vendors", listed(text), (), "vendors to serve; without it, all that are found", repeatable=True
 )

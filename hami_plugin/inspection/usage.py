@@ -72,6 +72,11 @@ def from_url(address: str) -> Json:
         raise ConfigError(f"{url} did not answer ({printable(error, 200)}); check the daemon's --listen") from None
 
 
+def _is_privileged(pod: Json) -> bool:
+    """Any tenant can put the label on a pod, and must not get to speak for the node."""
+    return bool((pod["spec"]["containers"][0].get("securityContext") or {}).get("privileged"))
+
+
 def _proxy_path(pod: Json) -> str:
     variables = {each["name"]: each.get("value", "") for each in pod["spec"]["containers"][0].get("env") or ()}
     port = quote(variables.get(_LISTEN, ":9396").rpartition(":")[2], safe="")
@@ -83,7 +88,7 @@ def from_cluster(api: Api, nodes: Collection[str] | None) -> tuple[list[Json], l
     paths = {
         pod["spec"]["nodeName"]: _proxy_path(pod)
         for pod in api.pages("/api/v1/pods", labelSelector=_DAEMONS, fieldSelector="status.phase=Running")
-        if nodes is None or pod["spec"]["nodeName"] in nodes
+        if _is_privileged(pod) and (nodes is None or pod["spec"]["nodeName"] in nodes)
     }
     if not paths:
         raise ConfigError(f"no pod with the label {_DAEMONS} runs there; install or upgrade the chart, or pass --url")
