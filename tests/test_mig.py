@@ -206,6 +206,37 @@ def test_a_new_pod_takes_the_place_of_an_ended_one_but_not_of_a_live_or_busy_one
     assert starts(gpu.machine) == [0]
 
 
+def test_an_instance_is_given_again_only_to_its_own_pod_and_place(gpu):
+    first = gpu.grant(mig_pod(gpu.machine, "p", "1g.5gb", 0))
+    assert (gpu.grant(mig_pod(gpu.machine, "p", "1g.5gb", 0)).env, len(gpu.notices)) == (first.env, 1)
+    for profile, uid in (("1g.5gb", "another"), ("2g.10gb", UID)):
+        with pytest.raises(Refusal, match="still holds"):
+            gpu.grant(mig_pod(gpu.machine, "p", profile, 0), uid=uid)
+
+
+def test_a_force_deleted_pods_instance_is_not_destroyed_before_the_kubelet_is_done(gpu, monkeypatch):
+    gpu.grant(mig_pod(gpu.machine, "p", "1g.5gb", 1))
+    gpu.holds, gpu.lingering, while_lingering = [], {UID}, []
+
+    def cached():
+        while_lingering.append(starts(gpu.machine))
+        gpu.lingering = {UID} if len(while_lingering) < 2 else set()
+        return gpu.census([])
+
+    monkeypatch.setattr(gpu, "cached", cached)
+    gpu.grant(mig_pod(gpu.machine, "q", "2g.10gb", 0), uid="another")
+    assert (while_lingering, starts(gpu.machine)) == ([[1], [1]], [0])
+
+
+def test_a_hand_made_instance_is_not_adopted_for_a_pod_that_has_another(gpu):
+    gpu.grant(mig_pod(gpu.machine, "p", "1g.5gb", 0))
+    by_hand(gpu.machine, "19:3")
+    gpu.tidy()
+    gpu.holds = []
+    gpu.tidy()
+    assert starts(gpu.machine) == [3]
+
+
 def test_a_partial_failure_is_rolled_back(gpu):
     change_card(gpu.machine, compute_fails=True)
     with pytest.raises(Refusal, match="Failed to create compute instances"):

@@ -24,6 +24,11 @@ FREE = {
     "init containers do not add up": (claim(ME, 50), [hold(INITS, 50), hold(INITS, 40, 1), hold(INITS, 30, 2)], None),
     "the largest of them counts": (claim(ME, 50), [hold(INITS, 60), hold(INITS, 10, 1)], "would hold 110"),
     "a finished one does not": (claim(ME, 50), [hold(made("other", box("i", INIT, done=True)), 60)], None),
+    "and hides no later hold": (
+        claim(ME, 50),
+        [hold(made("done", box("i", INIT, done=True)), 10), hold(ME, 10), hold(OTHER, 60)],
+        "would hold 110",
+    ),
     "one that runs again is named": (claim(ME, 50), [hold(RERUN, 60), hold(RERUN, 10, 1)], "which runs again"),
     "but not blamed in vain": (claim(ME, 50), [hold(RERUN, 70), hold(RERUN, 60, 1)], "would hold 120"),
     "the pod's own containers count": (claim(OWN, 50, 2), [hold(OWN, 60, 1)], "would hold 110"),

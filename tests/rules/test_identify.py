@@ -20,11 +20,16 @@ class Scene(Books):
         super().__init__(cluster, folder)
         self.listing = {"default/p": set()}
 
+        self.other_devices, self.asked = {}, 0
+
         async def pods():
-            return {name: {(each, GPU) for each in served} for name, served in self.listing.items()}
+            self.asked += 1
+            return {
+                name: {(each, GPU) for each in served} for name, served in self.listing.items()
+            } | self.other_devices
 
         kubelet = SimpleNamespace(pods=pods)
-        checkpoint = SimpleNamespace(read=lambda force: SimpleNamespace(entries=self.entries))
+        checkpoint = SimpleNamespace(read=lambda force: SimpleNamespace(entries=self.entries if force else None))
         self.identifier = Identifier(cluster, kubelet, checkpoint, self.ledger, self.source)
 
     def bind(self, name="p", *containers, seen=True, **status):
@@ -131,3 +136,18 @@ async def test_a_listed_pod_that_the_api_lacks_never_gets_a_running_pods_share(t
     scene.listing = {"default/running": set(), f"default/{name}": set()}
     with pytest.raises(Refusal, match=cause):
         await scene.identify()
+
+
+@clocked
+async def test_a_namesake_that_is_still_queued_is_no_candidate(tmp_path):
+    scene = Scene(await Cluster().connect(), tmp_path)
+    admitted, _ = scene.bind(), scene.bind("replaced")
+    scene.other_devices = {"default/replaced": {("main", "example.com/other")}}
+    assert await scene.identify() == (admitted.uid, 0)
+
+
+@clocked
+async def test_the_kubelet_is_not_asked_where_that_could_hand_an_id_out_twice(tmp_path):
+    scene = Scene(await Cluster().connect(), tmp_path)
+    bound = scene.bind()
+    assert ((await scene.identify(may_list=False))[0], scene.asked) == (bound.uid, 0)

@@ -1,9 +1,12 @@
 import asyncio
+import base64
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from hami_plugin.config.flags import Flags
+from hami_plugin.device_plugin import assignments
 from hami_plugin.device_plugin.holds import CheckpointHolds
 from hami_plugin.kubelet.checkpoint import Checkpoint, Entry
 from hami_plugin.model import Claim, Device, Offer, Share
@@ -115,3 +118,20 @@ async def test_the_census_waits_for_the_kubelet_and_a_fresh_one_reads_past_the_w
     assert [census.ended(uid) for uid in (unseen.uid, "leaving", done.uid, "gone")] == [False, False, True, True]
     books.cluster.pods.error = "cut"
     assert books.ledger.cached() is None
+
+
+@pytest.mark.parametrize("nameless", [False, True])
+@clocked
+async def test_a_hold_follows_its_pod_and_the_kubelets_record(nameless, tmp_path):
+    books = Books(await Cluster().connect(), tmp_path)
+    bound = books.cluster.bind(ASSIGNED, phase="Running")
+    assert books.amounts() == [[100]]
+    folder = assignments.nameless_folder(["card-0"]) if nameless else f"{bound.uid}_main"
+    response = f"/caches/{folder}".encode()
+    books.entries[bound.uid, "main", GPU] = Entry(
+        bound.uid, "main", GPU, ("card-0",), base64.b64encode(response).decode()
+    )
+    (held,) = books.ledger.holds()
+    assert (held.key, held.response, held.folder) == ((bound.uid, "main", GPU), response, folder)
+    books.cluster.pods.items[bound.key] = replace(held.pod, terminating=True)
+    assert books.ledger.holds()[0].pod.terminating
