@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 
-from pydantic import TypeAdapter
-
 from hami_plugin.errors import ParseError
 from hami_plugin.model import Device, Grain, Hold, Inventory, Offer
-from hami_plugin.text import compact_json, printable
+from hami_plugin.state import conform
+from hami_plugin.text import compact_json, load_json, printable
 
 DEVICES = "hami-plugin.io/devices"
 CORDON = "hami-plugin.io/cordon"
@@ -33,9 +32,6 @@ class Described:
     memory: int = 0
     cores: int = 0
     holders: tuple[tuple[str, str, int, int], ...] = ()  # pod, container, MiB and cores
-
-
-_LIST = TypeAdapter(list[Described])
 
 
 def _described(device: Device, offers: Sequence[Offer], holds: Sequence[Hold]) -> Described:
@@ -73,7 +69,7 @@ def encode(inventories: Iterable[Inventory], holds: Sequence[Hold]) -> str:
 
 def decode(annotations: Mapping[str, str]) -> dict[str, Described]:
     try:
-        return {each.id: each for each in _LIST.validate_json(annotations.get(DEVICES, "[]"))}
+        return {each.id: each for each in conform(list[Described], load_json(annotations.get(DEVICES, "[]"), DEVICES))}
     except ValueError as error:
         raise ParseError(f"{DEVICES} cannot be read: {printable(' '.join(str(error).split()), 120)}") from None
 

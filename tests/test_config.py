@@ -122,6 +122,13 @@ def test_a_slip_in_the_nodes_entry_hands_out_nothing(discover, entry, message):
     assert message in problems
 
 
+def test_a_misspelt_list_beside_a_known_one_hands_out_nothing_if_it_hides_devices(discover):
+    shares, problems = discover(
+        "nodeconfig: []\nnode: [{name: node-1, filterDevices: {index: [0]}}]", "--node-config-file"
+    )
+    assert (shares, "did you mean nodes?" in problems) == (0, True)
+
+
 def test_another_nodes_slip_does_no_harm_and_a_near_name_is_pointed_out(discover):
     shares, problems = discover("nodes: [{name: Node-1.example.com, vDeviceCont: x}]", "--node-config-file")
     assert shares == 4

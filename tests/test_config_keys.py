@@ -24,6 +24,7 @@ def vnpus(switches=""):
     ("config", "node", "shares", "warning"),
     [
         (CLEAN + "    someFutureKey: 1", None, 8, "configs[0].someFutureKey is not a known key and has no effect"),
+        (vnpus("filterCache: false"), None, 8, "filterCache is not a known key and has no effect"),
         (CLEAN.replace("templates", "templats"), None, 1, "did you mean templates?"),
         (CLEAN.replace("vnpus", "vnpu"), None, 4, "did you mean vnpus?"),
         (CLEAN + CHIP.replace("8192", "16384"), None, 8, "an earlier entry has the chipName 910B3"),

@@ -1,12 +1,16 @@
 """Faults that show in the kernel log, or in files that only newer drivers have."""
 
+import asyncio
 import functools
 import itertools
+import os
 
 import pytest
 
 from hami_plugin import clock
+from hami_plugin.host import Host
 from hami_plugin.simulation.stage import wait_for
+from hami_plugin.vendors.kernel_log import KernelLog
 from hami_plugin.vendors.nvidia.xids import is_fatal
 from tests.support.pods import CORE, GPU, cards, gpu_pod
 
@@ -120,3 +124,36 @@ def test_a_heartbeat_that_has_moved_and_then_stands_still_for_a_minute(bench, mo
         monkeypatch.setattr(clock, "now", functools.partial(int, next(seconds)))
         healthy.append(neuron.scan().devices[1].healthy)
     assert healthy == [True] * 8 + [False]
+
+
+def test_a_line_that_a_failing_probe_has_read_still_counts_and_a_doubtful_one_awaits_the_driver(bench):
+    gpu = bench("pcie")
+    gpu.scan()
+    gpu.machine.set_mood("nvidia-smi", "fail")
+    for index, fault in enumerate(("xid79", "xid170")):
+        gpu.machine.log_fault("nvidia", index, fault)
+    gpu.scan()
+    assert list(gpu.vendor.logged_faults()) == list(gpu.restart().vendor.logged_faults()) == cards(gpu.machine)[:1]
+
+
+def test_a_neuron_error_that_names_no_device_counts_for_all(bench):
+    neuron = bench("inf2.24xlarge")
+    neuron.machine.log("NEURON_HW_ERR=HANG_ON_COLLECTIVES")
+    assert not any(device.healthy for device in neuron.scan().devices)
+
+
+def test_a_log_that_can_be_waited_on_wakes_its_reader(tmp_path):
+    (tmp_path / "dev").mkdir()
+    os.mkfifo(tmp_path / "dev/kmsg")
+    followed = KernelLog(Host(tmp_path), b"NVRM")
+
+    async def follow():
+        followed.read()
+        with (tmp_path / "dev/kmsg").open("wb", buffering=0) as kernel:
+            waiting = asyncio.create_task(followed.grown())
+            assert (await asyncio.wait([waiting], timeout=0.3))[1]
+            kernel.write(b"4,1,0,-;NVRM: it\n")
+            await waiting
+            return followed.read()
+
+    assert asyncio.run(follow()) == [(1, "NVRM: it")]

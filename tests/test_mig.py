@@ -237,6 +237,16 @@ def test_a_hand_made_instance_is_not_adopted_for_a_pod_that_has_another(gpu):
     assert starts(gpu.machine) == [3]
 
 
+@pytest.mark.parametrize("vanished", [False, True])
+def test_an_ended_pod_leaves_neither_an_instance_nor_an_entry(gpu, vanished):
+    gpu.grant(mig_pod(gpu.machine, "p", "1g.5gb", 0))
+    gpu.holds = []
+    if vanished:
+        change_card(gpu.machine, instances=[])
+    gpu.tidy()
+    assert (starts(gpu.machine), gpu.state.file("nvidia-mig").load()) == ([], {"instances": []})
+
+
 def test_a_partial_failure_is_rolled_back(gpu):
     change_card(gpu.machine, compute_fails=True)
     with pytest.raises(Refusal, match="Failed to create compute instances"):

@@ -1,6 +1,7 @@
 """Hosts that keep the driver elsewhere, refuse queries, or lack what a pod needs."""
 
 import asyncio
+import contextlib
 import os
 
 import pytest
@@ -10,7 +11,8 @@ from hami_plugin.config.flags import Flags
 from hami_plugin.host import Host
 from hami_plugin.kubelet.folders import plugin_folder
 from hami_plugin.vendors.nvidia.driver import Driver
-from tests.support.pods import ascend_pod, cards, chips, gpu_pod
+from tests.support.other_plugin import OtherPlugin
+from tests.support.pods import GPU, ascend_pod, cards, chips, gpu_pod, pod
 
 OPERATOR, GKE = "/run/nvidia/driver", "/home/kubernetes/bin/nvidia"
 IN_OPERATOR = (f"{OPERATOR}/usr/bin/nvidia-smi", f"{OPERATOR}/bin/sh", f"{OPERATOR}/dev/nvidiactl")
@@ -172,3 +174,13 @@ def test_a_kubelet_with_a_root_dir_keeps_its_plugins_at_the_usual_place(tmp_path
     assert folder() == tmp_path / "var/lib/kubelet/device-plugins"
     (tmp_path / "k0s/device-plugins").mkdir()
     assert folder() == tmp_path / "k0s/device-plugins"
+
+
+def test_cleanup_reads_the_checkpoint_where_pod_resources_do_not_answer(scene, cli):
+    node = scene("t4")
+    with contextlib.closing(OtherPlugin(node.kubelet.plugins, "unheard-of.sock", GPU, ["card"])):
+        node.wait_healthy(GPU, 1)
+        node.run(pod("p", {GPU: 1}))
+        node.api.patch("nodes", "node-1", {"status": {"allocatable": {GPU: "1"}}})
+        (node.kubelet.folder / "pod-resources/kubelet.sock").unlink()
+        assert f"a plugin still serves {GPU}" in cli("cleanup", *node.arguments).out

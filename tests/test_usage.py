@@ -60,6 +60,7 @@ def test_all_three_vendors_under_our_names_and_upstreams(scene, cli):
     saved = node.write("top.json", cli("top", f"--url={daemon.address}", "-o", "json").out)
     (answer,) = cli("top", "-f", saved, "--idle=2h", "-o", "json").json["nodes"]
     assert [each["pod"] for each in answer["containers"]] == ["idle"]
+    assert "name the nodes instead" in cli("top", "-f", saved, "-l", "a=b").err
     assert "No such holders" in cli("top", "-f", saved, "-n", "other").out
 
 

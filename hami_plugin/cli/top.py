@@ -37,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _read(flags: Flags, names: list[str]) -> tuple[list[Json], list[str]]:
+    if flags.origin(fleet.SELECTOR) and (flags.origin(FILE) or flags.origin(URL)):
+        raise ConfigError("-l needs the cluster's Nodes, which -f and --url do not give; name the nodes instead")
     if flags[FILE]:
         saved = [(path, each) for path in flags[FILE] for each in sources.read_documents(path)]
         lists = [(path, each.get("nodes", [each]) if isinstance(each, dict) else None) for path, each in saved]

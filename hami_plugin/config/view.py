@@ -99,10 +99,15 @@ class Section:
 
 
 def _may_hide_devices(key: str, value: object) -> bool:
-    named_so = re.search("filter|hid[ed]|exclud", key.lower()) or closest(key, ["filterDevices"], 0.75)
-    if isinstance(value, dict):
-        return bool(any(value.values()) and (named_so or {"uuid", "index"} & set(map(_fold, value))))
-    return bool(value and named_so)
+    """By its name, by the shape of its value, or by anything below it."""
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        return any(_may_hide_devices(key, item) for item in value)
+    named_so = bool(re.search("filter|hid[ed]|exclud", key.lower()) or closest(key, ["filterDevices"], 0.75))
+    if not isinstance(value, dict):
+        return named_so and bool(value) and value not in ("true", "false")
+    if any(value.values()) and (named_so or {"uuid", "index"} & set(map(_fold, value))):
+        return True
+    return any(_may_hide_devices(below, each) for below, each in value.items())
 
 
 def _shown(value: object) -> str:

@@ -68,9 +68,11 @@ class NodeCore:
         self._refresh()
         for name, runner in self.runners.items():
             tasks.start(f"polling {name}", functools.partial(runner.poll, standing))
-            tasks.start(f"following the kernel log for {name}", runner.listen)
+            if kernel_log := runner.vendor.kernel_log:
+                tasks.start(f"following the kernel log for {name}", functools.partial(runner.listen, kernel_log))
             tasks.start(f"tidying {name}", functools.partial(runner.tidy, standing))
-            tasks.start(f"regulating {name}", functools.partial(runner.regulate, standing))
+            if period := runner.vendor.regulating_seconds:
+                tasks.start(f"regulating {name}", functools.partial(runner.regulate, standing, period))
         tasks.start("following changes", self._follow)
 
     async def stop(self) -> None:

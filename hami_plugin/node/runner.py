@@ -12,11 +12,11 @@ from hami_plugin.errors import ApiError, Refusal
 from hami_plugin.model import Held, Hold, Inventory
 from hami_plugin.node.configured import ConfiguredVendor
 from hami_plugin.node.ledger import Ledger
+from hami_plugin.vendors.kernel_log import KernelLog
 
 log = logging.getLogger(__name__)
 _CONFIRM_SECONDS = 1.0  # between the probes that confirm a recovery
-_LISTEN_SECONDS = 0.2
-_REGULATE_SECONDS = 5.0
+_STORM_SECONDS = 0.1  # a flood of kernel messages is read in batches
 _SEARCH_SECONDS = 3.0  # while a driver that should be there is not up yet
 
 
@@ -93,12 +93,13 @@ class Runner:
                 await self._prepare_unless_theirs(standing)
             await clock.wait(self._hurried, max(0.02, self.vendor.least_pause, began + self._pause() - clock.now()))
 
-    async def listen(self) -> None:
+    async def listen(self, kernel_log: KernelLog) -> None:
         """A fault that the kernel logs must not wait for the next probe, or for a CLI that the fault has hung."""
         while True:
-            await asyncio.sleep(_SEARCH_SECONDS if self._absent else _LISTEN_SECONDS)
-            if self._device_ids and self.vendor.health.strike(self.vendor.logged_faults()):
+            if self.vendor.health.strike(self.vendor.logged_faults()):
                 self._on_change()
+            await asyncio.sleep(_STORM_SECONDS)
+            await kernel_log.grown()
 
     def _pause(self) -> float:
         if self.vendor.health.recovering:
@@ -140,9 +141,9 @@ class Runner:
         self._prepared_for = device_ids
         self._on_change()
 
-    async def regulate(self, standing: AskStanding) -> None:
+    async def regulate(self, standing: AskStanding, period: float) -> None:
         while True:
-            await asyncio.sleep(min(_REGULATE_SECONDS, self._interval))
+            await asyncio.sleep(min(period, self._interval))
             was_regulating = self._regulating
             self._regulating = bool(self._device_ids) and await standing(self.vendor.name) is Standing.OURS
             if self._regulating and not was_regulating:

@@ -29,6 +29,7 @@ from hami_plugin.model import (
 )
 from hami_plugin.state import StateDirectory
 from hami_plugin.vendors.health import Health
+from hami_plugin.vendors.kernel_log import KernelLog
 from hami_plugin.vendors.queries import OptionalQueries
 
 log = logging.getLogger(__name__)
@@ -110,6 +111,8 @@ class Vendor(abc.ABC):
         self.queries = OptionalQueries()
         self.settling = False  # for a probe that changes its facts step by step: while set, `describe` is not called
         self.least_pause = 0.0  # between two probes, for a driver that they keep busy
+        self.kernel_log: KernelLog | None = None  # the one that `logged_faults` reads
+        self.regulating_seconds: float | None = None  # between calls of `regulate`; None for none
         self._failure: CommandError | ParseError | None = None
         self._driver_version = self._read_driver_version()
         self._on_bus: bool | None = None
@@ -197,7 +200,7 @@ class Vendor(abc.ABC):
         return None
 
     def logged_faults(self) -> Mapping[str, str]:
-        """The faults in the kernel log, by the keys of `probe`, if it has grown. Asked several times a second."""
+        """The faults in the kernel log, by the keys of `probe`. Asked whenever `kernel_log` grows."""
         return {}
 
     async def tidy(self, tenants: Tenants) -> None:
@@ -213,7 +216,7 @@ class Vendor(abc.ABC):
         return ()
 
     async def regulate(self, holds: Sequence[Hold]) -> None:
-        """Adjusts running containers' limits. Runs every few seconds, and only in the daemon that serves."""
+        """Adjusts running containers' limits. Runs only in the daemon that serves."""
         return
 
     async def stop_regulating(self) -> None:

@@ -64,7 +64,7 @@ class Caches:
         return [path for name, path in self._by_name() if has_ended(name)]
 
     async def tidy(self, tenants: Tenants) -> None:
-        census = tenants.cached()
+        census = tenants.cached() if self._by_name() else None
         if census is None:
             return
         now = clock.now()

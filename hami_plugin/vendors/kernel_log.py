@@ -1,13 +1,17 @@
 """The kernel log, followed from its oldest record."""
 
+import asyncio
 import os
 import re
 from typing import NamedTuple
 
+from hami_plugin import clock
 from hami_plugin.host import Host
 
 # Priorities 0 to 7 are the kernel's own; what a process writes to the log gets a higher one.
 _RECORD = re.compile(r"[0-7],([0-9]{1,18}),[^;]{0,200};(.*)")
+_POLL_SECONDS = 0.2
+_RETRY_SECONDS = 10
 _MOST_READS = 100_000  # a storm must not hold the event loop for ever
 
 
@@ -29,7 +33,24 @@ class KernelLog:
         self._host = host
         self._marks = marks
         self._descriptor: int | None = None
+        self._news = asyncio.Event()
         self.error: str | None = None
+
+    async def grown(self) -> None:
+        """Returns when there may be new records, or when another caller has read some."""
+        if self._descriptor is None or self.error:
+            await clock.wait(self._news, _RETRY_SECONDS)
+            return
+        loop = asyncio.get_running_loop()
+        try:
+            loop.add_reader(self._descriptor, self._news.set)
+        except PermissionError:  # a simulated log is a plain file, which cannot be waited on
+            await clock.wait(self._news, _POLL_SECONDS)
+            return
+        try:
+            await clock.wait(self._news, None)
+        finally:
+            loop.remove_reader(self._descriptor)
 
     def read(self) -> list[Record]:
         chunks = []
@@ -49,4 +70,6 @@ class KernelLog:
             pass
         except OSError as error:
             self.error = f"/dev/kmsg cannot be read ({error.strerror})"
+        if chunks:
+            self._news.set()
         return parse(b"".join(chunks).decode(errors="replace"))

@@ -21,6 +21,7 @@ class Region:
         with self.path.open("wb") as file:
             file.truncate(size)
         self.put(0, "<i", 19920718)
+        self.put(uuids - 8, "<Q", len(cards))
         for position, card in enumerate(cards):
             self.put(uuids + 96 * position, "96s", card.encode())
         for number, (state, amounts, percent) in enumerate(processes):

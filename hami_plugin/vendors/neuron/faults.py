@@ -1,7 +1,6 @@
 """What the driver's health files and its lines in the kernel log say of each device."""
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +19,7 @@ _COUNTERS = {
 }
 _HEALTH_FOLDERS = ("health_status", "stats/hardware/health_status")
 _COUNTER_FOLDERS = ("stats/hardware", *(f"{folder}/ecc_counters" for folder in _HEALTH_FOLDERS))
+EVERY_DEVICE = "all"
 _DRIVER_STARTED = "Neuron Driver Started"
 _SILENT_SECONDS = 60
 
@@ -80,13 +80,14 @@ class ErrorLog:
     def facts(self) -> dict[str, Any]:
         return {"boot": self._boot, "sequence": self._sequence, "held": self.held}
 
-    def read(self, indexes: Collection[int]) -> bool:
-        """Whether there was a new line. One that names no device counts for all."""
-        records = [record for record in self.log.read() if record.sequence > self._sequence]
-        for self._sequence, message in records:
+    def read(self) -> None:
+        """A line that names no device counts for all."""
+        for sequence, message in self.log.read():
+            if sequence <= self._sequence:
+                continue
+            self._sequence = sequence
             if _DRIVER_STARTED in message:
                 self.held.clear()
             elif kind := re.search(r"NEURON_HW_ERR=(\w{1,60})", message, re.ASCII):
                 named = re.findall(r"\bnd-id=([0-9]{1,3})\b", message)
-                self.held = dict.fromkeys(named or map(str, indexes), kind[1]) | self.held
-        return bool(records)
+                self.held = dict.fromkeys(named or [EVERY_DEVICE], kind[1]) | self.held

@@ -75,6 +75,7 @@ class Neuron(Vendor):
         self._json_flags = list(neuron_ls.JSON_FLAGS)
         self._heartbeats = faults.Heartbeats(self.host)
         self._errors = faults.ErrorLog(self.host, conform(faults.ErrorMemory, facts.get("errors", {})))
+        self.kernel_log = self._errors.log
 
     def facts(self) -> dict[str, Any]:
         return {"devices": [vars(entry) for entry in self._entries], "errors": self._errors.facts()}
@@ -88,21 +89,21 @@ class Neuron(Vendor):
             self._entries.pop()
 
     def clear_fault(self, device_id: str) -> None:
-        self._read_errors()
-        self._errors.held = {key: kind for key, kind in self._errors.held.items() if self._id(int(key)) != device_id}
-
-    def _read_errors(self) -> bool:
-        return self._errors.read([entry.index for entry in self._entries])
+        self._errors.read()
+        for entry in self._entries:
+            if self._id(entry.index) == device_id:
+                self._errors.held.pop(str(entry.index), None)
+                self._errors.held.pop(faults.EVERY_DEVICE, None)
 
     def _logged_fault(self, index: int) -> str | None:
-        if kind := self._errors.held.get(str(index)):
+        if kind := self._errors.held.get(str(index)) or self._errors.held.get(faults.EVERY_DEVICE):
             remedy = f"reboot or replace the instance, or run `hami-plugin clear-fault {self._id(index)}`"
             return f"the kernel logged NEURON_HW_ERR={kind}; {remedy}"
         return None
 
     def logged_faults(self) -> Mapping[str, str]:
-        entries = self._entries if self._read_errors() else ()
-        return {str(entry.index): fault for entry in entries if (fault := self._logged_fault(entry.index))}
+        self._errors.read()
+        return {str(entry.index): fault for entry in self._entries if (fault := self._logged_fault(entry.index))}
 
     def prerequisites(self) -> list[Problem]:
         if cause := self._errors.log.error:
@@ -141,7 +142,7 @@ class Neuron(Vendor):
         if self._flaw is None:
             self._entries = merged
         self._unsound = listed if self._flaw and not self._entries else []
-        self._read_errors()
+        self._errors.read()
         return {str(e.index): self._fault(e, present.get(e.index)) for e in self._entries or self._unsound}
 
     def _fault(self, entry: Entry, listed: Entry | None) -> str | None:

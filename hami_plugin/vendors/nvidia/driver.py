@@ -59,12 +59,13 @@ class Driver:
         """A root is entered. A folder has no loader, so its tool runs on the host's with the folder's libraries."""
         path = self._host.path
         own = os.get_exec_path() if str(path(place)) == "/" else []
-        folders = [f for f in (*own, *SYSTEM_PATH, *_HOMES) if os.path.isfile(path(f"{place}/{f}/{_PROGRAM}"))]
-        if not folders:
+        folders = (*own, *SYSTEM_PATH, *_HOMES) if path(place).is_dir() else ()
+        folder = next((each for each in folders if os.path.isfile(path(f"{place}/{each}/{_PROGRAM}"))), None)
+        if folder is None:
             return None
         if place == "/" or any(os.path.lexists(path(place + sign)) for sign in _SIGNS_OF_A_ROOT):
             return Tool(_PROGRAM, _HOMES, roots=(place,))
-        return Tool(_PROGRAM, (place + folders[0],), (f"{place}/lib64", f"{place}/lib"))
+        return Tool(_PROGRAM, (place + folder,), (f"{place}/lib64", f"{place}/lib"))
 
     def why_not_ready(self) -> str | None:
         """The GPU Operator's driver answers before containers can use it. Its validator's restarts do not count."""

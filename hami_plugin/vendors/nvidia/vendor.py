@@ -70,6 +70,7 @@ class Nvidia(Vendor):
         self._exposed: Exposure | None = None
         self._limits = Limits(self.name, context)
         self._feedback = feedback.Feedback(self.flags[flags.TASK_PRIORITIES])
+        self.regulating_seconds = 5 if self.flags[flags.TASK_PRIORITIES] else 10
         self._cards: dict[str, Device] = {}
         self._lacking: list[Problem] = []  # as of the last preparation
 
@@ -81,6 +82,7 @@ class Nvidia(Vendor):
         stored = conform(_Facts, facts)
         self._gpus = Gpus({gpu.uuid: gpu for gpu in stored.gpus})
         self._xids = XidLog(self.host, self.flags[flags.IGNORED_XIDS], self.flags[flags.FATAL_XIDS], stored.xids)
+        self.kernel_log = self._xids.log
         self._instances = MigDevices(self.host, self._driver, stored.mig_devices)
         self._dynamic = DynamicMig(self.name, self.context, self._driver, self._instances, stored.mig_profiles)
 
@@ -140,8 +142,13 @@ class Nvidia(Vendor):
         return self._exposed
 
     def logged_faults(self) -> Mapping[str, str]:
-        gpus = self._gpus.by_uuid if self._xids.read() else {}
-        return {uuid: fault for uuid, gpu in gpus.items() if (fault := self._xid_fault(gpu))}
+        self._xids.read()
+        faults = {}
+        for gpu in self._gpus.by_uuid.values() if self._xids.held else ():
+            awaits_driver = not self._gpus.rows and self._xids.is_doubtful(self._xids.held.get(gpu.address, 0))
+            if not awaits_driver and (fault := self._xid_fault(gpu)):
+                faults[gpu.uuid] = fault
+        return faults
 
     def _xid_fault(self, gpu: Gpu) -> str | None:
         xid = self._xids.held.get(gpu.address)

@@ -77,13 +77,10 @@ class XidLog:
         """The catalogue gives no action for it, so a driver that reports recovery actions has the last word."""
         return xid not in _RESET_OR_WORSE and xid not in _HARMLESS_IF and not _listed(xid, self._fatal)
 
-    def read(self) -> bool:
-        """Whether there was a new line."""
-        records = self.log.read()
-        for record in records:
+    def read(self) -> None:
+        for record in self.log.read():
             self._take(record)
         self._to_judge_again = {}
-        return bool(records)
 
     def _take(self, record: Record) -> None:
         is_new = record.sequence > self._sequence
