@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kubernetes.utils import parse_quantity
-
 from hami_plugin.text import integer
 
 Json = dict[str, Any]
@@ -16,6 +14,8 @@ _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 def quantity(value: object) -> int:
     """A whole Kubernetes quantity. The API rewrites 3000 as `3k`. Anything else counts as 0."""
+    from kubernetes.utils import parse_quantity  # not at start; `cluster.api` says why
+
     try:
         amount = parse_quantity(str(value))
         return int(amount) if 0 <= amount < 2**63 else 0

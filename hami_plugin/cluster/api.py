@@ -1,4 +1,8 @@
-"""The one adapter over the `kubernetes` client: raw JSON, with deadlines and 401s handled here."""
+"""The one adapter over the `kubernetes` client: raw JSON, with deadlines and 401s handled here.
+
+The client is imported where it is first used, in a worker thread. Loading it takes longer than all the rest of a start,
+registration does not need it, and pods that arrive before registration fail.
+"""
 
 import asyncio
 import contextlib
@@ -13,11 +17,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
-
-from kubernetes.client import ApiClient, Configuration
-from kubernetes.client.exceptions import ApiException
-from kubernetes.config import list_kube_config_contexts, load_kube_config
-from urllib3.exceptions import HTTPError
 
 from hami_plugin import __version__, metrics
 from hami_plugin.errors import ApiError
@@ -73,6 +72,8 @@ class Api:
 
     def default_namespace(self) -> str:
         """The context's, as kubectl takes it."""
+        from kubernetes.config import list_kube_config_contexts
+
         self._connect()
         if not self._kubeconfig:
             return "default"
@@ -83,6 +84,8 @@ class Api:
     def _connect(self) -> Any:
         with self._connecting:
             if self._client is None:
+                from kubernetes.client import ApiClient, Configuration
+
                 settings = Configuration()
                 try:
                     self._load_credentials(settings)
@@ -101,6 +104,8 @@ class Api:
             return self._client
 
     def _load_credentials(self, settings: Any) -> None:
+        from kubernetes.config import load_kube_config
+
         if self._kubeconfig:
             load_kube_config(self._kubeconfig, self._context, settings, persist_config=False)
             return
@@ -118,6 +123,10 @@ class Api:
 
     @contextlib.contextmanager
     def _open(self, method: str, path: str, body: Body, kind: str, timeout: float) -> Iterator[Any]:
+        self._connect()  # first, since two threads that import one package at once can deadlock
+        from kubernetes.client.exceptions import ApiException
+        from urllib3.exceptions import HTTPError
+
         for last_try in (False, True):
             client = self._connect()
             headers = {"Accept": "application/json", "Content-Type": kind, "User-Agent": f"hami-plugin/{__version__}"}

@@ -8,7 +8,7 @@ from hami_plugin.cli import main
 from hami_plugin.simulation.stage import LAUNCHER, DaemonProcess
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["hami_plugin.cli.run", __name__])
+_CONTEXT.set_forkserver_preload(["hami_plugin.cli.run", "kubernetes", __name__])
 
 
 def _run(launcher, arguments, env, log):
