@@ -1,6 +1,7 @@
 """The few facts about pods and nodes that the daemon keeps, read from the API's JSON."""
 
 import enum
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +15,15 @@ _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 def quantity(value: object) -> int:
     """A whole Kubernetes quantity. The API rewrites 3000 as `3k`. Anything else counts as 0."""
+    return _quantity(str(value))
+
+
+@functools.lru_cache(1024)  # a cluster's pods ask for few distinct amounts
+def _quantity(text: str) -> int:
     from kubernetes.utils import parse_quantity  # not at start; `cluster.api` says why
 
     try:
-        amount = parse_quantity(str(value))
+        amount = parse_quantity(text)
         return int(amount) if 0 <= amount < 2**63 else 0
     except (ValueError, ArithmeticError):
         return 0

@@ -171,3 +171,9 @@ def test_without_a_kubeconfig_a_person_is_told_what_kubectl_needs(cli, monkeypat
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     said = cli("why").err
     assert ("~/.kube/config" in said, "service account" in said) == (True, False)
+
+
+def test_nodes_with_stale_locks_do_not_end_the_search(ask):
+    locked = [gpus(extra={LOCK: "2020-01-01T00:00:00Z"}, name=f"node-{n}") for n in range(25)]
+    (answer,) = ask("why", [*locked, gpus(name="node-99"), waiting(SMALL)], "-o", "json").json["pods"]
+    assert (answer["cause"], len(answer["nodes"])) == ("WouldFit", 20)

@@ -16,7 +16,6 @@ POD_SELECTOR = replace(fleet.SELECTOR, help="only pods with these labels")
 OPTIONS = (*fleet.OPTIONS, POD_SELECTOR, fleet.NAMESPACE)
 EXAMPLE = "why trainer-0 -n vision"
 _MOST_NAMES = 3
-_MOST_NODES = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,13 +52,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     ]
     if flags[OUTPUT] == "json":
         pods = [
-            {
-                "namespace": pod.namespace,
-                "name": pod.name,
-                "phase": pod.phase,
-                **answer._asdict(),
-                "nodes": answer.nodes[:_MOST_NODES],
-            }
+            {"namespace": pod.namespace, "name": pod.name, "phase": pod.phase, **answer._asdict()}
             for pod, answer in answers
         ]
         print_json({"pods": pods})

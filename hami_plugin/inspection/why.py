@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hami_plugin.inspection import fitting
 from hami_plugin.inspection.fitting import Obstacle, Request, Verdict
-from hami_plugin.inspection.report import NodeReport, Register
+from hami_plugin.inspection.report import Finding, NodeReport, Register
 from hami_plugin.inspection.schemes import Scheme
 from hami_plugin.inspection.sources import Story
 from hami_plugin.pods import Pod, Role
@@ -15,6 +15,7 @@ from hami_plugin.vendors.registry import VENDORS
 
 FITS = "WouldFit"
 OTHER = "NotADeviceProblem"
+MOST_NODES = 20  # the search for nodes where a pod fits ends here
 _REFUSAL = "hami-plugin refuses"
 
 
@@ -110,7 +111,8 @@ class Explainer:
             if not selected:
                 message = f"none of the {len(offering)} nodes that offer {resource} has the labels of its nodeSelector"
                 return Answer("SelectorMismatch", message, "correct the nodeSelector")
-            trials = [_trial(story.pod, report, register, annotations) for report, register in selected]
+            # With several resources, the nodes that suit all of them may be any.
+            trials = _trials(story.pod, selected, annotations, MOST_NODES if len(resources) == 1 else len(selected))
             good = [trial for trial in trials if not trial.verdict.obstacle]
             if not good:
                 return _miss(trials, annotations)
@@ -149,20 +151,40 @@ def _requests(pod: Pod, register: Register, annotations: Mapping[str, str]) -> l
     ] or [Request(1)]
 
 
-def _trial(pod: Pod, report: NodeReport, register: Register, annotations: Mapping[str, str]) -> _Trial:
-    requests = _requests(pod, register, annotations)
-    return _Trial(fitting.fit(report.node, register, requests, annotations), requests, report, register)
+def _stale_lock(report: NodeReport) -> Finding | None:
+    return next((each for each in report.findings if each.code == "StaleLock"), None)
+
+
+def _trials(
+    pod: Pod, offering: Sequence[tuple[NodeReport, Register]], annotations: Mapping[str, str], enough: int
+) -> list[_Trial]:
+    """Of each node in turn, until `enough` of them would take the pod."""
+    trials = []
+    requests: list[Request] = []
+    read_for = None
+    for report, register in offering:
+        if register.by_core or register.family is not read_for:  # only a request for cores depends on the node
+            requests = _requests(pod, register, annotations)
+            read_for = register.family
+        verdict = fitting.fit(report.node, register, requests, annotations)
+        trials.append(_Trial(verdict, requests, report, register))
+        if not verdict.obstacle and not _stale_lock(report) and not (enough := enough - 1):
+            break
+    return trials
 
 
 def _fits(reports: Sequence[NodeReport], resources: Sequence[str]) -> Answer:
     if not reports:
         return Answer("NoSuchResource", f"no node has room for {' and '.join(resources)} together", "ask for one kind")
     names = [report.node.name for report in reports]
-    locks = [next((each for each in report.findings if each.code == "StaleLock"), None) for report in reports]
+    locks = list(map(_stale_lock, reports))
     if locks[0] and all(locks):
-        return Answer("StuckLock", f"it fits on {_names(names)}, but {locks[0].message}", locks[0].remedy, names)
+        return Answer(
+            "StuckLock", f"it fits on {_names(names)}, but {locks[0].message}", locks[0].remedy, names[:MOST_NODES]
+        )
     remedy = "look at its CPU, memory, taints and affinity, and check that its scheduler runs"
-    return Answer(FITS, f"its devices would fit on {_names(names)}", remedy, names)
+    where = _names(names) if len(names) < MOST_NODES else f"{', '.join(names[:3])} and many more"
+    return Answer(FITS, f"its devices would fit on {where}", remedy, names[:MOST_NODES])
 
 
 def _miss(trials: Sequence[_Trial], annotations: Mapping[str, str]) -> Answer:
