@@ -19,6 +19,13 @@ from hami_plugin.text import excerpt
 log = logging.getLogger(__name__)
 BIND_SECONDS = 8.0  # far longer than a scheduler takes between locking the node and binding the pod
 HANDOVER_SECONDS = 8.0
+_HANDOVER_MARK = ".0Z"  # schedulers read a fraction of a second, and write none
+
+
+def _holder(value: str) -> str | None:
+    """The pod that the lock was taken for. Raises ParseError."""
+    holder = parse_lock(value).holder
+    return None if value.partition(",")[0].endswith(_HANDOVER_MARK) else holder
 
 
 class Locks:
@@ -76,21 +83,20 @@ class Locks:
 
     @contextlib.asynccontextmanager
     async def holding_off_pods(self) -> AsyncIterator[None]:
-        """Keeps the scheduler from binding, and lets the pods that are already bound get through admission.
-
-        A lock that names no pod is one that schedulers respect, and that a daemon clears should this one die.
-        """
-        value = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        """Keeps the scheduler from binding, and lets the pods that are already bound get through admission."""
+        value = self._handover_value()
         keys = self._keys(self._ownership.uncontested())
         self._handing_over = True
         try:
             try:
                 async with asyncio.timeout(HANDOVER_SECONDS):
-                    for key in keys:
-                        await self._take(key, value)
-                    await self._cluster.pods.refresh()
-                    while any(map(self._is_waiting, self._cluster.pods.items.values())):
-                        await self._cluster.pods.changed(1)
+                    holders = {await self._take(key, value) for key in keys} - {None}
+                    pods = self._cluster.pods
+                    await pods.refresh()
+                    while holders - {pod.key for pod in (*pods.items.values(), *pods.deleted)} or any(
+                        map(self._is_waiting, pods.items.values())
+                    ):
+                        await pods.changed(1)
             except (ApiError, TimeoutError) as error:
                 cause = str(error) or "the node did not come to rest"
                 log.warning("a pod that arrives during the handover may fail: %s", cause)
@@ -101,10 +107,29 @@ class Locks:
                     for key in keys:
                         await self._cluster.swap_annotation(key, value, None)
 
-    async def _take(self, key: str, value: str) -> None:
-        while not await self._cluster.swap_annotation(key, None, value):
-            while (node := self._cluster.node) and key in node.annotations:
+    def _handover_value(self) -> str:
+        """HAMi drops a lock that names no pod, or one that is gone, at its next bind. So it names one that stays."""
+        stamp = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S}{_HANDOVER_MARK}"
+        running = [pod for pod in self._cluster.pods.items.values() if pod.started and not pod.finished]
+        if self._dialect.anonymous_lock or not running:
+            return stamp
+        pod = min(running, key=lambda pod: (pod.terminating, bool(pod.containers), pod.version))
+        return f"{stamp},{pod.namespace},{pod.name}"
+
+    async def _take(self, key: str, value: str) -> str | None:
+        """Takes it from a pod that holds it, and returns that pod, which may not be bound yet.
+
+        A busy scheduler wins every race for a free lock.
+        """
+        while True:
+            old = self._cluster.node.annotations.get(key) if self._cluster.node else None
+            holder = None
+            with contextlib.suppress(ParseError):
+                holder = _holder(old) if old else None
+            if old and not holder:
                 await self._cluster.nodes.changed(1)
+            elif await self._cluster.swap_annotation(key, old, value):
+                return holder
 
     def _is_waiting(self, pod: Pod) -> bool:
         asks = any(pod.requesting(offer.resource) for offer in self._ownership.uncontested())
@@ -135,7 +160,7 @@ class Locks:
         overdue = age > BIND_SECONDS
         pods = self._cluster.pods
         try:
-            holder = parse_lock(value).holder
+            holder = _holder(value)
         except ParseError:
             return "it is malformed and would never expire" if overdue else None
         if holder is None:

@@ -85,6 +85,8 @@ def test_upgrades_under_hami_lose_none_of_the_pods_that_keep_arriving(node):
     daemon = node.start("910b3+a100")
     hami, done, phases = Hami(node), threading.Event(), {}
     hami.run(pod("first", {GPU: 1, "nvidia.com/gpumem": 100}))
+    node.run(pod("resident", {}))  # as the daemon's own pod would be
+    phases["resident"] = "Running"
 
     def arrive():
         number = 0
@@ -111,6 +113,7 @@ def test_upgrades_under_hami_lose_none_of_the_pods_that_keep_arriving(node):
         done.set()
         arrivals.join(120)
     print(f"{len(phases)} pods arrived during 20 upgrades")
+    print(f"handovers that gave up waiting: {node.log.count('during the handover may fail')}")
     assert set(phases.values()) == {"Running"}
     assert len(phases) > 60
 
@@ -153,6 +156,7 @@ def test_a_slow_cdi_run_does_not_overwrite_the_spec_of_a_mig_device_made_meanwhi
     """The toolkit looks at the hardware at once, and takes long to finish only when the test says so."""
     programs, slow = node.folder / "bin", node.folder / "slow"
     node.simulate("a100-single").install(programs)
+    node.machine.call("nvidia-smi", ["-i", "0", "-mig", "1"])  # the cluster has a PID namespace of its own
     (programs / "nvidia-ctk").rename(programs / "real")
     script = f'#!/bin/sh\nspec=$({programs}/real "$@")\nrm {slow} 2>/dev/null && sleep 8\necho "$spec"\n'
     node.write("bin/nvidia-ctk", script).chmod(0o755)

@@ -64,9 +64,9 @@ async def test_a_lock_outlasts_the_stale_copy_of_a_namesake_and_the_time_that_bi
 
 
 @clocked
-async def test_a_handover_waits_for_the_lock_and_for_bound_pods_and_then_holds_the_node():
+async def test_a_handover_takes_the_lock_waits_for_its_pod_and_then_holds_the_node():
     cluster, made = await locks()
-    cluster.bind(pod("p", {GPU: 1}))
+    cluster.bind(pod("resident", {}), phase="Running", startTime=STAMP)
     cluster.annotate({LOCK: f"{STAMP},default,p"})
     inside = asyncio.Event()
 
@@ -76,15 +76,25 @@ async def test_a_handover_waits_for_the_lock_and_for_bound_pods_and_then_holds_t
             await asyncio.sleep(20)
 
     handover = asyncio.create_task(hand_over())
-    assert await after(2, lambda: cluster.annotations[LOCK].endswith(",p"))
-    cluster.annotate({LOCK: None})
-    assert await after(2, lambda: ("," in cluster.annotations[LOCK], inside.is_set())) == (False, False)
+    assert await after(2, lambda: cluster.annotations[LOCK].endswith(".0Z,default,resident") and not inside.is_set())
+    cluster.bind(pod("p", {GPU: 1}))
+    cluster.deliver()
+    assert not await after(2, inside.is_set)
     cluster.store.patch("pods", "p", {"status": {"startTime": STAMP}})
     cluster.deliver()
     assert await after(0.1, inside.is_set)
     assert await after(15, lambda: LOCK in cluster.annotations)
     await handover
     assert LOCK not in cluster.annotations
+
+
+@clocked
+async def test_a_successor_leaves_a_handovers_lock_for_a_time_although_its_pod_has_started():
+    cluster, _ = await locks()
+    cluster.bind(pod("resident", {}), phase="Running", startTime=STAMP)
+    cluster.annotate({LOCK: "2026-01-01T00:00:00.0Z,default,resident"})
+    assert await after(7, lambda: LOCK in cluster.annotations)
+    assert await after(3, lambda: LOCK not in cluster.annotations)
 
 
 async def publisher(advert):
