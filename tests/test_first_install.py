@@ -59,3 +59,10 @@ def test_hamis_config_maps_under_another_name_stop_it_with_the_remedy(scene):
     node.api.objects["configmaps"] = {"it": PER_NODE}
     remedy = "-n hami-system --set configMaps.node=vgpu-hami-device-plugin"
     assert (remedy in held_back(node), REGISTER in node.annotations) == (True, False)
+
+
+def test_a_register_of_other_hardware_is_no_objection(scene):
+    node = scene("pcie")
+    node.annotate({REGISTER: json.dumps([{"id": "GPU-replaced", "count": 1, "devmem": 100}])})
+    node.start(node.limiters)
+    assert len(node.registered(REGISTER)) == 8

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hami_plugin.config.view import BUILT_IN
 from hami_plugin.errors import ParseError
-from hami_plugin.model import Offer
+from hami_plugin.model import Grain, Offer
 from hami_plugin.node.configured import ConfiguredVendor
 from hami_plugin.pods import Json
 from hami_plugin.schedulers.dialect import Dialect, Row
@@ -60,7 +60,8 @@ def wider_than_before(told: Told, row: Row, offer: Offer, annotations: Mapping[s
         after = row.decode(row.encode(offer))
     except ParseError:
         return None
-    if not before:
+    # No setting narrows an offer of whole devices or cores, and a register of other hardware says nothing.
+    if offer.grain is not Grain.SHARE or not any(offer.find(device.id) for device in before):
         return None
     sizes = [("devices", len(before), len(after))] if not told.per_node_file else []
     if not told.any_setting:
