@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from hami_plugin.errors import ParseError
+from hami_plugin.host import pci_address
 from hami_plugin.model import Device, Grain, Hold, Inventory, Offer
+from hami_plugin.pods import Node
 from hami_plugin.state import conform
 from hami_plugin.text import compact_json, load_json, printable
 
@@ -13,6 +15,7 @@ DEVICES = "hami-plugin.io/devices"
 CORDON = "hami-plugin.io/cordon"
 _LABELS = ("present", "model", "memory", "count", "driver", "sharing")
 _FAULT_LENGTH = 200
+Metadata = dict[str, dict[str, str | None]]  # labels and annotations; None for one that must be absent
 
 
 @dataclass(frozen=True)
@@ -26,23 +29,30 @@ class Described:
     fault: str = ""
     cordoned: bool = False
     memory_unit: int = 1  # MiB in one unit of the register's
+    bus: str = ""
     resource: str = ""
     whole_resource: str = ""
     model: str = ""
     memory: int = 0
     cores: int = 0
     holders: tuple[tuple[str, str, int, int], ...] = ()  # pod, container, MiB and cores
+    published_as: str = ""  # its name in a ResourceSlice; `resource` is then its DeviceClass
+    sizes: tuple[int, ...] = ()  # in MiB, where a claim's memory is rounded up to one of them
+
+
+def basics(device: Device) -> Described:
+    fault = printable(device.fault or "", _FAULT_LENGTH)
+    bus = pci_address(device.bus_id) if device.bus_id else ""
+    return Described(device.id, device.vendor, device.index, device.shares, fault, device.cordoned, bus=bus)
 
 
 def _described(device: Device, offers: Sequence[Offer], holds: Sequence[Hold]) -> Described:
     here = [offer for offer in offers if offer.grain is not Grain.TALLY and offer.find(device.id)]
-    fault = printable(device.fault or "", _FAULT_LENGTH)
-    common = device.id, device.vendor, device.index, device.shares, fault, device.cordoned
     if not here or here[0].scheduled:
-        return Described(*common, here[0].memory_unit_mib if here else 1)
+        return replace(basics(device), memory_unit=here[0].memory_unit_mib if here else 1)
     by_grain = {offer.grain: offer.resource for offer in here}
-    return Described(
-        *common,
+    return replace(
+        basics(device),
         resource=by_grain.get(Grain.CORE, here[0].resource),
         whole_resource=by_grain.get(Grain.DEVICE, "") if Grain.CORE in by_grain else "",
         model=device.model,
@@ -57,8 +67,11 @@ def _described(device: Device, offers: Sequence[Offer], holds: Sequence[Hold]) -
     )
 
 
-def encode(inventories: Iterable[Inventory], holds: Sequence[Hold]) -> str:
-    described = [_described(device, found.offers, holds) for found in inventories for device in found.devices]
+def with_holders(inventories: Iterable[Inventory], holds: Sequence[Hold]) -> list[Described]:
+    return [_described(device, found.offers, holds) for found in inventories for device in found.devices]
+
+
+def encode(described: Iterable[Described]) -> str:
     return compact_json(
         [
             {f.name: getattr(each, f.name) for f in fields(each) if getattr(each, f.name) != f.default}
@@ -72,6 +85,10 @@ def decode(annotations: Mapping[str, str]) -> dict[str, Described]:
         return {each.id: each for each in conform(list[Described], load_json(annotations.get(DEVICES, "[]"), DEVICES))}
     except ValueError as error:
         raise ParseError(f"{DEVICES} cannot be read: {printable(' '.join(str(error).split()), 120)}") from None
+
+
+def tells_of_claims(node: Node) -> bool:
+    return '"published_as"' in node.annotations.get(DEVICES, "")
 
 
 def cordoned_ids(annotations: Mapping[str, str], keys: Iterable[str]) -> frozenset[str]:
@@ -99,3 +116,19 @@ def labels(found: Inventory) -> dict[str, str | None]:
     )
     cleaned = (re.sub(r"[^A-Za-z0-9_.]+", "-", value)[:63].strip("-_.") or None for value in values)
     return dict(zip(label_keys(found.vendor), cleaned, strict=True))
+
+
+def metadata(inventories: Iterable[Inventory], described: Sequence[Described]) -> Metadata:
+    return {
+        "labels": {key: value for found in inventories for key, value in labels(found).items()},
+        "annotations": {DEVICES: encode(described) if described else None},
+    }
+
+
+def changes(node: Node, wanted: Metadata) -> Metadata:
+    present = {"labels": node.labels, "annotations": node.annotations}
+    differing = {
+        part: {key: value for key, value in values.items() if present[part].get(key) != value}
+        for part, values in wanted.items()
+    }
+    return {part: values for part, values in differing.items() if values}

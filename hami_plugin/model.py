@@ -38,6 +38,13 @@ class Profile:
     size: int
 
 
+class Slice(NamedTuple):
+    """A fixed size that a device can be cut to."""
+
+    memory_mib: int
+    name: str
+
+
 @dataclass(frozen=True)
 class Device:
     """One card, chip or fixed partition: what was measured, and what is offered of it."""
@@ -64,6 +71,8 @@ class Device:
     memory_busy_percent: int | None = field(default=None, compare=False)
     parent: str | None = None  # the device that a fixed partition lies on
     cordoned: bool = False  # closed to new pods by the operator, while its own run on
+    slices: tuple[Slice, ...] = ()  # the only sizes below the whole that it can be cut to, smallest first
+    traits: Mapping[str, str] = field(default_factory=dict)  # further facts, by the vendor's names for them
 
     @property
     def healthy(self) -> bool:
@@ -163,13 +172,6 @@ class Inventory:
     sharing: str = ""  # one word for how a device is divided
 
 
-class Slice(NamedTuple):
-    """A fixed size that a device can be cut to."""
-
-    memory_mib: int
-    name: str
-
-
 @dataclass(frozen=True)
 class Family:
     """One kind of device as the scheduler's config describes it. This is all that a command knows far from the node."""
@@ -216,6 +218,7 @@ class Terms:
     partitions_on_demand: bool = False
     shared_cache: str | None = None  # where containers see the limiter's cache, if not beside the library
     limiter: LimiterLayout = LimiterLayout()
+    by_claims: bool = False  # the scheduler books by what the node publishes, and a grant reaches the runtime as CDI
 
 
 @dataclass(frozen=True)
@@ -227,6 +230,7 @@ class Share:
     cores: int = 0  # a percentage, or a bit mask where cores are handed out one by one
     slots: frozenset[int] = frozenset()  # cores that nobody else may hold
     details: Mapping[str, Any] = field(default_factory=dict)  # vendor-specific, and untrusted
+    booking: str = ""  # where several containers can use one share: equal for all that do
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import enum
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from hami_plugin.text import integer
 
@@ -47,7 +47,7 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Container:
-    """A container that asks for an extended resource."""
+    """A container that asks for an extended resource, or names a claim."""
 
     name: str
     role: Role
@@ -55,6 +55,47 @@ class Container:
     env: Mapping[str, str] = field(default_factory=dict)
     done: bool = False  # a plain init container that has completed
     rerun: bool = False  # one that had completed and runs again, as after a reboot
+
+
+class ClaimUse(NamedTuple):
+    """One container's mention of a ResourceClaim."""
+
+    claim: str  # its name in the pod's namespace; empty until it has been made from its template
+    request: str  # empty for all of them
+    container: Container
+
+
+def _claim_names(spec: Json, status: Json) -> dict[str, str]:
+    """From the pod's own name for a claim to the object's."""
+    entries = (*(spec.get("resourceClaims") or ()), *(status.get("resourceClaimStatuses") or ()))
+    return {entry["name"]: entry.get("resourceClaimName") or "" for entry in entries}
+
+
+def _claims_of(entry: Json, spec: Json, status: Json) -> list[tuple[str, str]]:
+    """With the claim that the scheduler itself writes for a plain resource limit."""
+    mentions = (entry.get("resources") or {}).get("claims") or ()
+    found = [(_claim_names(spec, status).get(each["name"], ""), each.get("request") or "") for each in mentions]
+    if implied := status.get("extendedResourceClaimStatus"):
+        mine = [each for each in implied["requestMappings"] if each["containerName"] == entry["name"]]
+        found += [(implied["resourceClaimName"], each["requestName"]) for each in mine]
+    return found
+
+
+def _container(entry: Json, limits: dict[str, int], role: Role, status: Json) -> Container:
+    env = {item["name"]: item.get("value") or "" for item in entry.get("env") or ()}
+    statuses = status.get("initContainerStatuses") if role is Role.INIT else None
+    progress: Json = next((each for each in statuses or () if each.get("name") == entry["name"]), {})
+    if not progress:
+        return Container(entry["name"], role, limits, env)
+    done = _exit_code(progress.get("state")) == 0
+    # The record of the earlier run may have been collected; that of a failed one is always kept.
+    rerun = bool(integer(str(progress.get("restartCount")))) and not _exit_code(progress.get("lastState"))
+    return Container(entry["name"], role, limits, env, done, rerun and not done)
+
+
+def _has_sandbox(status: Json) -> bool:
+    conditions = status.get("conditions") or ()
+    return any((each.get("type"), each.get("status")) == ("PodReadyToStartContainers", "True") for each in conditions)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +112,8 @@ class Pod:
     terminating: bool
     annotations: Mapping[str, str]
     containers: tuple[Container, ...]  # those with extended resources, in the kubelet's call order
+    claims: tuple[ClaimUse, ...] = ()
+    awaits_claims: bool = False  # it has some, and the kubelet has not got as far as its sandbox
 
     @property
     def key(self) -> str:
@@ -89,22 +132,20 @@ class Pod:
         spec = raw.get("spec") or {}
         status = raw.get("status") or {}
         annotations = {k: v for k, v in (metadata.get("annotations") or {}).items() if k != _LAST_APPLIED}
-        init_statuses = {entry.get("name"): entry for entry in status.get("initContainerStatuses") or ()}
         containers = []
+        claims = []
         for section in ("initContainers", "containers"):
             for entry in spec.get(section) or ():
                 limits = _extended((entry.get("resources") or {}).get("limits"))
-                if not limits:
+                mentions = _claims_of(entry, spec, status)
+                if not limits and not mentions:
                     continue
                 role = Role.REGULAR
                 if section == "initContainers":
                     role = Role.SIDECAR if entry.get("restartPolicy") == "Always" else Role.INIT
-                env = {item["name"]: item.get("value") or "" for item in entry.get("env") or ()}
-                progress = init_statuses.get(entry["name"], {}) if role is Role.INIT else {}
-                done = _exit_code(progress.get("state")) == 0
-                # The record of the earlier run may have been collected; that of a failed one is always kept.
-                rerun = bool(integer(str(progress.get("restartCount")))) and not _exit_code(progress.get("lastState"))
-                containers.append(Container(entry["name"], role, limits, env, done, rerun and not done))
+                container = _container(entry, limits, role, status)
+                containers += [container] if limits else []
+                claims += [ClaimUse(name, request, container) for name, request in mentions]
         return cls(
             namespace=metadata.get("namespace") or "default",
             name=metadata["name"],
@@ -117,6 +158,8 @@ class Pod:
             terminating=bool(metadata.get("deletionTimestamp")),
             annotations=annotations,
             containers=tuple(containers),
+            claims=tuple(claims),
+            awaits_claims=bool(claims) and not _has_sandbox(status),
         )
 
 

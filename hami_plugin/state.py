@@ -16,6 +16,7 @@ from hami_plugin.files import Signature, list_folder, signature, write_atomicall
 from hami_plugin.text import printable
 
 T = TypeVar("T")
+D = TypeVar("D")
 FORMAT = 1
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class StateFile:
         data: dict[str, Any] = json.loads(self._text)
         return data
 
-    def load_as(self, schema: type[T], default: T) -> T:
+    def load_as(self, schema: type[T], default: D) -> T | D:
         """Content that does not fit the schema is treated as damaged."""
         data = self.load()
         try:

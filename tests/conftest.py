@@ -6,19 +6,30 @@ import pytest
 
 from hami_plugin.cli import main
 from tests.support.bench import Bench
+from tests.support.dra_scene import DraScene
 from tests.support.stage import Scene
 
 
-@pytest.fixture
-def scene():
-    """Makes stand-in nodes: `scene("910b3")`."""
+def _scenes(kind):
     made = []
-    yield lambda *arguments: made.append(Scene(*arguments)) or made[-1]
+    yield lambda *arguments: made.append(kind(*arguments)) or made[-1]
     for each in made:
         log = each.log
         each.close()
         print(log)
         assert "Traceback" not in log
+
+
+@pytest.fixture
+def scene():
+    """Makes stand-in nodes: `scene("910b3")`."""
+    yield from _scenes(Scene)
+
+
+@pytest.fixture
+def dra():
+    """The same under DRA, for one driver: `dra("t4", GPUS)`."""
+    yield from _scenes(DraScene)
 
 
 @pytest.fixture

@@ -5,8 +5,11 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-scheduler: hami  # hami, volcano or none
+scheduler: hami  # hami, volcano, none or dra
 vendors: []  # all that are found
+
+# Under dra. Switch it off where another release or driver has made classes of the same names.
+deviceClasses: true
 
 # Existing ConfigMaps in the release's namespace: one name, a list, or [] for none.
 # With null, `helm install` finds HAMi's under any release name, and stops if they are in another namespace.

@@ -5,17 +5,22 @@ import asyncio
 import contextlib
 
 from hami_plugin import description
+from hami_plugin.claims import ResourceSlice
 from hami_plugin.cli import machine
-from hami_plugin.cluster.api import STRATEGIC_PATCH, Api, node_path
+from hami_plugin.cluster.api import SLICES, STRATEGIC_PATCH, Api, node_path
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags, Option, boolean, text
 from hami_plugin.config.view import ConfigView
 from hami_plugin.device_plugin.status_resources import StatusResources
+from hami_plugin.dra.drivers import drivers_of
+from hami_plugin.dra.publisher import PREFIX
+from hami_plugin.dra.records import CDI_FOLDER, Records
 from hami_plugin.errors import ConfigError, KubeletError, PluginError
+from hami_plugin.files import list_folder
 from hami_plugin.inspection.schemes import schemes
 from hami_plugin.kubelet import sockets
 from hami_plugin.kubelet.checkpoint import CheckpointReader
-from hami_plugin.kubelet.folders import plugin_folder
+from hami_plugin.kubelet.folders import plugin_folder, registry_folder
 from hami_plugin.kubelet.pod_resources import PodResources
 from hami_plugin.model import Held, Offer
 from hami_plugin.pods import Json, Node, Pod
@@ -40,6 +45,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     with machine.open_host(flags) as host:
         every = machine.configured(flags, host)
         offers = machine.survey(flags, every).offers
+        records = Records(StateDirectory(flags[options.STATE_DIR], host.identity()), host.path(CDI_FOLDER))
     current = Node.parse(api.request("GET", node_path(machine.node_name(flags))))
     if serving := _still_served(flags, offers, current):
         print(printable(f"Nothing was removed: {serving}. Stop that plugin on this node first."))
@@ -51,6 +57,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     keys += current.annotations.keys() & {description.DEVICES, description.CORDON}
     labels = [key for vendor in sorted(vendors) for key in description.label_keys(vendor) if key in current.labels]
     removed = [*_clean_node(flags, api, current, rows, keys, labels), *_clean_status(flags, api, current, rows)]
+    removed += _clean_claims(flags, api, current, records, vendors)
     verb = "Would remove" if flags[DRY_RUN] else "Removed"
     print("\n".join(printable(f"{verb} {name}") for name in removed) or "Nothing to remove.")
     return 0
@@ -104,6 +111,25 @@ def _clean_status(flags: Flags, api: Api, current: Node, rows: list[Row]) -> lis
     return conditions + amounts
 
 
+def _clean_claims(flags: Flags, api: Api, current: Node, records: Records, vendors: set[str]) -> list[str]:
+    """A container that restarts needs its claim's CDI spec, so those of pods that are still there stay."""
+    drivers = {driver.name for vendor in vendors for driver in drivers_of(vendor)}
+    slices = []
+    if registry.chosen(flags).by_claims:  # only then has the daemon the right; the kubelet removes them too
+        listed = map(ResourceSlice.parse, api.pages(SLICES, fieldSelector=f"spec.nodeName={current.name}"))
+        slices = [each.name for each in listed if each.driver in drivers and each.name.startswith(PREFIX)]
+    admitted = set(list_folder(flags[options.KUBELET_DIR] / "pods"))
+    prepared = [record for record in records.all() if record.driver in drivers]
+    ended = [record for record in prepared if admitted.isdisjoint(record.pod_uids)]
+    if kept := [record.key for record in prepared if record not in ended]:
+        print(printable(f"Kept the claims {', '.join(kept[:5])}, whose pods can end only while the daemon runs."))
+    for name in () if flags[DRY_RUN] else slices:
+        asyncio.run(api.call_unless_absent("DELETE", f"{SLICES}/{name}"))
+    for record in () if flags[DRY_RUN] else ended:
+        records.remove(record.name)
+    return [*(f"the ResourceSlice {name}" for name in slices), *(f"the record of {each.key}" for each in ended)]
+
+
 def _belongs(key: str, dialect: Dialect, vendors: set[str], offers: list[Offer]) -> bool:
     for vendor in vendors & dialect.rows.keys():
         row = dialect.rows[vendor]
@@ -125,6 +151,9 @@ def _still_served(flags: Flags, offers: list[Offer], current: Node) -> str | Non
     folder = plugin_folder(flags)
     if not folder.is_dir():
         raise PluginError(f"{folder} is missing, so running plugins cannot be seen; run this on the node")
+    for each in sockets.others(registry_folder(flags)):
+        if each.tag and each.live:
+            return f"a DRA driver still listens on {each.name}"
     live = [each for each in sockets.others(folder) if each.live]
     for each in live:
         if each.tag or any(each.matches(offer.rival_sockets) for offer in offers):

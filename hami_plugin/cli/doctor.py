@@ -3,7 +3,7 @@
 import argparse
 import asyncio
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,14 +14,22 @@ from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.device_plugin import widening
 from hami_plugin.device_plugin.first_install import new_vendors, scheduler_config_maps
+from hami_plugin.dra.drivers import drivers_of
+from hami_plugin.dra.ownership import Neighbours, obstacle
+from hami_plugin.dra.publisher import learn_abilities
+from hami_plugin.dra.records import CDI_FOLDER
+from hami_plugin.dra.slices import NO_SHARING
 from hami_plugin.errors import PluginError
+from hami_plugin.host import Host
 from hami_plugin.kubelet import sockets
-from hami_plugin.kubelet.folders import plugin_folder
+from hami_plugin.kubelet.dra_socket import Registry
+from hami_plugin.kubelet.folders import plugin_folder, registry_folder
 from hami_plugin.kubelet.pod_resources import PodResources
 from hami_plugin.kubelet.rivals import Rivals
 from hami_plugin.node.configured import ConfiguredVendor
-from hami_plugin.pods import Node
+from hami_plugin.pods import Node, Pod
 from hami_plugin.schedulers import registry
+from hami_plugin.vendors import runtimes
 
 OPTIONS = (OUTPUT, *machine.OPTIONS)
 SHARED = machine.OPTIONS
@@ -32,6 +40,11 @@ _PERMISSIONS = {
     "nodes/status": ("patch",),
     "pods": ("get", "list", "watch", "patch"),
     "events": ("create",),
+}
+_DRA_PERMISSIONS = {
+    **{name: verbs for name, verbs in _PERMISSIONS.items() if name != "nodes/status"},
+    "resourceclaims.resource.k8s.io": ("get",),
+    "resourceslices.resource.k8s.io": ("list", "watch", "create", "update", "delete"),
 }
 
 
@@ -47,8 +60,13 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     with machine.open_host(flags) as host:
         every = machine.configured(flags, host)
         found = machine.survey(flags, every)
-        checks = [*_vendors(every, found), *_kubelet(flags, found), *_folders(flags), *_cluster(flags)]
-        checks += _first_install(flags, every, found)
+        checks = list(_vendors(every, found))
+        if registry.chosen(flags).by_claims:
+            folders = {"--kubelet-dir": registry_folder(flags), "--host-root": host.path(CDI_FOLDER)}
+            checks += [*_folders(flags, folders), *_cluster(flags, _DRA_PERMISSIONS), *_dra(flags, host, found)]
+        else:
+            checks += [*_kubelet(flags, found), *_folders(flags, {"--kubelet-dir": plugin_folder(flags)})]
+            checks += [*_cluster(flags, _PERMISSIONS), *_first_install(flags, every, found)]
     if flags[OUTPUT] == "json":
         print_json({"checks": [check._asdict() for check in checks]})
     else:
@@ -105,12 +123,29 @@ def _kubelet(flags: Flags, found: machine.Survey) -> Iterator[Check]:
         yield Check("rival", "ok", "no other plugin serves these resources")
 
 
-def _folders(flags: Flags) -> Iterator[Check]:
-    folders: dict[str, Path] = {
-        "--state-dir": flags[options.STATE_DIR],
-        "--kubelet-dir": plugin_folder(flags),
-    }
-    for flag, folder in folders.items():
+def _dra(flags: Flags, host: Host, found: machine.Survey) -> Iterator[Check]:
+    if not sockets.accepts(path := plugin_folder(flags) / sockets.KUBELET):
+        yield Check("kubelet", "fault", f"{path} does not answer; start the kubelet, run as root, or set --kubelet-dir")
+    if cause := runtimes.why_no_cdi(host):
+        yield Check("CDI", "warning", cause)
+    api = Api(flags[options.KUBECONFIG])
+    try:
+        name = machine.node_name(flags)
+        abilities = asyncio.run(learn_abilities(api, name))
+        node = Node.parse(api.request("GET", node_path(name)))
+        pods = list(map(Pod.parse, api.pages("/api/v1/pods", fieldSelector=f"spec.nodeName={name}")))
+    except PluginError as error:
+        yield Check("DRA", "fault", str(error))
+        return
+    yield Check("DRA", *(("ok", "devices can be shared") if abilities.sharing else ("warning", NO_SHARING)))
+    around = asyncio.run(Neighbours.look(Registry(registry_folder(flags), -1), plugin_folder(flags)))
+    for vendor, inventory in found.inventories.items():
+        if inventory.offers and (problem := obstacle(drivers_of(vendor), inventory.offers, around, node, pods)):
+            yield Check(f"{vendor} {problem.code}", "fault" if problem.blocking else "warning", problem.message)
+
+
+def _folders(flags: Flags, more: dict[str, Path]) -> Iterator[Check]:
+    for flag, folder in {"--state-dir": flags[options.STATE_DIR], **more}.items():
         nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
         if nearest.is_dir() and os.access(nearest, os.W_OK):
             yield Check("permissions", "ok", f"{folder} can be written")
@@ -120,13 +155,14 @@ def _folders(flags: Flags) -> Iterator[Check]:
             )
 
 
-def _cluster(flags: Flags) -> Iterator[Check]:
+def _cluster(flags: Flags, permissions: Mapping[str, Sequence[str]]) -> Iterator[Check]:
     api = Api(flags[options.KUBECONFIG])
-    severity = "fault" if registry.chosen(flags).rows else "warning"
+    dialect = registry.chosen(flags)
+    severity = "fault" if dialect.rows or dialect.by_claims else "warning"
     try:
         denied = [
             f"{verb} {resource}"
-            for resource, verbs in _PERMISSIONS.items()
+            for resource, verbs in permissions.items()
             for verb in verbs
             if not _allowed(api, resource, verb)
         ]
@@ -134,7 +170,7 @@ def _cluster(flags: Flags) -> Iterator[Check]:
             yield Check(
                 "API access",
                 severity,
-                f"these credentials may not {', '.join(denied)}; apply daemonset.yaml's ClusterRole",
+                f"these credentials may not {', '.join(denied)}; apply the chart's ClusterRole for this --scheduler",
             )
         else:
             api.request("GET", node_path(machine.node_name(flags)))
@@ -162,7 +198,10 @@ def _first_install(flags: Flags, every: list[ConfiguredVendor], found: machine.S
 
 def _allowed(api: Api, resource: str, verb: str) -> bool:
     name, _, subresource = resource.partition("/")
-    review = {"spec": {"resourceAttributes": {"resource": name, "subresource": subresource, "verb": verb}}}
+    name, _, group = name.partition(".")
+    review = {
+        "spec": {"resourceAttributes": {"group": group, "resource": name, "subresource": subresource, "verb": verb}}
+    }
     return bool(
         api.request("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)["status"]["allowed"]
     )

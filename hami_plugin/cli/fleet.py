@@ -53,9 +53,9 @@ def connect(flags: Flags) -> Api:
     return Api(kubeconfig(flags), flags[CONTEXT] or None)
 
 
-def read(flags: Flags, names: Sequence[str] = (), with_quotas: bool = False) -> Fleet:
+def read(flags: Flags, names: Sequence[str] = (), with_causes: bool = False) -> Fleet:
     files = flags[FILE]
-    objects = sources.from_files(files) if files else sources.from_cluster(connect(flags), names, with_quotas)
+    objects = sources.from_files(files) if files else sources.from_cluster(connect(flags), names, with_causes)
     if missing := set(names) - {node.name for node in objects.nodes}:
         raise ConfigError(f"the input has no node named {excerpt(min(missing))}")
     named = [node for node in objects.nodes if node.name in names or not names]

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(flags: Flags, given: argparse.Namespace) -> int:
     found = fleet.read(flags, given.nodes)
     namespace = flags[fleet.NAMESPACE]
-    explainer = Explainer(found.reports, found.schemes, {})
+    explainer = Explainer(found.reports, found.schemes, found.objects)
     unplaced = [
         pod for pod in found.objects.pods if not pod.node and not pod.finished and namespace in ("", pod.namespace)
     ]

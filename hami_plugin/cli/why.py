@@ -32,7 +32,7 @@ def _namespace(flags: Flags, given: argparse.Namespace) -> str:
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
     namespace = _namespace(flags, given)
-    found = fleet.read(flags, with_quotas=True)
+    found = fleet.read(flags, with_causes=True)
     stories = found.objects.stories
     if name := (given.pod or "").removeprefix("pod/"):
         told = {story.pod.key: story for story in stories}
@@ -42,7 +42,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
                 f"there is no pod {excerpt(name)} in {namespace or 'any namespace'}; check its name and -n"
             )
         stories = [told.get(pod.key) or Story(pod, {}, "", {}, "", "") for pod in named]
-    explainer = Explainer(found.reports, found.schemes, found.objects.quotas)
+    explainer = Explainer(found.reports, found.schemes, found.objects)
     answers = [
         (story.pod, answer)
         for story in sorted(stories, key=lambda story: natural(story.pod.key))

@@ -26,6 +26,8 @@ from hami_plugin.text import integer, printable
 MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
+RESOURCES = "/apis/resource.k8s.io/v1"
+SLICES = f"{RESOURCES}/resourceslices"
 CONNECT_SECONDS = 4.0
 READ_SECONDS = 10.0
 WRITE_SECONDS = 35.0  # an admission webhook may take 30, and the API server gives up just before this
@@ -43,9 +45,14 @@ def pod_path(key: str) -> str:
     return f"/api/v1/namespaces/{quote(namespace, safe='')}/pods/{quote(name, safe='')}"
 
 
+def claim_path(key: str) -> str:
+    namespace, _, name = key.partition("/")
+    return f"{RESOURCES}/namespaces/{quote(namespace, safe='')}/resourceclaims/{quote(name, safe='')}"
+
+
 def _traffic(method: str, path: str) -> tuple[str, str]:
     """What a Retry-After applies to. A limit on Events must not hold back the writes that pods wait for."""
-    parts = path.partition("?")[0].split("/")
+    parts = path.partition("?")[0].replace(RESOURCES, "/api/v1").split("/")
     return method, "".join(parts[5:6] if parts[3:4] == ["namespaces"] else parts[3:4])
 
 
@@ -129,7 +136,11 @@ class Api:
 
         for last_try in (False, True):
             client = self._connect()
-            headers = {"Accept": "application/json", "Content-Type": kind, "User-Agent": f"hami-plugin/{__version__}"}
+            headers = {
+                "Accept": "application/json, */*",
+                "Content-Type": kind,
+                "User-Agent": f"hami-plugin/{__version__}",
+            }
             status = 0
             try:
                 headers |= {auth["key"]: auth["value"] for auth in client.configuration.auth_settings().values()}
@@ -165,11 +176,23 @@ class Api:
             answer: Json = json.loads(response.data)
             return answer
 
+    def text(self, path: str) -> str:
+        with self._open("GET", path, None, "application/json", READ_SECONDS) as response:
+            return str(response.data.decode(errors="replace"))
+
     async def call(self, method: str, path: str, body: Body = None, kind: str = "") -> Json:
         while pause := self._pause(method, path):
             await asyncio.sleep(pause)  # here, so that a caller who gives up ties up no thread
         request = functools.partial(self.request, method, path, body, kind)
         return await asyncio.get_running_loop().run_in_executor(self._threads, request)
+
+    async def call_unless_absent(self, method: str, path: str, body: Body = None) -> Json | None:
+        try:
+            return await self.call(method, path, body)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
 
     def watch(self, path: str, silence: float) -> Iterator[Json]:
         """The events of one watch request. `silence` is the longest wait for the next."""

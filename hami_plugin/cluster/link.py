@@ -53,11 +53,7 @@ class ClusterLink:
     async def check_may_write(self) -> None:
         """Raises ApiError unless the Node and pods can be patched. Authorisation comes before the 404."""
         await self.api.call("PATCH", node_path(self.node_name) + "?dryRun=All", {})
-        try:
-            await self.api.call("PATCH", pod_path("default/hami-plugin-access-check") + "?dryRun=All", {})
-        except ApiError as error:
-            if error.status != 404:
-                raise
+        await self.api.call_unless_absent("PATCH", pod_path("default/hami-plugin-access-check") + "?dryRun=All", {})
 
     async def read_pod(self, key: str) -> Pod:
         return self._keep(await self.api.call("GET", pod_path(key)))

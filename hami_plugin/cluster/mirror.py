@@ -1,4 +1,4 @@
-"""A local copy of this node, or of its pods, kept current by a watch.
+"""A local copy of this node, its pods or its slices, kept current by a watch.
 
 Invariant: the copy holds every change up to `_complete_through`, and single objects may be newer. So whatever arrives
 with an older version (a slow list, a late reply, a lagging event) is dropped, and nothing deleted comes back.
@@ -17,12 +17,13 @@ from typing import Generic, TypeVar
 from urllib.parse import urlencode
 
 from hami_plugin import clock
+from hami_plugin.claims import ResourceSlice
 from hami_plugin.cluster.api import Api
 from hami_plugin.errors import ApiError
 from hami_plugin.pods import Json, Node, Pod
 from hami_plugin.text import integer
 
-T = TypeVar("T", Pod, Node)
+T = TypeVar("T", Pod, Node, ResourceSlice)
 log = logging.getLogger(__name__)
 SILENCE_SECONDS = 100  # the API server sends a bookmark about once a minute
 _LONGEST_BACK_OFF = 3.0

@@ -30,7 +30,10 @@ def _gauge(name: str, help: str, labels: Sequence[str] = ()) -> GaugeMetricFamil
 
 
 def device_gauges(devices: Iterable[Device], holds: Iterable[Hold]) -> Iterator[GaugeMetricFamily]:
-    shares = [share for hold in holds if not (hold.container and hold.container.done) for share in hold.shares]
+    running = [hold for hold in holds if not (hold.container and hold.container.done)]
+    shares = {
+        share.booking or (hold.key, position): share for hold in running for position, share in enumerate(hold.shares)
+    }.values()
     families = {name: _gauge(f"device_{name}", text, ("vendor", "device")) for name, text in _PER_DEVICE.items()}
     info = _gauge("device_info", "Fixed facts of a device", ("vendor", "device", "index", "model"))
     for device in devices:

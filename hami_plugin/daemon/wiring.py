@@ -12,6 +12,9 @@ from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.daemon import gauges, http
 from hami_plugin.device_plugin.front_end import DevicePlugin
+from hami_plugin.dra.front_end import DraDriver
+from hami_plugin.dra.holds import held_by_claims
+from hami_plugin.dra.records import CDI_FOLDER, Records
 from hami_plugin.host import Host
 from hami_plugin.node.owner import NodeCore
 from hami_plugin.schedulers import registry
@@ -34,9 +37,15 @@ class Daemon:
         self._tasks = Tasks()
         self._cluster = ClusterLink(Api(flags[options.KUBECONFIG]), flags[options.NODE_NAME])
         self._core = NodeCore(flags, host, state, self._cluster, self._dialect.terms, registry.CORDON_KEYS)
-        self._front_end = DevicePlugin(flags, state, self._cluster, self._core, self._dialect, self._tasks)
+        self._front_end = self._make_front_end(flags, state, Records(state, host.path(CDI_FOLDER)))
         self._meter = meter.Meter(self._core)
         self._legacy_metrics = flags[options.LEGACY_METRICS]
+
+    def _make_front_end(self, flags: Flags, state: StateDirectory, records: Records) -> DevicePlugin | DraDriver:
+        if self._dialect.by_claims:
+            return DraDriver(flags, records, self._cluster, self._core, self._tasks)
+        claimed = functools.partial(held_by_claims, records, self._core.ledger.admitted_uids)
+        return DevicePlugin(flags, state, self._cluster, self._core, self._dialect, self._tasks, claimed)
 
     async def run(self, stop: asyncio.Event) -> None:
         log.info("hami-plugin %s on %s, scheduler %s", __version__, self._cluster.node_name, self._dialect.name)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 
 from hami_plugin import clock, description
 from hami_plugin.cluster.link import ClusterLink
@@ -36,8 +37,16 @@ class DevicePlugin:
     """The front end for the kubelet's device plugin API, under one scheduler dialect."""
 
     def __init__(
-        self, flags: Flags, state: StateDirectory, cluster: ClusterLink, core: NodeCore, dialect: Dialect, tasks: Tasks
+        self,
+        flags: Flags,
+        state: StateDirectory,
+        cluster: ClusterLink,
+        core: NodeCore,
+        dialect: Dialect,
+        tasks: Tasks,
+        held_by_claims: Callable[[], dict[str, Problem]],
     ) -> None:
+        """`held_by_claims` has, by vendor, the devices that pods still hold through the other front end."""
         folder = plugin_folder(flags)
         vendors = {name: runner.vendor for name, runner in core.runners.items()}
         self._cluster = cluster
@@ -48,6 +57,8 @@ class DevicePlugin:
         self._publishing = asyncio.Lock()
         self._began = clock.now()
         self._leaving = False
+        self._held_by_claims = held_by_claims
+        self._held_back: dict[str, Problem] = {}  # by vendor
         self._cost_a_pod: set[str] = set()  # faulty devices
         self._kubelet = PodResources(flags[options.KUBELET_DIR])
         self._checkpoint = CheckpointReader(folder)
@@ -116,6 +127,8 @@ class DevicePlugin:
                 return []
             await self._ownership.survey()
             self._first_install.judge(self._ownership.yields)
+            claimed = self._held_by_claims()
+            self._held_back = self._first_install.problems | claimed
             state = self._core.state
             held_ids = self._holds.kubelet_ids()
             listed = self._listed(state)
@@ -128,15 +141,15 @@ class DevicePlugin:
             self._endpoints.keep_open(listed, self._allocator, self._ownership.may_register)
             self._endpoints.show(listed, held_ids, state.devices)
             problems = [*obstacles, *self._ownership.problems(), *self._publisher.problems]
-            problems += self._first_install.problems.values()
+            problems += self._held_back.values()
             self._core.reporter.update("device plugin", problems)
             self._locks.look_again()
             if self._ownership.scheduled() and state.informed:
                 self._outcomes.resume()
-            return obstacles
+            return [*obstacles, *claimed.values()]
 
     def _shown(self, state: NodeState) -> list[Offer]:
-        hidden = state.withheld | self._first_install.problems.keys()
+        hidden = state.withheld | self._held_back.keys()
         return [offer for offer in state.offers.values() if offer.vendor not in hidden]
 
     def _listed(self, state: NodeState) -> list[Offer]:
@@ -154,15 +167,12 @@ class DevicePlugin:
             advert.description = self._description(state)
         return advert
 
-    def _description(self, state: NodeState) -> dict[str, dict[str, str | None]]:
-        held_back = self._first_install.problems.keys()
+    def _description(self, state: NodeState) -> description.Metadata:
+        held_back = self._held_back
         shown = [found for name, found in sorted(state.inventories.items()) if name not in held_back]
         unscheduled = not all(offer.scheduled or offer.grain is Grain.TALLY for offer in state.offers.values())
-        text = description.encode(shown, self._core.ledger.holds() if unscheduled else [])
-        return {
-            "labels": {key: value for found in shown for key, value in description.labels(found).items()},
-            "annotations": {description.DEVICES: text if any(found.devices for found in shown) else None},
-        }
+        holds = self._core.ledger.holds() if unscheduled else []
+        return description.metadata(shown, description.with_holders(shown, holds))
 
     async def _fault_cost_a_pod(self, device: str) -> None:
         """A scheduler that cannot see the fault must be stopped before the pod's replacement gets to it."""

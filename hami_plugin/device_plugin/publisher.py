@@ -10,7 +10,7 @@ import random
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
-from hami_plugin import clock
+from hami_plugin import clock, description
 from hami_plugin.cluster.api import JSON_PATCH, STRATEGIC_PATCH
 from hami_plugin.cluster.link import ClusterLink
 from hami_plugin.description import DEVICES
@@ -117,11 +117,11 @@ class Publisher:
         if self._advert.handshakes and clock.now() - self._cluster.nodes.heard >= _RECHECK_SECONDS:
             node = await self._cluster.read_node()
         changes = self._annotation_changes(node, with_optional=not self._why_leave_out_optional(node))
-        description = self._description_changes(node)
+        own = self._description_changes(node)
         try:
-            return await self._annotate(changes, description)
+            return await self._annotate(changes, own)
         except ApiError as error:
-            if not error.denied or not (description or any(changes.get(key) for key in self._advert.optional)):
+            if not error.denied or not (own or any(changes.get(key) for key in self._advert.optional)):
                 raise
             await self._annotate(self._annotation_changes(node, with_optional=False), {})
             self._optional_denied = f"it was denied ({error})", clock.now() + _RETRY_DENIED_SECONDS
@@ -134,22 +134,15 @@ class Publisher:
             for key, value in {**node.annotations, **advert.annotations}.items()
             if key not in advert.optional
         }
-        if self._denial() or not fits(needed):
-            return {}
-        present = {"labels": node.labels, "annotations": node.annotations}
-        changes = {
-            part: {key: value for key, value in wanted.items() if present[part].get(key) != value}
-            for part, wanted in advert.description.items()
-        }
-        return {part: values for part, values in changes.items() if values}
+        return {} if self._denial() or not fits(needed) else description.changes(node, advert.description)
 
-    async def _annotate(self, changes: Mapping[str, str | None], description: Json) -> bool:
-        if changes or description:
-            annotations = {**changes, **description.get("annotations", {})}
-            await self._cluster.patch_node({"metadata": {**description, "annotations": annotations}})
+    async def _annotate(self, changes: Mapping[str, str | None], own: Json) -> bool:
+        if changes or own:
+            annotations = {**changes, **own.get("annotations", {})}
+            await self._cluster.patch_node({"metadata": {**own, "annotations": annotations}})
         if self._advert.handshakes & changes.keys():
             self._answer_at = None
-        return bool(changes or description)
+        return bool(changes or own)
 
     def _annotation_changes(self, node: Node, with_optional: bool) -> dict[str, str | None]:
         advert = self._advert

@@ -74,7 +74,7 @@ def _check_geometry(report: NodeReport, register: Register) -> None:
 
 def _check_allocatable(report: NodeReport, register: Register) -> None:
     family = register.family
-    if not report.node.has_allocatable or not family.resource:
+    if not report.node.has_allocatable or not family.resource or register.by_claims:
         return
     actual = report.node.allocatable.get(family.resource, 0)
     shares = sum(use.device.count for use in register.uses.values() if use.device.healthy)

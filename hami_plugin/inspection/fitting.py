@@ -113,7 +113,7 @@ def obstacle(register: Register, use: Use, request: Request, annotations: Mappin
     if register.scheme.row.terms.scheduled or register.by_core:
         free = free_cores(register, use)
         wants_it_alone = request.cores == device.cores == 100 and use.shares
-        if free < request.cores or wants_it_alone or (free == 0 and device.cores):
+        if free < request.cores or (not register.by_claims and (wants_it_alone or (free == 0 and device.cores))):
             return Obstacle.CORES
     if not device.healthy:
         return Obstacle.FAULTY

@@ -67,6 +67,10 @@ class Register:
         return self.family.whole_resource is not None
 
     @property
+    def by_claims(self) -> bool:
+        return self.scheme.row.terms.by_claims
+
+    @property
     def resources(self) -> list[str]:
         return [name for name in (self.family.resource, self.family.whole_resource) if name]
 
@@ -103,7 +107,7 @@ def build(node: Node, pods: Sequence[Pod], schemes: Sequence[Scheme]) -> NodeRep
     own = _unscheduled(report)
     for scheme in schemes:
         report.registers += _written(report, scheme)
-        if not any(each.scheme.vendor == scheme.vendor and each.by_core for each in own):
+        if not any(each.vendor == scheme.vendor and each.resource for each in report.described.values()):
             report.registers += _inferred(node, scheme)
     for register in report.registers:
         for pod in pods:
@@ -116,7 +120,7 @@ def build(node: Node, pods: Sequence[Pod], schemes: Sequence[Scheme]) -> NodeRep
 
 def _unscheduled(report: NodeReport) -> list[Register]:
     registers: dict[str, Register] = {}
-    for each in (each for each in report.described.values() if each.resource):
+    for each in (each for each in report.described.values() if each.resource and not each.published_as):
         if each.resource not in registers:
             family = Family(each.vendor, each.resource, whole_resource=each.whole_resource or None)
             registers[each.resource] = Register(description.DEVICES, unscheduled(each.vendor), family, {})
@@ -124,7 +128,7 @@ def _unscheduled(report: NodeReport) -> list[Register]:
         device = Registered(each.id, each.count, each.memory, each.cores, each.model, not each.fault, each.index)
         use = register.uses[each.id] = Use(device, holders=[Holder(*holder) for holder in each.holders])
         if use.holders:
-            _count(register, use, use.holders, [])
+            count(register, use, use.holders, [])
     return list(registers.values())
 
 
@@ -162,11 +166,11 @@ def _written(report: NodeReport, scheme: Scheme) -> Iterator[Register]:
 
 def _inferred(node: Node, scheme: Scheme) -> Iterator[Register]:
     for family in scheme.families:
-        count = node.capacity.get(family.whole_resource or "", 0)
-        if 0 < count <= 1024 and scheme.row.register not in node.annotations:
-            each = node.capacity.get(family.resource, 0) // count
+        total = node.capacity.get(family.whole_resource or "", 0)
+        if 0 < total <= 1024 and scheme.row.register not in node.annotations:
+            each = node.capacity.get(family.resource, 0) // total
             devices = [
-                Registered(f"{node.name}-{family.word}-{i}", each, 0, each, family.word, True, i) for i in range(count)
+                Registered(f"{node.name}-{family.word}-{i}", each, 0, each, family.word, True, i) for i in range(total)
             ]
             yield Register("status.capacity", scheme, family, {d.id: Use(d) for d in devices}, inferred=True)
 
@@ -208,10 +212,10 @@ def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
         if device in register.uses:
             register.uses[device].slices_taken.update(slices)
     for device in regular.keys() | initial.keys():
-        _count(register, register.uses[device], regular.get(device, []), initial.get(device, []))
+        count(register, register.uses[device], regular.get(device, []), initial.get(device, []))
 
 
-def _count(register: Register, use: Use, regular: list[Holder], initial: list[Holder]) -> None:
+def count(register: Register, use: Use, regular: list[Holder], initial: list[Holder]) -> None:
     use.shares += len(regular) or 1
     use.memory += max([sum(each.memory for each in regular), *(each.memory for each in initial)])
     if not register.by_core:

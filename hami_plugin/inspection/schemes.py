@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hami_plugin.config.flags import Flags
 from hami_plugin.config.view import ConfigView
@@ -10,7 +10,10 @@ from hami_plugin.description import DEVICES
 from hami_plugin.model import Family, Terms
 from hami_plugin.schedulers import registry
 from hami_plugin.schedulers.dialect import Row
+from hami_plugin.schedulers.placing import Placing
 from hami_plugin.vendors.registry import VENDORS
+
+MATCHED = "matchAttribute"
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Scheme:
     pattern: re.Pattern[str]  # of its register's key
     families: tuple[Family, ...]
     bypass_hint: str = ""
+    scheduler_name: str = ""
 
     def family(self, word: str) -> Family:
         """A word that the config lacks gets its usual resource, or none."""
@@ -39,7 +43,8 @@ def schemes(config: ConfigView) -> list[Scheme]:
             # A scheduler that renames the resources has a config of its own, which is not the one that we were given.
             view = ConfigView((), config.flags, "", {}) if row.terms.defaults else config
             families = tuple(VENDORS[vendor].families(view, row.terms))
-            scheme = Scheme(name, vendor, row, dialect.key_pattern(vendor, row.register), families, dialect.bypass_hint)
+            pattern = dialect.key_pattern(vendor, row.register)
+            scheme = Scheme(name, vendor, row, pattern, families, dialect.bypass_hint, dialect.scheduler_name)
             found.setdefault((vendor, row.register), scheme)
     return list(found.values())
 
@@ -48,6 +53,13 @@ def unscheduled(vendor: str) -> Scheme:
     """For devices that only our own annotation lists."""
     row = Row(Terms(), "", DEVICES, encode=lambda offer: "", decode=lambda text: [], allocated="")
     return Scheme("none", vendor, row, re.compile(re.escape(DEVICES)), ())
+
+
+def claimed(vendor: str) -> Scheme:
+    """For devices that are published as slices. Our own annotation lists them too, the faulty ones included."""
+    plain = unscheduled(vendor)
+    row = replace(plain.row, terms=registry.BY_CLAIMS, placing=Placing(common=MATCHED))
+    return replace(plain, scheduler="dra", row=row)
 
 
 def lock_keys(known: Iterable[Scheme]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Nodes, pods and quotas from the API server or from `kubectl get` output."""
+"""Nodes, pods, quotas and claims from the API server or from `kubectl get` output."""
 
 import contextlib
 import json
@@ -8,13 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hami_plugin.cluster.api import Api, node_path
+from hami_plugin import description
+from hami_plugin.claims import ResourceClaim, ResourceSlice
+from hami_plugin.cluster.api import RESOURCES, SLICES, Api, node_path
 from hami_plugin.config import documents
 from hami_plugin.errors import ApiError, ConfigError, ParseError
 from hami_plugin.pods import Json, Node, Pod, quantity
 from hami_plugin.text import excerpt
 
 _REMEDY = "make it with `kubectl get nodes,pods -A -o json`"
+_UNPREPARED = "FailedPrepareDynamicResources"
 
 
 class Story(NamedTuple):
@@ -52,6 +55,11 @@ class Objects:
     pods: list[Pod] = field(default_factory=list)
     stories: list[Story] = field(default_factory=list)  # of the pending and the failed pods
     quotas: dict[tuple[str, str], int] = field(default_factory=dict)  # the lowest limit, by namespace and resource
+    claims: dict[str, ResourceClaim] = field(default_factory=dict)
+    slices: list[ResourceSlice] | None = None  # None where they were not read
+    unprepared: dict[str, tuple[str, str]] = field(
+        default_factory=dict
+    )  # the kubelet's last time and words, by pod uid
 
     def add(self, kind: str, raw: Json) -> None:
         if kind == "Node":
@@ -60,6 +68,16 @@ class Objects:
             self.pods.append(pod := _checked(Pod.parse(raw)))
             if pod.phase in ("Pending", "Failed"):
                 self.stories.append(Story.parse(pod, raw))
+        elif kind == "ResourceClaim":
+            claim = ResourceClaim.parse(raw)
+            self.claims[claim.key] = claim
+        elif kind == "ResourceSlice":
+            self.slices = self.slices or []
+            self.slices.append(ResourceSlice.parse(raw))
+        elif kind == "Event" and raw.get("reason") == _UNPREPARED:
+            uid = raw["involvedObject"]["uid"]
+            said = str(raw.get("lastTimestamp") or ""), str(raw["message"])
+            self.unprepared[uid] = max(said, self.unprepared.get(uid, said))
         elif kind == "ResourceQuota":
             for name, amount in ((raw.get("spec") or {}).get("hard") or {}).items():
                 if name.startswith("limits."):
@@ -67,7 +85,8 @@ class Objects:
                     self.quotas[key] = min(quantity(amount), self.quotas.get(key, quantity(amount)))
 
 
-def from_cluster(api: Api, names: Sequence[str], with_quotas: bool = False) -> Objects:
+def from_cluster(api: Api, names: Sequence[str], with_causes: bool = False) -> Objects:
+    """`with_causes` adds what only explains a waiting pod: quotas and Events."""
     found = Objects()
     for raw in [api.request("GET", node_path(name)) for name in names] or api.pages("/api/v1/nodes"):
         found.add("Node", raw)
@@ -75,9 +94,23 @@ def from_cluster(api: Api, names: Sequence[str], with_quotas: bool = False) -> O
         for raw in api.pages("/api/v1/pods", **query):
             found.add("Pod", raw)
     with contextlib.suppress(ApiError):  # the other causes can be told without the right to list them
-        for raw in api.pages("/api/v1/resourcequotas") if with_quotas else ():
+        for raw in api.pages("/api/v1/resourcequotas") if with_causes else ():
             found.add("ResourceQuota", raw)
+    if any(pod.claims for pod in found.pods) or any(map(description.tells_of_claims, found.nodes)):
+        _add_claims(api, found, with_events=with_causes)
     return found
+
+
+def _add_claims(api: Api, found: Objects, with_events: bool) -> None:
+    """Each may be forbidden, and the findings then say what is missing."""
+    with contextlib.suppress(ApiError):
+        for raw in api.pages(f"{RESOURCES}/resourceclaims"):
+            found.add("ResourceClaim", raw)
+    with contextlib.suppress(ApiError):
+        found.slices = list(map(ResourceSlice.parse, api.pages(SLICES)))
+    with contextlib.suppress(ApiError):
+        for raw in api.pages("/api/v1/events", fieldSelector=f"reason={_UNPREPARED}") if with_events else ():
+            found.add("Event", raw)
 
 
 def from_files(paths: Iterable[str]) -> Objects:

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from hami_plugin.errors import ParseError
 from hami_plugin.inspection import findings, report
+from hami_plugin.inspection.claimed import Bookings
 from hami_plugin.inspection.report import NodeReport, Register, Use
 from hami_plugin.inspection.schemes import Scheme, lock_keys
 from hami_plugin.inspection.sources import Objects
@@ -18,10 +19,12 @@ def reports(objects: Objects, known: Sequence[Scheme], now: datetime, has_pods: 
     by_node: dict[str, dict[str, Pod]] = {}
     for pod in objects.pods:
         by_node.setdefault(pod.node, {})[pod.key] = pod
+    bookings = Bookings(objects)
     built = []
     for node in sorted(objects.nodes, key=lambda node: natural(node.name)):
         here = by_node.get(node.name, {})
         built.append(report.build(node, list(here.values()), known))
+        bookings.add_to(built[-1], here.values())
         findings.examine(built[-1], here if has_pods else None, known, now)
     return built
 

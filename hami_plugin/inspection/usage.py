@@ -83,13 +83,15 @@ def _proxy_path(pod: Json) -> str:
     return f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods/{pod['metadata']['name']}:{port}/proxy/usage"
 
 
+def daemon_pods(api: Api) -> dict[str, Json]:
+    """By node."""
+    running = api.pages("/api/v1/pods", labelSelector=_DAEMONS, fieldSelector="status.phase=Running")
+    return {pod["spec"]["nodeName"]: pod for pod in running if _is_privileged(pod)}
+
+
 def from_cluster(api: Api, nodes: Collection[str] | None) -> tuple[list[Json], list[str]]:
     """Through the API server's proxy. Also returns why some nodes are missing."""
-    paths = {
-        pod["spec"]["nodeName"]: _proxy_path(pod)
-        for pod in api.pages("/api/v1/pods", labelSelector=_DAEMONS, fieldSelector="status.phase=Running")
-        if _is_privileged(pod) and (nodes is None or pod["spec"]["nodeName"] in nodes)
-    }
+    paths = {node: _proxy_path(pod) for node, pod in daemon_pods(api).items() if nodes is None or node in nodes}
     if not paths:
         raise ConfigError(f"no pod with the label {_DAEMONS} runs there; install or upgrade the chart, or pass --url")
 

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from hami_plugin.inspection import fitting
+from hami_plugin.inspection import claimed, fitting
 from hami_plugin.inspection.fitting import Obstacle, Request, Verdict
 from hami_plugin.inspection.report import Finding, NodeReport, Register
 from hami_plugin.inspection.schemes import Scheme
-from hami_plugin.inspection.sources import Story
+from hami_plugin.inspection.sources import Objects, Story
 from hami_plugin.pods import Pod, Role
 from hami_plugin.text import printable
 from hami_plugin.vendors.registry import VENDORS
@@ -16,7 +16,7 @@ from hami_plugin.vendors.registry import VENDORS
 FITS = "WouldFit"
 OTHER = "NotADeviceProblem"
 MOST_NODES = 20  # the search for nodes where a pod fits ends here
-_REFUSAL = "hami-plugin refuses"
+REFUSAL = "hami-plugin refuses"
 
 
 class Answer(NamedTuple):
@@ -45,10 +45,11 @@ def _names(items: Iterable[str], most: int = 3) -> str:
 class Explainer:
     """Pods that ask for the same get one answer, so a large deployment costs no more than one pod."""
 
-    def __init__(
-        self, reports: Sequence[NodeReport], schemes: Sequence[Scheme], quotas: Mapping[tuple[str, str], int]
-    ) -> None:
-        self._quotas = quotas
+    def __init__(self, reports: Sequence[NodeReport], schemes: Sequence[Scheme], objects: Objects) -> None:
+        self._quotas = objects.quotas
+        self._claims = objects.claims
+        self._unprepared = objects.unprepared
+        self._classes = claimed.by_class()
         self._by_resource: dict[str, list[tuple[NodeReport, Register]]] = {}
         for report in reports:
             for register in report.registers:
@@ -59,7 +60,9 @@ class Explainer:
         self._answers: dict[str, Answer] = {}
 
     def resources_of(self, pod: Pod) -> list[str]:
-        """The device resources that a pod asks for, each by the name that counts its shares."""
+        """The device resources that a pod asks for, each by the name that counts its shares, or by its class."""
+        if pod.claims and (wishes := claimed.wishes_of(pod, self._claims, self._classes)):
+            return sorted({wish.device_class for wish in wishes})
         known = {
             name for name, f in self._families.items() if any(fitting.asks_for(f, c.limits) for c in pod.containers)
         }
@@ -68,13 +71,15 @@ class Explainer:
 
     def explain(self, story: Story) -> Answer:
         pod = story.pod
-        if _REFUSAL in story.said:
-            reason = story.said[story.said.index(_REFUSAL) :].removesuffix(", which is unexpected")
+        if REFUSAL in story.said:
+            reason = story.said[story.said.index(REFUSAL) :].removesuffix(", which is unexpected")
             return Answer("Refused", reason, "mend that, then delete the pod: the kubelet never tries it again")
         if story.reason == "UnexpectedAdmissionError":
             remedy = "delete the pod; if it happens again, check that the node's plugin runs and is ready"
             return Answer("KubeletRejected", f"the kubelet of {pod.node} rejected it: {story.said}", remedy)
         resources = self.resources_of(pod)
+        if resources and pod.awaits_claims and pod.uid in self._unprepared:
+            return _not_prepared(pod, self._unprepared[pod.uid][1])
         if pod.node or not resources:
             where = f"it is {pod.phase} on {pod.node}" if pod.node else "it asks for no device"
             return Answer(
@@ -82,6 +87,9 @@ class Explainer:
                 ": ".join(filter(None, [where, story.said])),
                 f"kubectl describe pod -n {pod.namespace} {pod.name}",
             )
+        if wishes := claimed.wishes_of(pod, self._claims, self._classes):
+            pod = claimed.as_limits(pod, wishes, self._classes)
+            story = story._replace(pod=pod)
         keys = [key for name in resources for _, r in self._by_resource.get(name, ())[:1] for key in r.selector_keys]
         annotations = {key: value for key, value in pod.annotations.items() if key in keys}
         limits = [(container.role, container.limits) for container in pod.containers]
@@ -93,7 +101,10 @@ class Explainer:
             said = (
                 f'the scheduler says: "{printable(story.said, 400)}"' if story.said else "no scheduler has looked at it"
             )
-            return answer._replace(message=f"{answer.message}; {said}")
+            answer = answer._replace(message=f"{answer.message}; {said}")
+            if selectors := [each for wish in wishes for each in wish.selectors]:
+                remedy = f"check its selector, which is not evaluated here: {printable(selectors[0], 200)}"
+                return answer._replace(remedy=remedy)
         return answer
 
     def _explain_waiting(self, story: Story, resources: list[str], annotations: Mapping[str, str]) -> Answer:
@@ -104,7 +115,8 @@ class Explainer:
                 offered = _names(sorted(self._by_resource), 8) or "no devices"
                 remedy = f"the nodes offer {offered}; correct the name, or see `inspect`"
                 return Answer("NoSuchResource", f"no node offers {resource}", remedy)
-            if story.scheduler == "default-scheduler" and all(r.scheme.row.terms.scheduled for _, r in offering):
+            needs_extender = all(r.scheme.row.terms.scheduled and not r.by_claims for _, r in offering)
+            if story.scheduler == "default-scheduler" and needs_extender:
                 message = f"it waits for the default scheduler, which cannot share {resource}"
                 return Answer("WebhookMissed", message, offering[0][1].scheme.bypass_hint)
             selected = [pair for pair in offering if story.node_selector.items() <= pair[0].node.labels.items()]
@@ -141,6 +153,13 @@ class Explainer:
                 message = f"it needs {asked} of {name}, and its namespace holds {used[name]} of {limit * factor}"
                 return Answer("QuotaExceeded", message, "raise the ResourceQuota, or end another pod of the namespace")
         return None
+
+
+def _not_prepared(pod: Pod, said: str) -> Answer:
+    if REFUSAL in said:
+        return Answer("Refused", said[said.index(REFUSAL) :], "mend that; the kubelet asks again every minute or two")
+    remedy = "check that the node's daemon runs and is ready; the pod then starts by itself"
+    return Answer("NotPrepared", f"the kubelet of {pod.node} cannot prepare its claims: {said}", remedy)
 
 
 def _requests(pod: Pod, register: Register, annotations: Mapping[str, str]) -> list[Request]:
@@ -235,7 +254,8 @@ def _miss(trials: Sequence[_Trial], annotations: Mapping[str, str]) -> Answer:
         case Obstacle.CORES:
             left = max(0, fitting.free_cores(register, use))
             message = f"it asks for {request.cores} cores, and {where} has {left} free; it is held by {holders}"
-            return Answer("CoresFull", message, f"ask for fewer (100 needs a device to itself), {wait}")
+            note = "a claim that names none asks for all" if register.by_claims else "100 needs a device to itself"
+            return Answer("CoresFull", message, f"ask for fewer ({note}), {wait}")
         case Obstacle.SHARES:
             message = f"{where} has room, but all its {device.count} shares are held by {holders}"
             return Answer("SharesFull", message, f"raise the node's {register.family.shares_setting}, {wait}")

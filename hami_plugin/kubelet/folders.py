@@ -1,4 +1,4 @@
-"""Where the kubelet meets its device plugins."""
+"""Where the kubelet meets its plugins."""
 
 from pathlib import Path
 
@@ -15,3 +15,7 @@ def plugin_folder(flags: Flags) -> Path:
         return inside
     usual = resolve(flags[options.HOST_ROOT], str(options.KUBELET_DIR.default / inside.name))
     return usual if usual.is_dir() else inside
+
+
+def registry_folder(flags: Flags) -> Path:
+    return flags[options.KUBELET_DIR] / "plugins_registry"

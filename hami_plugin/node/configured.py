@@ -104,7 +104,8 @@ class ConfiguredVendor:
         used = [file for file in files if any(each.origin.startswith(file) for each in self.view.effective)]
         if used:
             return f"settings come from {' and '.join(used)}"
-        return "running on built-in values, equal to HAMi's chart; the scheduler's config must say the same"
+        caution = "" if self.vendor.context.terms.by_claims else "; the scheduler's config must say the same"
+        return f"running on built-in values, equal to HAMi's chart{caution}"
 
     def inventory(self, held: Held) -> Inventory:
         found = self.vendor.inventory(held)

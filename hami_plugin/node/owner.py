@@ -192,6 +192,16 @@ class NodeCore:
                 )
             return claim, grant
 
+    async def grant_together(self, vendor: str, claims: Sequence[Claim]) -> list[Grant]:
+        """For bookings, which may lie on one device and are none of them in the ledger yet. Raises Refusal."""
+        runner = self.runners[vendor]
+        await runner.until_prepared()
+        holds = self.ledger.holds(vendor) + [Hold(vendor, each.offer.resource, "", "", each.shares) for each in claims]
+        for claim in claims:
+            checks.check_devices(claim)
+            checks.check_free(claim, holds)
+        return [await runner.vendor.grant(claim, self.ledger) for claim in claims]
+
     def why_unfit(self, vendor: str) -> str | None:
         """What would keep this daemon from serving a vendor's pods, as far as the node goes."""
         if vendor not in self.state.probed or not self.runners[vendor].prepared:

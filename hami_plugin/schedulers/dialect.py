@@ -79,6 +79,12 @@ class Dialect:
     anonymous_lock: bool = False  # the lock's value names no pod
     bypass_hint: str = ""
     config_maps: str = ""  # the label selector of those that its own install makes, under any release name
+    scheduler_name: str = ""  # what a pod must name; empty where the default does, or a webhook sets it
+    usual_terms: Terms = field(default_factory=Terms)  # for a vendor without a row
+
+    @property
+    def by_claims(self) -> bool:
+        return self.usual_terms.by_claims
 
     def word_pattern(self, vendor: str) -> str:
         """Other vendors' plugins use keys of the same form, so only the word tells whose a key is."""
@@ -88,7 +94,7 @@ class Dialect:
         return re.compile(re.escape(template).replace(r"\{word\}", f"(?P<word>{self.word_pattern(vendor)})"))
 
     def terms(self, vendor: str) -> Terms:
-        return self.rows[vendor].terms if vendor in self.rows else Terms()
+        return self.rows[vendor].terms if vendor in self.rows else self.usual_terms
 
     def register_keys(self, offers: Iterable[Offer]) -> set[str]:
         return {self.rows[offer.vendor].register.format(word=offer.word) for offer in offers}

@@ -27,13 +27,23 @@ class Placing:
     mode: str = ""  # the device's must be among those that it lists
     soft: tuple[str, str] | None = None  # the key and value that ask for a soft slice
     numa: str = ""  # true asks for devices of one NUMA node
+    common: str = ""  # names an attribute that the devices must have in common
     link: Linker = any_devices
     addressable_cores: int | None = None  # of a device whose cores are handed out one by one
     enforces_quota: bool = False
     placements: Callable[[Pod], list[tuple[str, range]]] = lambda pod: []  # of partitions, by device id
 
     def selector_keys(self, word: str) -> list[str]:
-        keys = (self.ids, self.not_ids, self.types, self.not_types, self.mode, self.numa, *(self.soft or ())[:1])
+        keys = (
+            self.ids,
+            self.not_ids,
+            self.types,
+            self.not_types,
+            self.mode,
+            self.numa,
+            self.common,
+            *(self.soft or ())[:1],
+        )
         return [key.format(word=word) for key in keys if key]
 
     def choose(
@@ -41,6 +51,9 @@ class Placing:
     ) -> Sequence[Registered]:
         if annotations.get(self.numa, "").lower() in ("1", "t", "true"):
             return one_numa_node(free, count)
+        if name := annotations.get(self.common):
+            alike = _groups([each for each in free if name in each.custom], lambda device: str(device.custom[name]))
+            return next((group[:count] for group in alike if len(group) >= count), [])
         return self.link(free, count, node)
 
     def selects(self, device: Registered, word: str, annotations: Annotations) -> bool:
@@ -59,7 +72,7 @@ class Placing:
         )
 
 
-def _groups(free: Sequence[Registered], key: Callable[[Registered], int]) -> list[list[Registered]]:
+def _groups(free: Sequence[Registered], key: Callable[[Registered], int | str]) -> list[list[Registered]]:
     return [list(group) for _, group in itertools.groupby(sorted(free, key=key), key)]
 
 

@@ -87,4 +87,6 @@ def dialect(flags: Flags) -> Dialect:
         "It did not pass through Volcano's deviceshare plugin: set schedulerName: volcano, remove spec.nodeName, and "
         "check that deviceshare.VGPUEnable or AscendHAMiVNPUEnable is on. (Without deviceshare, use --scheduler none.)"
     )
-    return Dialect("volcano", {"ascend": _ASCEND, "nvidia": _VGPU}, anonymous_lock=True, bypass_hint=hint)
+    return Dialect(
+        "volcano", {"ascend": _ASCEND, "nvidia": _VGPU}, anonymous_lock=True, bypass_hint=hint, scheduler_name="volcano"
+    )

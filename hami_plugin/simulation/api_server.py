@@ -12,6 +12,8 @@ from urllib.parse import SplitResult, parse_qs, urlsplit
 
 from hami_plugin.pods import Json
 
+_KINDS = ("nodes", "pods", "resourceclaims", "resourceslices")
+
 
 def merge(target: Json, patch: Json) -> None:
     for key, value in patch.items():
@@ -48,7 +50,9 @@ class Objects:
 
     def __init__(self, node_name: str) -> None:
         self.node_name = node_name
-        self.objects: dict[str, dict[str, Json]] = {"nodes": {}, "pods": {}}
+        self.objects: dict[str, dict[str, Json]] = {kind: {} for kind in _KINDS}
+        self.minor_version = "35"
+        self.dropped_fields: tuple[str, ...] = ()  # of a slice's devices, as by a server whose gates are off
         self.events: list[Json] = []
         self.changes: list[tuple[str, str, Json]] = []
         self.lock = threading.Condition()
@@ -76,7 +80,13 @@ class Objects:
             return self.put(kind, item)
 
     def answer(self, method: str, url: SplitResult, body: Any) -> tuple[int, Json]:
+        if url.path == "/version":
+            return 200, {"major": "1", "minor": self.minor_version}
         kind, name = _subject(url)
+        if kind == "resourceslices" and (method == "POST" or (method == "PUT" and name in self.objects[kind])):
+            for device in body["spec"]["devices"]:
+                merge(device, dict.fromkeys(self.dropped_fields))
+            return 201, body if "dryRun" in url.query else self.put(kind, body)
         if kind == "events":
             self.events.append(body)
             return 201, body
@@ -87,6 +97,8 @@ class Objects:
             }
         if not (item := self.objects[kind].get(name)):
             return 404, {"message": f"{name} not found"}
+        if method == "DELETE":
+            return 200, self.put(kind, item, "DELETED")
         if isinstance(body, list) and (body := _as_merge_patch(item, body)) is None:
             return 422, {"message": "the server rejected our request due to an error in our request"}
         given = body.get("metadata", {})
@@ -97,7 +109,7 @@ class Objects:
 
 
 def _subject(url: SplitResult) -> tuple[str, str]:
-    parts = url.path.split("/")[3:]
+    parts = url.path.partition("/v1/")[2].split("/")
     kind, name = [*(parts[2:] if parts[0] == "namespaces" else parts), ""][:2]
     return kind, name
 
@@ -163,7 +175,7 @@ class _Handler(BaseHTTPRequestHandler):
                 answer = api.answer(self.command, url, body)
             self._reply(*answer)
 
-    do_GET = do_PATCH = do_POST = _serve
+    do_GET = do_PATCH = do_POST = do_PUT = do_DELETE = _serve
 
     def _reply(self, status: int, body: Json) -> None:
         data = json.dumps(body).encode()

@@ -11,6 +11,19 @@ from hami_plugin.simulation.profiles import State
 
 FAULTS = ("ecc", "remap", "contained", "reset", "lost", "fading")  # a fading card is lost, but still has its row
 _SINCE_DRIVER = {"reset_status.reset_required": 520, "gpu_recovery_action": 570, "remapped_rows.failure": 570}
+_SINCE_DRIVER["compute_cap"] = 510
+_GENERATIONS = {
+    "V100": ("Volta", "7.0"),
+    "T4": ("Turing", "7.5"),
+    "A100": ("Ampere", "8.0"),
+    "A10": ("Ampere", "8.6"),
+    "H200": ("Hopper", "9.0"),
+}
+_CUDA_VERSIONS = {470: "11.4", 535: "12.2", 570: "12.8", 580: "13.0"}
+
+
+def _generation(gpu: State) -> tuple[str, str]:
+    return next((each for word, each in _GENERATIONS.items() if word in gpu["name"]), ("Blackwell", "12.1"))
 
 
 def _values(number: int, gpu: State) -> dict[str, object]:
@@ -19,6 +32,7 @@ def _values(number: int, gpu: State) -> dict[str, object]:
         "uuid": gpu["uuid"],
         "gpu_uuid": gpu["uuid"],
         "name": gpu["name"],
+        "compute_cap": _generation(gpu)[1],
         "memory.total": gpu["memory"] or "[N/A]",
         "memory.used": 0 if gpu["memory"] else "[N/A]",
         "pci.bus_id": gpu["bus"],
@@ -50,8 +64,8 @@ def _query(state: State, gpus: dict[int, State], argument: str) -> Answer:
     return Answer(15 if any(gpu["fault"] == "lost" for gpu in gpus.values()) else 0, "\n".join(lines) + "\n")
 
 
-def _xml(gpus: dict[int, State]) -> str:
-    parts = []
+def _xml(gpus: dict[int, State], driver: int) -> str:
+    parts = [f"<cuda_version>{_CUDA_VERSIONS.get(driver, '12.0')}</cuda_version>"]
     for gpu in gpus.values():
         instances = "".join(
             f"<mig_device><index>{i}</index><gpu_instance_id>{each['id']}</gpu_instance_id>"
@@ -61,7 +75,9 @@ def _xml(gpus: dict[int, State]) -> str:
             for i, (_, each) in enumerate(mig.devices(gpu))
         )
         identity = f"<uuid>{gpu['uuid']}</uuid><minor_number>{gpu['minor']}</minor_number>"
-        parts.append(f"<gpu><mig_devices>{instances}</mig_devices>{identity}</gpu>")
+        product = "<product_brand>NVIDIA</product_brand>"
+        product += f"<product_architecture>{_generation(gpu)[0]}</product_architecture>"
+        parts.append(f"<gpu>{product}<mig_devices>{instances}</mig_devices>{identity}</gpu>")
     return f'<?xml version="1.0" ?>\n<nvidia_smi_log>{"".join(parts)}</nvidia_smi_log>\n'
 
 
@@ -98,7 +114,7 @@ def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
         rows = [f"GPU{a}\t" + "\t".join(state["links"][a][b] for b in gpus) + "\t0-31\n" for a in gpus]
         return Answer(0, "\t\x1b[4m" + "\t".join(f"GPU{b}" for b in gpus) + "\tCPU Affinity\x1b[0m\n" + "".join(rows))
     if "-x" in given or "-L" in given:
-        return Answer(0, _xml(gpus) if "-x" in given else _list(gpus))
+        return Answer(0, _xml(gpus, state["driver"]) if "-x" in given else _list(gpus))
     return Answer(2, "Invalid combination of input arguments.\n")
 
 
@@ -112,9 +128,9 @@ def run_toolkit(state: State, arguments: Sequence[str], stdin: str) -> Answer:
         names += [f"{number}:{i}" if by_index else uuid for i, (uuid, _) in enumerate(mig.devices(gpu))]
     names += ["0"] if given["--class"] == "imex-channel" else []
     devices = [{"name": name, "containerEdits": {"env": [f"SIMULATED_CDI_DEVICE={name}"]}} for name in names]
-    return Answer(
-        0, json.dumps({"cdiVersion": "0.5.0", "kind": f"{given['--vendor']}/{given['--class']}", "devices": devices})
-    )
+    common = {"deviceNodes": [{"path": path} for path in state.get("cdi_files", ())]}
+    kind = f"{given['--vendor']}/{given['--class']}"
+    return Answer(0, json.dumps({"cdiVersion": "0.5.0", "kind": kind, "devices": devices, "containerEdits": common}))
 
 
 def log_line(gpu: State, fault: str) -> str | None:

@@ -28,6 +28,7 @@ from hami_plugin.model import (
     Use,
 )
 from hami_plugin.state import StateDirectory
+from hami_plugin.vendors.canary import Canary
 from hami_plugin.vendors.health import Health
 from hami_plugin.vendors.kernel_log import KernelLog
 from hami_plugin.vendors.queries import OptionalQueries
@@ -103,6 +104,7 @@ class Vendor(abc.ABC):
     config_blocks: ClassVar[tuple[str, ...]] = ()  # a broken file with only these keys stops no other vendor
     version_file: ClassVar[str] = ""  # holds the driver's version before any other number
     monitor: ClassVar[Monitor | None] = None  # None where upstream has none
+    canary: ClassVar[Canary | None] = None  # without one, `verify` only sees that a pod starts
 
     def __init__(self, context: Context) -> None:
         self.context = context

@@ -14,7 +14,7 @@ from hami_plugin.vendors.folders import Place, make_shared_folder
 
 log = logging.getLogger(__name__)
 _POD_FOLDER = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})_.+")
-_NAMELESS = "unit_"
+_NAMELESS = ("unit_", "claim_")
 _SET_ASIDE = ".old-"
 _CHECKPOINT_SECONDS = 5  # from a grant until the kubelet's record shows whose a nameless folder is
 
@@ -32,10 +32,14 @@ class Caches:
         self._ended_since: dict[str, float] = {}
 
     def fresh_folder(self, claim: Claim) -> str:
-        """An earlier one is only renamed here, since it may hold any number of files."""
+        """An earlier one is only renamed here, since it may hold any number of files.
+
+        A booking keeps its folder, because containers that already run on it must share one limit with later ones.
+        """
         parent = self._host.path(self._place.path)
-        with contextlib.suppress(OSError):
-            (parent / claim.folder).rename(parent / f"{_SET_ASIDE}{os.urandom(8).hex()}")
+        if not claim.shares[0].booking:
+            with contextlib.suppress(OSError):
+                (parent / claim.folder).rename(parent / f"{_SET_ASIDE}{os.urandom(8).hex()}")
         self._made_at[claim.folder] = clock.now()
         make_shared_folder(self._host, path := f"{self._place.path}/{claim.folder}")
         return path
@@ -59,7 +63,7 @@ class Caches:
         def has_ended(name: str) -> bool:
             if match := _POD_FOLDER.fullmatch(name):
                 return census.ended(match[1])
-            return name.startswith((_NAMELESS, _SET_ASIDE)) and name not in held
+            return name.startswith((*_NAMELESS, _SET_ASIDE)) and name not in held
 
         return [path for name, path in self._by_name() if has_ended(name)]
 

@@ -1,5 +1,6 @@
 """Whether the container runtime will act on the variable that names a container's devices."""
 
+import re
 from typing import NamedTuple
 
 from hami_plugin.host import SYSTEM_PATH, Host
@@ -32,9 +33,20 @@ class Runtime(NamedTuple):
     alternative: str = ""  # a way to do without it
 
 
-def problems(host: Host, vendor: str, runtime: Runtime) -> list[Problem]:
+def _configs(host: Host) -> str:
     files = [*_CONFIG_FILES, *(f"{folder}/{name}" for folder in _CONFIG_FOLDERS for name in host.list(folder))]
-    if any(runtime.program in (host.read(file, limit=1 << 20) or "") for file in files):
+    return "\n".join(host.read(file, limit=1 << 20) or "" for file in files)
+
+
+def why_no_cdi(host: Host) -> str | None:
+    """Only a config that says so tells: containerd has CDI on by default from 2.0, and off before."""
+    if re.search(r"^\s*enable_cdi\s*=\s*false", _configs(host), re.MULTILINE):
+        return "containerd's config has enable_cdi = false, so pods would start without their devices; set it to true"
+    return None
+
+
+def problems(host: Host, vendor: str, runtime: Runtime) -> list[Problem]:
+    if runtime.program in _configs(host):
         return []
     if any(host.exists(f"{folder}/{runtime.program}") for folder in (*SYSTEM_PATH, *runtime.homes)):
         message = (

@@ -24,6 +24,13 @@ def node(request, monkeypatch):
     real.reset()
 
 
+@pytest.fixture
+def host(node):
+    from tests.cluster.images import equip
+
+    return equip(node)
+
+
 def peer(*variables):
     """Marks a test that needs programs which are built outside the project."""
     unset = [name for name in variables if not os.environ.get(name)]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import grpc
 
-from hami_plugin.cluster.api import Api, node_path, pod_path
+from hami_plugin.cluster.api import RESOURCES, SLICES, Api, node_path, pod_path
 from hami_plugin.errors import ApiError
 from hami_plugin.kubelet import sockets
 from hami_plugin.kubelet.checkpoint import FILE_NAME
@@ -25,6 +25,7 @@ from hami_plugin.simulation.stage import DaemonProcess, wait_for
 from tests.cluster.proxy import ApiProxy
 
 PLUGINS = Path("/var/lib/kubelet/device-plugins")
+CLAIMS = f"{RESOURCES}/namespaces/default/resourceclaims"
 PODS = "/api/v1/namespaces/default/pods"
 
 
@@ -242,6 +243,8 @@ class RealNode:
         self.api.request("DELETE", PODS, timeout=60)
         wait_for(lambda: not self.api.request("GET", "/api/v1/pods", timeout=30)["items"], "the pods to go", 180)
         self.api.request("DELETE", "/api/v1/namespaces/default/events", timeout=60)
+        for path in (CLAIMS, SLICES) if os.environ.get("DRA") else ():
+            self.api.request("DELETE", path, timeout=60)
         control("stop-kubelet")
         (PLUGINS / FILE_NAME).unlink(missing_ok=True)
         node = self.get()
@@ -258,6 +261,8 @@ class RealNode:
         annotations = {key: None for key in self.annotations() if "kubernetes.io" not in key}
         patch = {"metadata": {"annotations": annotations, "labels": labels}, "spec": {"taints": None}}
         self.api.request("PATCH", node_path(self.name), patch)
+        for each in Path("/var/lib/kubelet/plugins_registry").iterdir():
+            each.unlink()
         for folder in ("/usr/local/vgpu", "/var/lib/hami-plugin", "/var/run/cdi"):
             for entry in Path(folder).iterdir():
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()

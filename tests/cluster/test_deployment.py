@@ -4,59 +4,19 @@ import contextlib
 import json
 import os
 import shutil
-import stat
-import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import yaml
 
 from hami_plugin.simulation.stage import wait_for
+from tests.cluster.images import IMAGE, LIMITER_IMAGE, ROOT, SYSTEM, helm
 from tests.cluster.node import PLUGINS, sh
 from tests.cluster.schedulers import Hami, device_config
 from tests.support.other_plugin import OtherPlugin
 from tests.support.pods import B3, GPU, ascend_pod, cards, chips, gpu_pod, pod
 
-ROOT = Path(__file__).parents[2]
-IMAGE, LIMITER_IMAGE = "localhost/hami-plugin:test", "localhost/limiter:test"
 REGISTER = "hami.io/node-nvidia-register"
-SYSTEM = ("kubectl", "-n", "kube-system")
-
-
-@pytest.fixture
-def host(node):
-    """Simulated CLIs on the host. They are scripts for this checkout's Python, which the image does not have."""
-    if not os.environ.get("TEST_IMAGE"):
-        (pytest.fail if os.environ.get("REQUIRE_CLUSTER") else pytest.skip)("needs buildah and mmdebstrap")
-    if IMAGE not in sh("ctr", "-n", "k8s.io", "images", "ls", "-q"):
-        sh("ctr", "-n", "k8s.io", "images", "import", os.environ["TEST_IMAGE"])
-        import_limiter_image(node)
-    sh("mount", "-t", "tmpfs", "tmpfs", "/usr/local/sbin")
-    node.cleanups.callback(sh, "umount", "--lazy", "/usr/local/sbin")
-    node.simulate("910b3+t4").install(Path("/usr/local/sbin"))
-    for runtime in ("nvidia-container-runtime", "ascend-docker-runtime"):
-        Path("/usr/local/sbin", runtime).touch()
-    for number in range(8):
-        os.mknod(f"/dev/davinci{number}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
-        node.cleanups.callback(os.unlink, f"/dev/davinci{number}")
-    return node
-
-
-def import_limiter_image(node):
-    """Busybox, with a placeholder where upstream's image has its limiter."""
-    folder = shutil.copytree(node.cluster_dir / "image", node.folder / "limiter", symlinks=True)
-    (folder / "root/k8s-vgpu/lib/nvidia").mkdir(parents=True)
-    (folder / "root/k8s-vgpu/lib/nvidia/libvgpu.so.v2").write_text("from the image")
-    sh("tar", "-C", folder / "root", "-cf", folder / "layer.tar", ".")
-    config = json.loads((folder / "config.json").read_text())
-    config["rootfs"]["diff_ids"] = ["sha256:" + sh("sha256sum", folder / "layer.tar").split()[0]]
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "manifest.json").write_text(
-        json.dumps([{"Config": "config.json", "RepoTags": [LIMITER_IMAGE], "Layers": ["layer.tar"]}])
-    )
-    sh("tar", "-C", folder, "-cf", folder / "image.tar", "manifest.json", "config.json", "layer.tar")
-    sh("ctr", "-n", "k8s.io", "images", "import", folder / "image.tar")
 
 
 def localised(text):
@@ -156,13 +116,6 @@ def test_the_chart_installs_and_a_pod_gets_its_share(host):
     node.wait_allocatable(B3, 32, 180)
     assert node.run(ascend_pod("p", chips(node.machine)[6])).env["ASCEND_VISIBLE_DEVICES"] == "6"
     assert not node.allocatable(GPU)
-
-
-def helm(verb, namespace, *values, more=()):
-    values = ("image.repository=localhost/hami-plugin", "image.tag=test", "hostNetwork=true", *values)
-    command = ("helm", verb, "ours", ROOT / "charts/hami-plugin", "-n", namespace, *more)
-    done = subprocess.run([*command, *(f"--set={each}" for each in values)], capture_output=True, text=True)
-    return done.stdout + done.stderr
 
 
 def test_beside_a_hami_release_of_another_name_it_reads_its_config_or_stops(host):

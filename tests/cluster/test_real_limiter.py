@@ -9,26 +9,19 @@ from pathlib import Path
 import pytest
 
 from hami_plugin.simulation.stage import wait_for
+from tests.cluster.canaries import build_driver
 from tests.cluster.conftest import peer
-from tests.cluster.node import sh
 from tests.support.pods import cards, gpu_pod
 from tests.test_usage import series
 
 pytestmark = peer("LIBVGPU")
-SOURCES = Path(__file__).with_name("stand_in_driver")
 
 
 @pytest.fixture
 def gpu(node):
     node.simulate("a100-single")
     shutil.copy(os.environ["LIBVGPU"], node.machine.folder / "limiters/libvgpu.so")
-    driver = node.folder / "driver"
-    driver.mkdir()
-    shared = ("gcc", "-w", "-shared", "-fPIC", f"-L{driver}", "-Wl,--no-as-needed")
-    sh(*shared, "-Wl,-Bsymbolic", SOURCES / "mock.c", "-o", driver / "libmock.so")
-    for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
-        sh(*shared, "-xc", "/dev/null", "-lmock", "-o", driver / name)
-    sh("gcc", "-w", "-DOPEN", SOURCES / "probe.c", "-o", driver / "probe", "-ldl")
+    build_driver(node)
     return node
 
 

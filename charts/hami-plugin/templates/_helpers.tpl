@@ -47,7 +47,7 @@ The ConfigMaps to mount, as JSON with the lists `device` and `node`.
 */}}
 {{- define "hami-plugin.configMaps" -}}
 {{- $scheduler := .Values.scheduler }}
-{{- $device := get (dict "hami" (list "hami-scheduler-device") "volcano" (list "volcano-vgpu-device-config") "none" (list)) $scheduler }}
+{{- $device := get (dict "hami" (list "hami-scheduler-device") "volcano" (list "volcano-vgpu-device-config") "none" (list) "dra" (list)) $scheduler }}
 {{- $maps := dict "device" $device "node" (list (ternary "volcano-vgpu-node-config" "hami-device-plugin" (eq $scheduler "volcano"))) }}
 {{- $existing := list }}
 {{- if and (eq $scheduler "hami") (or (kindIs "invalid" .Values.configMaps.device) (kindIs "invalid" .Values.configMaps.node)) }}

@@ -25,26 +25,27 @@ class ChipSpec:
     memory_mib: int
     ai_cores: int
     templates: tuple[Slice, ...]  # smallest first
+    ai_cpus: int = 0  # every vNPU takes at least one
 
     @property
     def shares(self) -> int:
         return max(1, self.memory_mib // self.templates[0].memory_mib) if self.templates else 1
 
 
-def usual_spec(name: str, word: str, memory: int, cores: int, **templates: int) -> ChipSpec:
+def usual_spec(name: str, word: str, memory: int, cores: int, cpus: int = 0, **templates: int) -> ChipSpec:
     """An entry with the resource names that upstream derives from the word."""
     sizes = tuple(Slice(size, template) for template, size in templates.items())
-    return ChipSpec(name, word, f"huawei.com/{word}", f"huawei.com/{word}-memory", memory, cores, sizes)
+    return ChipSpec(name, word, f"huawei.com/{word}", f"huawei.com/{word}-memory", memory, cores, sizes, cpus)
 
 
 DEFAULT_CHIPS = (
     usual_spec("910A", "Ascend910A", 32768, 30, vir02=2184, vir04=4369, vir08=8738, vir16=17476),
-    usual_spec("910B2", "Ascend910B2", 65536, 24, vir03_1c_8g=8192, vir06_1c_16g=16384, vir12_3c_32g=32768),
-    usual_spec("910B3", "Ascend910B3", 65536, 20, vir05_1c_16g=16384, vir10_3c_32g=32768),
-    usual_spec("910B4-1", "Ascend910B4-1", 65536, 20, vir05_1c_16g=16384, vir10_3c_32g=32768),
-    usual_spec("910B4", "Ascend910B4", 32768, 20, vir05_1c_8g=8192, vir10_3c_16g=16384),
-    usual_spec("310P3", "Ascend310P", 21527, 8, vir01=3072, vir02=6144, vir04=12288),
-    usual_spec("Ascend910", "Ascend910C", 65536, 20, vir05_1c_16g=16384, vir10_3c_32g=32768),
+    usual_spec("910B2", "Ascend910B2", 65536, 24, 6, vir03_1c_8g=8192, vir06_1c_16g=16384, vir12_3c_32g=32768),
+    usual_spec("910B3", "Ascend910B3", 65536, 20, 7, vir05_1c_16g=16384, vir10_3c_32g=32768),
+    usual_spec("910B4-1", "Ascend910B4-1", 65536, 20, 7, vir05_1c_16g=16384, vir10_3c_32g=32768),
+    usual_spec("910B4", "Ascend910B4", 32768, 20, 7, vir05_1c_8g=8192, vir10_3c_16g=16384),
+    usual_spec("310P3", "Ascend310P", 21527, 8, 7, vir01=3072, vir02=6144, vir04=12288),
+    usual_spec("Ascend910", "Ascend910C", 65536, 20, 7, vir05_1c_16g=16384, vir10_3c_32g=32768),
 )
 _CHIP_KEYS = ("chipName", "commonWord", "resourceName", "memoryAllocatable", "aiCore", "templates")
 _SCHEDULER_CHIP_KEYS = (
@@ -107,6 +108,7 @@ def _read_chip(section: Section) -> ChipSpec:
         memory_mib=section.require("memoryAllocatable", whole(1)),
         ai_cores=section.get("aiCore", whole(), 0),
         templates=tuple(sorted(templates)),
+        ai_cpus=section.get("aiCPU", whole(), 0),
     )
     if chip.shares > MAX_SHARES:
         raise ConfigError(f"{section.where('templates')} would give {chip.shares} shares a chip; memory is in MiB")

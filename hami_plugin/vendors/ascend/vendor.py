@@ -23,6 +23,7 @@ from hami_plugin.model import (
     Problem,
     Shape,
     Share,
+    Slice,
     Terms,
     Unit,
     Use,
@@ -31,6 +32,7 @@ from hami_plugin.state import conform
 from hami_plugin.text import excerpt
 from hami_plugin.vendors import runtimes
 from hami_plugin.vendors.ascend import slices, table
+from hami_plugin.vendors.ascend.canary import NpuCanary
 from hami_plugin.vendors.ascend.chips import Chip, Chips
 from hami_plugin.vendors.ascend.config import SOFT_SHARES, ChipSpec, read_chips, read_settings
 from hami_plugin.vendors.ascend.ids import IdForm, settle_forms
@@ -55,6 +57,7 @@ class Ascend(Vendor):
     config_blocks = ("vnpus",)
     version_file = "/usr/local/Ascend/driver/version.info"
     monitor = Monitor("Ascend-")
+    canary = NpuCanary()
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -113,9 +116,10 @@ class Ascend(Vendor):
         return table.measured_spec(name, memory, self._chips.templates.get(name, {}), configured)
 
     def _spec_of(self, name: str) -> ChipSpec | None:
-        """A scheduler counts by its own table. Without one, only the operator's word beats the hardware."""
+        """Where no scheduler counts by a table of its own, only the operator's word beats the hardware."""
         configured = self._settings.spec(name)
-        if self.context.terms.scheduled or (configured and not self._settings.built_in):
+        terms = self.context.terms
+        if (terms.scheduled and not terms.by_claims) or (configured and not self._settings.built_in):
             return configured
         return self._measured_spec(name) or configured
 
@@ -182,6 +186,7 @@ class Ascend(Vendor):
             links={ids[k]: Link(link, LINK_SCORES.get(link, 0)) for k, link in chip.links.items() if k in ids},
             aliases=tuple(name for name in names if name != ids[chip.key]),
             usage=self._chips.usage(chip.key),
+            traits={} if chip.logic is None else {"logic_id": str(chip.logic)},
         )
         if any(settings.hidden.hides(name, chip.card) for name in names):
             code = "DeviceFiltered"
@@ -204,13 +209,20 @@ class Ascend(Vendor):
                 offered_memory_mib=spec.memory_mib,
                 offered_cores=round(100 * settings.core_scaling) if settings.soft else spec.ai_cores,
                 mode=SOFT_MODE if settings.soft else "",
+                slices=() if settings.soft else self._makeable(spec),
             )
         problems.append(self.problem(code, f"chip {chip.key} is not offered: {reason}", device.id))
         return device
 
+    def _makeable(self, spec: ChipSpec) -> tuple[Slice, ...]:
+        supported = self._chips.templates.get(spec.name)
+        return tuple(each for each in spec.templates if supported is None or each.name in supported)
+
     def _share_count(self, spec: ChipSpec) -> int:
-        if self.context.terms.scheduled:
-            return self._settings.share_count or (SOFT_SHARES if self._settings.soft else spec.shares)
+        terms = self.context.terms
+        if terms.scheduled:
+            most = min(spec.shares, spec.ai_cpus) if terms.by_claims and spec.ai_cpus else spec.shares
+            return self._settings.share_count or (SOFT_SHARES if self._settings.soft else most)
         # Nobody counts memory here, so there can be no more shares than templates fit.
         wanted = self._settings.share_count or 1
         return wanted if self._settings.soft else min(wanted, spec.shares)
@@ -266,7 +278,7 @@ class Ascend(Vendor):
                 vetted.append(slices.vet_hard(share, spec, self._chips.templates.get(spec.name), self._settings.soft))
         if count > 1 and any(share.details["template"] for share in vetted):
             remedy = "ask for one slice, or for whole chips"
-            if offer.scheduled and offer.shape is Shape.PAIRS and count == 2:
+            if offer.scheduled and not self.context.terms.by_claims and offer.shape is Shape.PAIRS and count == 2:
                 remedy = (
                     "with superPod: true, HAMi's webhook turns a request for one 910C slice into two, "
                     "so set superPod: false for this chip in the scheduler's config, or ask for whole chips"

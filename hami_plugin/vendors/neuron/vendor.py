@@ -29,6 +29,7 @@ from hami_plugin.state import conform
 from hami_plugin.vendors.base import PciMatch, Tenants, Vendor
 from hami_plugin.vendors.names import resource_name
 from hami_plugin.vendors.neuron import cores, faults, geometry, neuron_ls
+from hami_plugin.vendors.neuron.canary import NeuronCanary
 from hami_plugin.vendors.neuron.neuron_ls import SYSFS, Entry
 
 WORD = "AWSNeuron"
@@ -62,6 +63,7 @@ class Neuron(Vendor):
     resource_prefixes = ("aws.amazon.com/neuron",)
     version_file = "/sys/module/neuron/version"
     config_blocks = ("awsneuron",)
+    canary = NeuronCanary()
 
     @classmethod
     def families(cls, config: ConfigView, terms: Terms) -> Sequence[Family]:
@@ -181,6 +183,7 @@ class Neuron(Vendor):
                 aliases=(f"{WORD}-{entry.index}",),
                 offered_memory_mib=entry.memory_mib or 0,
                 offered_cores=entry.cores,
+                traits={"logical_config": str(entry.logical_config or 1)},
             )
             for entry in entries
         )
@@ -235,7 +238,8 @@ class Neuron(Vendor):
         masks = {device.index: share.cores for device, share in zip(claim.devices, claim.shares, strict=True)}
         if visible := cores.visible_cores(masks, claim.devices[0].shares, self.flags[VISIBLE_CORES] == "relative"):
             grant.env["NEURON_RT_VISIBLE_CORES"] = visible
-        if claim.offer.grain is Grain.CORE and self._entries and self._entries[0].logical_config:
+        counts_cores = claim.offer.grain is Grain.CORE or self.context.terms.by_claims
+        if counts_cores and self._entries and self._entries[0].logical_config:
             grant.env["NEURON_LOGICAL_NC_CONFIG"] = str(self._entries[0].logical_config)
         return grant
 

@@ -2,12 +2,13 @@
 
 import asyncio
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from hami_plugin import clock
 from hami_plugin.errors import CommandError, ParseError
 from hami_plugin.files import locked, write_atomically
 from hami_plugin.host import SYSTEM_PATH, Host, Tool
+from hami_plugin.pods import Json
 from hami_plugin.text import load_json
 from hami_plugin.vendors.nvidia.driver import TOOLKIT_HOMES
 
@@ -22,6 +23,12 @@ def spec_path(device_class: str) -> str:
     return f"{FOLDER}/{KIND_VENDOR}-{device_class}.json"
 
 
+def _host_files(part: Json) -> list[str]:
+    edits = part.get("containerEdits") or {}
+    entries = (*(edits.get("deviceNodes") or ()), *(edits.get("mounts") or ()))
+    return [str(entry.get("hostPath") or entry["path"]) for entry in entries]
+
+
 class CdiSpecs:
     """Keeps one spec for each class of device, and knows which names they hold."""
 
@@ -30,7 +37,7 @@ class CdiSpecs:
         self._arguments = arguments
         self._modes = modes
         self._hook = hook
-        self._names: dict[str, set[str]] = {}
+        self._files: dict[str, dict[str, list[str]]] = {}  # on the host, by class and device name
         self._made_for: object = None
         self._tried = -float("inf")
         self.errors: dict[str, str] = {}
@@ -40,7 +47,15 @@ class CdiSpecs:
         return next(filter(self._host.exists, paths), None)
 
     def has(self, device_class: str, name: str) -> bool:
-        return name in self._names.get(device_class, ())
+        return name in self._files.get(device_class, ())
+
+    def missing_file(self, gpus: Iterable[str]) -> str | None:
+        paths = (path for name in gpus for path in self._files.get("gpu", {}).get(name, ()))
+        return next((path for path in paths if not self._host.exists(path)), None)
+
+    async def renew(self) -> None:
+        devices, self._made_for = self._made_for, None
+        await self.refresh(devices)
 
     async def refresh(self, devices: object) -> None:
         """Generates again when `devices` differs from last time, or a spec has gone missing.
@@ -49,16 +64,16 @@ class CdiSpecs:
         """
         try:
             async with locked(self._host.path(FOLDER)):
-                intact = all(self._host.path(spec_path(device_class)).is_file() for device_class in self._names)
+                intact = all(self._host.path(spec_path(device_class)).is_file() for device_class in self._files)
                 retry = self.errors and clock.now() - self._tried > _RETRY_SECONDS
                 if devices != self._made_for or not intact or retry:
-                    await asyncio.gather(*itertools.starmap(self._renew, self._modes.items()))
+                    await asyncio.gather(*itertools.starmap(self._try_generate, self._modes.items()))
                     self._made_for = devices
                     self._tried = clock.now()
         except OSError as error:
             self.errors["gpu"] = f"no CDI spec can be written in {FOLDER}: {error}"
 
-    async def _renew(self, device_class: str, mode: str) -> None:
+    async def _try_generate(self, device_class: str, mode: str) -> None:
         try:
             await self._generate(device_class, mode)
             self.errors.pop(device_class, None)
@@ -70,10 +85,11 @@ class CdiSpecs:
         hook = f"--nvidia-cdi-hook-path={self._hook or self.toolkit_path() or '/usr/bin/nvidia-ctk'}"
         text = await self._host.output(_TOOLKIT, "cdi", "generate", "--format=json", *kind, *self._arguments, hook)
         try:
-            names = {str(device["name"]) for device in load_json(text, "the output of nvidia-ctk")["devices"]}
-        except (TypeError, KeyError):
+            spec = load_json(text, "the output of nvidia-ctk")
+            files = {str(device["name"]): _host_files(spec) + _host_files(device) for device in spec["devices"]}
+        except (TypeError, KeyError, AttributeError):
             raise ParseError("nvidia-ctk printed a spec without devices") from None
         path = self._host.path(spec_path(device_class))
         if not path.is_file() or path.read_bytes() != text.encode():
             write_atomically(path, text.encode())
-        self._names[device_class] = names
+        self._files[device_class] = files

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from hami_plugin.config.flags import Option, Reader, boolean, listed, number, one_of, text, whole
@@ -137,6 +137,9 @@ def read_settings(config: ConfigView, terms: Terms) -> Settings:
         time_slicing=file.time_slicing(),
         delivery=read_delivery(file),
     )
+    if terms.by_claims:
+        delivery = replace(settings.delivery, strategies=("cdi-cri",), id_strategy="uuid")
+        settings = replace(settings, mig_strategy="mixed", delivery=delivery)
     if settings.mode == "mig":
         _check_dynamic_mig(settings, block, terms)
     config.warnings += _not_honoured(config, [*entries, block], settings, terms)
@@ -184,6 +187,8 @@ def _read_allowlist(config: ConfigView, block: Section) -> Allowlist:
 
 
 def _check_dynamic_mig(settings: Settings, block: Section, terms: Terms) -> None:
+    if terms.by_claims:
+        raise ConfigError("operatingmode mig is not supported under DRA; use hami-core, with instances made beforehand")
     if not terms.partitions_on_demand or ("knownMigGeometries" in block and "migProfileAllowlist" not in block):
         raise ConfigError(
             "operatingmode mig needs HAMi 2.10 and its migProfileAllowlist. The knownMigGeometries form (HAMi up to "

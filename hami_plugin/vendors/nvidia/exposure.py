@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hami_plugin.errors import Refusal
@@ -81,6 +81,14 @@ class Exposure:
             return []
         message = "no CDI spec can be made, because nvidia-ctk is not installed; install NVIDIA's container toolkit"
         return [Problem("CdiSpecMissing", message, vendor, blocking=True)]
+
+    async def require_files(self, names: Iterable[str]) -> None:
+        """A spec outlives the driver upgrade that removes its libraries, and then no container can be created."""
+        wanted = ["all"] if self._on_wsl else list(names)
+        if self.cdi and self.cdi.missing_file(wanted):
+            await self.cdi.renew()
+            if path := self.cdi.missing_file(wanted):
+                raise Refusal(f"the toolkit's CDI spec names {path}, which is missing; check the driver's install")
 
     def grant(self, cards: Sequence[Device], instances: Sequence[MigDevice | None]) -> Grant:
         """For each card, the MIG instance on it that is meant, if any."""

@@ -58,7 +58,8 @@ class Limits:
             make_shared_folder(self._host, self._lock_folder.path)
 
     def add_to(self, grant: Grant, claim: Claim, settings: Settings) -> None:
-        if not is_partial(claim) and not self.limiter.current():
+        booked = bool(claim.shares[0].booking)
+        if not is_partial(claim) and (booked or not self.limiter.current()):
             return
         installed = self.limiter.require()
         if len(claim.shares) > _MOST_DEVICES:
@@ -68,7 +69,7 @@ class Limits:
         for position, share in enumerate(claim.shares):
             grant.env[f"CUDA_DEVICE_MEMORY_LIMIT_{position}"] = f"{share.memory_mib}m"
         grant.env["CUDA_DEVICE_SM_LIMIT"] = str(claim.shares[0].cores)
-        grant.env["CUDA_DEVICE_MEMORY_SHARED_CACHE"] = f"{cache}/{uuid.uuid4()}.cache"
+        grant.env["CUDA_DEVICE_MEMORY_SHARED_CACHE"] = f"{cache}/{'claim' if booked else uuid.uuid4()}.cache"
         if (settings.core_scaling if self._layout.oversubscribes_by_cores else settings.memory_scaling) > 1:
             grant.env["CUDA_OVERSUBSCRIBE"] = "true"
         if settings.log_level and self._layout.sets_log_level:

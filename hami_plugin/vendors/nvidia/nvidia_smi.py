@@ -1,7 +1,7 @@
 """Parsers for the output of `nvidia-smi`, MIG commands aside."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -59,6 +59,7 @@ class Detail(NamedTuple):
 
     minor: int | None
     mig_devices: dict[int | None, MigDetail]  # by position
+    traits: Mapping[str, str] = {}
 
 
 def raise_known_failure(text: str) -> None:
@@ -134,6 +135,11 @@ def parse_details(text: str) -> dict[str, Detail]:
                     amount(mig.findtext("fb_memory_usage/total")),
                 )
                 for mig in gpu.iterfind("mig_devices/mig_device")
+            },
+            {
+                "brand": (gpu.findtext("product_brand") or "").strip(),
+                "architecture": (gpu.findtext("product_architecture") or "").strip(),
+                "cuda_version": (root.findtext("cuda_version") or "").strip(),
             },
         )
         for gpu in root.iterfind("gpu")

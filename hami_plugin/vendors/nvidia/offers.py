@@ -35,6 +35,7 @@ class OfferMaker:
     instances: Sequence[MigDevice]
     capabilities: Mapping[str, Capabilities]
     foreign: Mapping[str, Sequence[Instance]]
+    traits: Mapping[str, Mapping[str, str]]
 
     @property
     def strategy(self) -> str:
@@ -108,6 +109,7 @@ class OfferMaker:
             mode=settings.mode,
             usage=self.gpus.usage(gpu.uuid),
             memory_busy_percent=self.gpus.memory_busy_percent(gpu.uuid),
+            traits=self.traits.get(gpu.uuid, {}),
         )
         memory = gpu.memory_mib or settings.fallback_memory_mib
         if settings.hidden.hides(gpu.uuid, gpu.index):
@@ -169,6 +171,7 @@ class OfferMaker:
                     parent=card.id,
                     usage=Usage(),
                     memory_busy_percent=None,
+                    traits={**card.traits, **self.traits.get(instance.uuid, {}), "parent_model": card.model},
                 )
                 found.append((instance, device))
         return found

@@ -28,6 +28,7 @@ from hami_plugin.model import (
 from hami_plugin.state import conform
 from hami_plugin.vendors.base import Context, Monitor, PciMatch, Tenants, Vendor
 from hami_plugin.vendors.nvidia import feedback, flags, mig_profiles
+from hami_plugin.vendors.nvidia.canary import GpuCanary
 from hami_plugin.vendors.nvidia.config import read_family, read_settings
 from hami_plugin.vendors.nvidia.driver import Driver
 from hami_plugin.vendors.nvidia.dynamic_mig import Capabilities, DynamicMig
@@ -37,6 +38,7 @@ from hami_plugin.vendors.nvidia.limits import Limits
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice, MigDevices
 from hami_plugin.vendors.nvidia.offers import WORD, OfferMaker
 from hami_plugin.vendors.nvidia.probe import GpuProbe
+from hami_plugin.vendors.nvidia.traits import Traits
 from hami_plugin.vendors.nvidia.xids import RECOVERY_CHANGED, XidLog, XidMemory
 
 _PATIENCE_WITHOUT_PERSISTENCE = 4
@@ -50,6 +52,7 @@ class _Facts:
     xids: XidMemory = field(default_factory=XidMemory)
     mig_devices: tuple[MigDevice, ...] = ()
     mig_profiles: dict[str, Capabilities] = field(default_factory=dict)
+    traits: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 class Nvidia(Vendor):
@@ -62,6 +65,7 @@ class Nvidia(Vendor):
     config_blocks = ("nvidia", "version")
     version_file = "/sys/module/nvidia/version"
     monitor = Monitor("NVIDIA-", zone="vGPU")
+    canary = GpuCanary()
 
     def __init__(self, context: Context) -> None:
         self._driver = Driver(context.host)
@@ -85,6 +89,7 @@ class Nvidia(Vendor):
         self.kernel_log = self._xids.log
         self._instances = MigDevices(self.host, self._driver, stored.mig_devices)
         self._dynamic = DynamicMig(self.name, self.context, self._driver, self._instances, stored.mig_profiles)
+        self._traits = Traits(self.host, self._driver, stored.traits)
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -92,6 +97,7 @@ class Nvidia(Vendor):
             "xids": self._xids.facts(),
             "mig_devices": self._instances.known,
             "mig_profiles": self._dynamic.capabilities,
+            "traits": self._traits.by_uuid,
         }
 
     def configure(self, config: ConfigView) -> None:
@@ -114,6 +120,8 @@ class Nvidia(Vendor):
         announced = {address for address, xid in self._xids.held.items() if xid == RECOVERY_CHANGED}
         found = await self._timed_probe()
         await self._read_mig([gpu for gpu in found.in_order() if gpu.mig_enabled and not found.fault(gpu.uuid)])
+        if self.context.terms.by_claims:
+            await self._read_traits(found)
         for uuid, gpu in found.by_uuid.items():
             was_reset = uuid in self._gpus.by_uuid and self._gpus.by_uuid[uuid].reset_due and not gpu.reset_due
             if was_reset or (gpu.address in announced and found.needs_no_recovery(uuid)):
@@ -167,6 +175,17 @@ class Nvidia(Vendor):
     async def _read_instances(self) -> None:
         await self._instances.refresh()
 
+    async def _read_traits(self, found: Gpus) -> None:
+        self._traits.keep_only({*found.by_uuid, *(each.uuid for each in self._instances.known)})
+        if self._traits.are_due(found.rows):
+            read = functools.partial(self._traits.read_cards, [found.by_uuid[uuid] for uuid in found.rows])
+            await self.read_detail("traits", "claims cannot select a GPU by its architecture or CUDA version", read)
+        for gpu in found.rows:
+            devices = [each for each in self._instances.known if each.gpu == gpu]
+            if self._traits.are_due(each.uuid for each in devices):
+                read = functools.partial(self._traits.read_instances, gpu, devices)
+                await self.read_detail(f"placements {gpu}", f"new MIG instances of {gpu} are not offered", read)
+
     def describe(self, held: Held) -> Inventory:
         found = OfferMaker(
             self.name,
@@ -177,6 +196,7 @@ class Nvidia(Vendor):
             self._instances.known,
             self._dynamic.capabilities,
             self._dynamic.foreign,
+            self._traits.by_uuid,
         ).inventory()
         self._cards = {device.id: device for device in found.devices if device.id in self._gpus.by_uuid}
         return replace(found, problems=(*found.problems, *self._other_problems()))
@@ -203,7 +223,9 @@ class Nvidia(Vendor):
         return problems + self._lacking + (self._dynamic.problems if self._settings.mode == "mig" else [])
 
     def _needs_limiter(self) -> bool:
-        shared = any(card.shares > (0 if self.context.terms.scheduled else 1) for card in self._cards.values())
+        terms = self.context.terms
+        lone_share_is_whole = terms.by_claims or not terms.scheduled
+        shared = any(card.shares > (1 if lone_share_is_whole else 0) for card in self._cards.values())
         time_sliced = self._settings.resource in self._settings.time_slicing.replicas
         return shared and self._settings.mode != "mig" and not time_sliced
 
@@ -235,6 +257,9 @@ class Nvidia(Vendor):
                 for each in made
             ]
             return grant
+        if self.context.terms.by_claims:
+            await self._refresh_cdi()
+            await self._exposure.require_files(device.id for device in claim.devices)
         known = {instance.uuid: instance for instance in self._instances.known}
         instances = [known.get(device.id) for device in claim.devices]
         cards = [self._cards[mig.gpu] if mig else device for mig, device in zip(instances, claim.devices, strict=True)]

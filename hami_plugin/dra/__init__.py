@@ -1,0 +1,1 @@
+"""The front end for Dynamic Resource Allocation: slices out, claims in."""

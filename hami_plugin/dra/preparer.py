@@ -1,0 +1,207 @@
+"""Answers the kubelet's two calls for a claim.
+
+Invariant: every prepare starts from the claim in the API server and the hardware as it is now. From its checks to its
+record it holds the lock, so no two claims are judged against the same ledger.
+"""
+
+import asyncio
+import contextlib
+import logging
+import re
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+
+from hami_plugin import clock, metrics
+from hami_plugin.claims import ResourceClaim, Result
+from hami_plugin.cluster.api import claim_path
+from hami_plugin.cluster.link import ClusterLink
+from hami_plugin.dra import parts
+from hami_plugin.dra.driver import Driver
+from hami_plugin.dra.holds import User, users_by_claim, users_of
+from hami_plugin.dra.records import CDI_KIND, WHOLE_CLAIM, Record, Records, booking, record_name
+from hami_plugin.errors import ApiError, Conflict, PluginError, Refusal, StateError
+from hami_plugin.files import locked
+from hami_plugin.kubelet.dra_service import ClaimRef, PreparedDevice
+from hami_plugin.model import Claim
+from hami_plugin.node.owner import NodeCore
+from hami_plugin.pods import Pod
+from hami_plugin.text import excerpt
+
+log = logging.getLogger(__name__)
+_RETRY_SECONDS = 0.25
+_API_RETRY_SECONDS = 1.0
+_FILE_NAME = re.compile(r"[a-z0-9-]{1,63}")
+
+
+class Preparer:
+    """A refusal here ends no pod: the kubelet asks again."""
+
+    def __init__(
+        self,
+        core: NodeCore,
+        cluster: ClusterLink,
+        drivers: Mapping[str, Driver],
+        records: Records,
+        obstacle: Callable[[str], str | None],
+    ) -> None:
+        """`obstacle` says why a vendor may take no new claim."""
+        self._core = core
+        self._cluster = cluster
+        self._drivers = drivers
+        self._records = records
+        self._obstacle = obstacle
+        self._turn = asyncio.Lock()
+        self.has_refused = False  # since this was last cleared
+
+    @contextlib.asynccontextmanager
+    async def _alone(self) -> AsyncIterator[None]:
+        try:
+            async with self._turn, locked(self._records.folder):
+                yield
+        except OSError as error:
+            raise StateError(f"cannot use {self._records.folder} ({error.strerror}); see --state-dir") from None
+
+    async def prepare(self, driver: str, ref: ClaimRef, deadline: float) -> Sequence[PreparedDevice]:
+        began = clock.now()
+        outcome = "refused"
+        try:
+            record = await self._prepare_patiently(self._drivers[driver], ref, deadline)
+            outcome = "served"
+        except PluginError as error:
+            self.has_refused = True
+            log.warning("refused the claim %s: %s", ref.key, error)
+            raise Refusal(f"hami-plugin refuses the claim {ref.key}: {error}") from None
+        finally:
+            metrics.ALLOCATIONS.labels(driver, outcome).inc()
+            metrics.ALLOCATION_SECONDS.labels(driver).observe(clock.now() - began)
+        log.info("prepared the claim %s on %s", ref.key, ", ".join(each.name for _, _, each in record.cdi_devices()))
+        return [
+            PreparedDevice(part.request, each.name, [f"{CDI_KIND}={name}", *part.vendor_cdi_ids], each.share_id)
+            for name, part, each in record.cdi_devices()
+        ]
+
+    async def _prepare_patiently(self, driver: Driver, ref: ClaimRef, deadline: float) -> Record:
+        """The kubelet's next try comes a minute later, so what may pass is waited out."""
+        read = None
+        while True:
+            try:
+                read = read or await self._read(ref)
+                async with self._alone():
+                    return await self._prepare(driver, *read)
+            except (Conflict, ApiError) as error:
+                if clock.now() >= deadline or (isinstance(error, ApiError) and error.denied):
+                    raise
+                await asyncio.sleep(_RETRY_SECONDS if read else _API_RETRY_SECONDS)
+
+    async def _read(self, ref: ClaimRef) -> tuple[ResourceClaim, list[User]]:
+        raw = await self._cluster.api.call_unless_absent("GET", claim_path(ref.key))
+        if raw is None or (claim := ResourceClaim.parse(raw)).uid != ref.uid:
+            raise Refusal("it has been deleted; create the pod again")
+        pods = [await self._pod(f"{claim.namespace}/{name}", uid) for uid, name in claim.pods.items()]
+        return claim, users_by_claim(filter(None, pods)).get(claim.key, [])
+
+    async def _pod(self, key: str, uid: str) -> Pod | None:
+        """The kubelet can hear of a pod, and of its claims' names, before our watch does."""
+        pod = self._cluster.pods.items.get(key)
+        if pod is None or pod.uid != uid or not pod.claims or not all(use.claim for use in pod.claims):
+            try:
+                pod = await self._cluster.read_pod(key)
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+                return None
+        return pod if pod.uid == uid else None
+
+    def _results(self, driver: Driver, claim: ResourceClaim) -> list[Result]:
+        results = [each for each in claim.results if each.driver == driver.name]
+        if not results or any(each.pool != self._cluster.node_name for each in results):
+            raise Refusal(f"it is not allocated from {driver.name} on this node; leave the pod to the scheduler")
+        for name in (claim.uid, *(each.request for each in results)):
+            _require_file_name(name)
+        return results
+
+    async def _prepare(self, driver: Driver, claim: ResourceClaim, users: list[User]) -> Record:
+        results = self._results(driver, claim)
+        self._records.mend()
+        name = record_name(claim.uid, driver.name)
+        prepared = [each for each in self._records.all() if each.vendor == driver.vendor]
+        if (obstacle := self._obstacle(driver.vendor)) and all(each.name != name for each in prepared):
+            raise Refusal(obstacle)
+        if driver.vendor not in self._core.state.probed:
+            raise Conflict(f"the first probe of {driver.vendor} is not done", passing=True)
+        if not (offer := driver.offer(list(self._core.state.offers.values()))):
+            raise Refusal(f"this node offers no device of {driver.name}; run `hami-plugin doctor` on it")
+        requests = {each.request: [r for r in results if r.request == each.request] for each in results}
+        parts.check_mentions(claim.key, set(requests), users, [each for each in prepared if each.name != name])
+        shares = parts.shares_of(driver, offer, claim.uid, results, self._core.ledger.holds(driver.vendor))
+        vendor = self._core.runners[driver.vendor].vendor
+
+        def claim_for(request: str, members: Sequence[Result]) -> Claim:
+            chosen = [shares[each.position] for each in members]
+            return parts.claim_of(driver, vendor, offer, chosen, parts.folder_name(claim.uid, request))
+
+        claims = {request: claim_for(request, members) for request, members in requests.items()}
+        if len(requests) > 1:
+            try:
+                claims[WHOLE_CLAIM] = claim_for(WHOLE_CLAIM, results)
+            except Refusal:
+                if any(not use.request for _, use in users):
+                    raise
+        for request, each in claims.items():
+            driver.check_users(each.shares, [use for _, use in users if use.request in ("", request)])
+        self._check_parameters(driver, claim, claims, users)
+        grants = await self._core.grant_together(driver.vendor, list(claims.values()))
+        by_booking = {booking(claim.uid, each.position): each for each in results}
+        granted = [parts.part_of(*item, grant, by_booking) for item, grant in zip(claims.items(), grants, strict=True)]
+        record = Record(claim.uid, claim.key, driver.name, driver.vendor, tuple(claim.pods), tuple(granted))
+        self._records.save(record)
+        return record
+
+    def _check_parameters(
+        self, driver: Driver, claim: ResourceClaim, claims: Mapping[str, Claim], users: Sequence[User]
+    ) -> None:
+        devices = [device for each in claims.values() for device in each.devices]
+        for name, parameters in claim.parameters:
+            if name == driver.name and not driver.honours(parameters, devices):
+                for pod, _ in users[:1]:
+                    message = f"the parameters {excerpt(parameters.get('kind'))} of {claim.key} are not honoured"
+                    self._cluster.events.on_pod(pod, "ConfigWarning", message)
+
+    async def unprepare(self, driver: str, ref: ClaimRef) -> None:
+        _require_file_name(ref.uid)
+        async with self._alone():
+            self._records.remove(record_name(ref.uid, driver))
+        log.info("released the claim %s", ref.key)
+
+    async def tidy(self) -> None:
+        """Drops the records that no kubelet will give back, as after it has lost its own. Raises PluginError."""
+        async with self._alone():
+            self._records.mend()
+        admitted = self._core.ledger.admitted_uids()
+        users = users_by_claim(self._cluster.pods.items.values())
+        for record in self._records.all() if self._cluster.pods.synced else ():
+            if admitted.isdisjoint(record.pod_uids) and not users.get(record.key):
+                async with self._alone():
+                    raw = await self._cluster.api.call_unless_absent("GET", claim_path(record.key))
+                    claim = ResourceClaim.parse(raw) if raw else None
+                    here = claim and any(each.pool == self._cluster.node_name for each in claim.results)
+                    if not (claim and claim.uid == record.uid and claim.pods and here):
+                        self._records.remove(record.name)
+                        log.info("dropped the claim %s, whose pods are gone", record.key)
+
+    def overused(self) -> list[tuple[Record, str]]:
+        """The kubelet makes no call for a pod that joins a claim which is already prepared."""
+        users = users_by_claim(self._cluster.pods.items.values())
+        found = []
+        for record in self._records.all():
+            for part in record.parts if record.driver in self._drivers else ():
+                using = [use for _, use in users_of(part, record, users.get(record.key, ()))]
+                try:
+                    self._drivers[record.driver].check_users(record.shares(part), using)
+                except Refusal as refusal:
+                    found.append((record, str(refusal)))
+        return found
+
+
+def _require_file_name(name: str) -> None:
+    if not _FILE_NAME.fullmatch(name):
+        raise Refusal(f"{excerpt(name)} is not a name that the API server gives out")

@@ -1,0 +1,36 @@
+"""`nvidia-smi` in a container. The runtime brings it along, and the limiter changes what it says of memory."""
+
+from hami_plugin.vendors.canary import Assigned, Canary, Inside, Proof, Sight
+from hami_plugin.vendors.nvidia import nvidia_smi
+
+_FIELDS = ("uuid", "memory.total")
+_DIVIDER = "=="
+
+
+class GpuCanary(Canary):
+    """Only `-L` names MIG instances."""
+
+    program = "nvidia-smi"
+    command = f"nvidia-smi -L && echo {_DIVIDER} && nvidia-smi --query-gpu={','.join(_FIELDS)} --format=csv,noheader"
+    runtime_remedy = (
+        "install NVIDIA's container toolkit and make its runtime the default, or pass --runtime-class; "
+        "with CDI or DRA, switch CDI on in the container runtime"
+    )
+    limit_remedy = (
+        "the limiter is missing or does not load: check that its DaemonSet runs on the node, that it is recent enough "
+        "for the driver, and that the image has glibc"
+    )
+
+    def sights(self, answer: str) -> list[Sight]:
+        listing, _, table = answer.partition(f"\n{_DIVIDER}\n")
+        cards = nvidia_smi.parse_list(listing)
+        memory = {
+            row["uuid"]: nvidia_smi.amount(row["memory.total"]) for row in nvidia_smi.parse_table(table, _FIELDS).rows
+        }
+        instances = [Sight((each.uuid, card.uuid), None) for card in cards for each in card.mig_devices]
+        return instances + [Sight((card.uuid,), memory.get(card.uuid)) for card in cards if not card.mig_devices]
+
+    def judge_limit(self, assigned: Assigned, inside: Inside, sight: Sight) -> Proof:
+        if len(sight.names) > 1:
+            return Proof("limit", "ok", "it has one MIG instance, which the card itself limits")
+        return super().judge_limit(assigned, inside, sight)

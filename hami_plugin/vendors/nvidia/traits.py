@@ -1,0 +1,58 @@
+"""What only claims select a card or a MIG instance by. It is slow to read, so it is read once and remembered."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+from hami_plugin.host import Host
+from hami_plugin.vendors.nvidia import mig_cli, nvidia_smi
+from hami_plugin.vendors.nvidia.driver import Driver
+from hami_plugin.vendors.nvidia.gpus import Gpu
+from hami_plugin.vendors.nvidia.mig_devices import MigDevice
+
+
+class Traits:
+    """By the UUID of a card or an instance."""
+
+    def __init__(self, host: Host, driver: Driver, remembered: Mapping[str, dict[str, str]]) -> None:
+        self._host = host
+        self._driver = driver
+        self.by_uuid = dict(remembered)
+        self._tried: set[str] = set()
+
+    def are_due(self, uuids: Iterable[str]) -> bool:
+        """Once for each, since a query that has failed is asked again by other means."""
+        new = set(uuids) - self._tried
+        self._tried |= new
+        return bool(new)
+
+    def keep_only(self, uuids: set[str]) -> None:
+        self.by_uuid = {uuid: traits for uuid, traits in self.by_uuid.items() if uuid in uuids}
+        self._tried &= uuids
+
+    async def read_cards(self, gpus: Sequence[Gpu]) -> None:
+        tool = self._driver.tool
+        chosen = "-i", ",".join(gpu.uuid for gpu in gpus)
+        details = nvidia_smi.parse_details(await self._host.output(tool, "-q", "-x", *chosen))
+        answer = await self._host.run(tool, "--query-gpu=uuid,compute_cap", "--format=csv,noheader", *chosen)
+        too_old = nvidia_smi.rejected_field(answer.stdout + answer.stderr)
+        rows = [] if too_old else nvidia_smi.parse_table(answer.stdout, ("uuid", "compute_cap")).rows
+        capabilities = {row["uuid"]: row["compute_cap"] or "" for row in rows}
+        for gpu in (gpu for gpu in gpus if gpu.uuid in details):
+            more = {"compute_cap": capabilities.get(gpu.uuid, ""), "pcie_root": self._pcie_root(gpu)}
+            self.by_uuid[gpu.uuid] = {**details[gpu.uuid].traits, **more}
+
+    def _pcie_root(self, gpu: Gpu) -> str:
+        path = os.path.realpath(self._host.hardware_path(f"/sys/bus/pci/devices/{gpu.address}"))
+        return next((part for part in path.split("/") if part.startswith("pci") and ":" in part), "")
+
+    async def read_instances(self, gpu: str, devices: Sequence[MigDevice]) -> None:
+        answer = await self._host.run(self._driver.tool, "mig", "-i", gpu, "-lgi")
+        instances = {each.id: each for each in mig_cli.parse_instances(answer.stdout + answer.stderr)}
+        for device in devices:
+            if instance := instances.get(device.gpu_instance):
+                self.by_uuid[device.uuid] = {
+                    "profile": device.profile,
+                    "profile_id": str(instance.profile_id),
+                    "start": str(instance.start),
+                    "compute_instance": str(device.compute_instance),
+                }

@@ -1,0 +1,1 @@
+"""Canary pods, and what they really got."""

@@ -1,0 +1,138 @@
+"""The canaries in the cluster: made, watched until they have spoken or cannot, and removed."""
+
+import contextlib
+import secrets
+import time
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+from hami_plugin.cluster.api import RESOURCES, Api, claim_path, pod_path
+from hami_plugin.errors import ApiError
+from hami_plugin.inspection.sources import Story
+from hami_plugin.inspection.why import REFUSAL
+from hami_plugin.pods import Json, Pod
+from hami_plugin.vendors.canary import Inside, Proof
+from hami_plugin.verification import plan, script
+from hami_plugin.verification.plan import Plan, Setting
+
+_POLL_SECONDS = 0.5
+_REMOVAL_SECONDS = 30
+_NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+
+
+@dataclass
+class CanaryPod:
+    """One canary, and what is known of it so far."""
+
+    key: str
+    plan: Plan
+    raw: Json = field(default_factory=dict)
+    events: list[Json] = field(default_factory=list)
+    log: str = ""
+    inside: Inside | None = None
+    trouble: Proof | None = None  # why it has not spoken
+    hopeless: bool = False
+
+
+class CanaryPods:
+    """Every canary of one run."""
+
+    def __init__(self, api: Api, node: str, setting: Setting) -> None:
+        self._api = api
+        self._node = node
+        self._setting = setting
+        self._namespace = f"namespaces/{quote(setting.namespace, safe='')}"
+        self._prefix = f"hami-verify-{secrets.token_hex(3)}"
+        self.all: list[CanaryPod] = []
+
+    def create(self, planned: Plan) -> None:
+        for limits in planned.limits:
+            name = f"{self._prefix}-{len(self.all)}"
+            self.all.append(
+                CanaryPod(f"{self._setting.namespace}/{name}", planned)
+            )  # first, since an answer can be lost
+            manifest = plan.pod_manifest(name, self._node, planned, limits, self._setting)
+            pod = self._api.request("POST", f"/api/v1/{self._namespace}/pods", manifest)
+            if planned.register.by_claims:
+                claim = plan.claim_manifest(pod, planned, limits)
+                self._api.request("POST", f"{RESOURCES}/{self._namespace}/resourceclaims", claim)
+
+    def watch(self, deadline: float) -> None:
+        while waiting := [canary for canary in self.all if not canary.inside and not canary.hopeless]:
+            time.sleep(_POLL_SECONDS)
+            for canary in waiting:
+                try:
+                    self._look(canary)
+                except ApiError as error:
+                    remedy = "check your rights to pods, their logs and Events, and that `kubectl logs` works there"
+                    canary.trouble = _failed(str(error), remedy)
+                    canary.hopeless = error.status in (403, 404)
+            if time.monotonic() > deadline:
+                return
+
+    def _look(self, canary: CanaryPod) -> None:
+        canary.raw = self._api.request("GET", pod_path(canary.key))
+        story = Story.parse(Pod.parse(canary.raw), canary.raw)
+        states = [each.get("state") or {} for each in canary.raw["status"].get("containerStatuses") or ()]
+        if story.pod.phase == "Running":
+            canary.log = self._api.text(f"{pod_path(canary.key)}/log?limitBytes=200000")
+            canary.inside = script.read_log(canary.log)
+            canary.trouble = (
+                None if canary.inside else _failed("its CLI does not answer", "check the driver on the node")
+            )
+            return
+        canary.events = list(
+            self._api.pages(f"/api/v1/{self._namespace}/events", fieldSelector=f"involvedObject.uid={story.pod.uid}")
+        )
+        warnings = [each.get("message") or "" for each in canary.events if each.get("type") == "Warning"]
+        ended = [each["terminated"].get("message") or "" for each in states if "terminated" in each]
+        said = next(
+            filter(None, [*(each for each in warnings if REFUSAL in each), story.said, *ended, *warnings[::-1]]), ""
+        )
+        scheme = canary.plan.register.scheme
+        canary.hopeless = True
+        if REFUSAL in said:
+            canary.trouble = _failed(
+                said[said.index(REFUSAL) :], "mend that; `hami-plugin doctor` on the node may say more"
+            )
+        elif any((each.get("waiting") or {}).get("reason") in _NO_IMAGE for each in states):
+            canary.trouble = _failed(said, "pass --image with one that the node can pull, and that has glibc and sh")
+        elif story.pod.finished:
+            canary.trouble = _failed(f"it ended early: {said}", "check the container runtime's log on the node")
+        elif story.scheduler == "default-scheduler" and scheme.bypass_hint and not story.pod.node:
+            remedy = f"{scheme.bypass_hint} Or pass --scheduler-name."
+            canary.trouble = _failed("it waits for the default scheduler, which cannot share devices", remedy)
+        else:
+            canary.hopeless = False
+            if story.pod.node:
+                canary.trouble = _failed(
+                    f"it did not start in time: {said}", "raise --timeout, or see the kubelet's log"
+                )
+            else:
+                remedy = f"check that {story.scheduler} runs, and see `kubectl hami inspect {self._node}`"
+                canary.trouble = _failed(f"it was not scheduled in time: {said or 'no scheduler looked at it'}", remedy)
+
+    def remove(self) -> list[str]:
+        """Returns the pods that may be left."""
+        for canary in self.all:
+            for path in (pod_path(canary.key), *([claim_path(canary.key)] if canary.plan.register.by_claims else [])):
+                with contextlib.suppress(ApiError):
+                    self._api.request("DELETE", path, timeout=10)
+        deadline = time.monotonic() + _REMOVAL_SECONDS
+        left = [canary.key for canary in self.all]
+        while (left := list(filter(self._may_exist, left))) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return left
+
+    def _may_exist(self, key: str) -> bool:
+        """One whose removal was lost is asked to go again."""
+        try:
+            if not self._api.request("GET", pod_path(key))["metadata"].get("deletionTimestamp"):
+                self._api.request("DELETE", pod_path(key), timeout=10)
+        except ApiError as error:
+            return error.status not in (403, 404)
+        return True
+
+
+def _failed(message: str, remedy: str) -> Proof:
+    return Proof("start", "failed", message, remedy)

@@ -1,0 +1,40 @@
+"""What a canary runs, and how its log is read. It needs a shell and the usual small tools, and nothing else."""
+
+import re
+
+from hami_plugin.vendors.canary import Canary, Inside
+
+_MARK = "--- canary:"
+_END = f"{_MARK} end"
+_VARIABLES = "^(NVIDIA|CUDA|ASCEND|NPU|NEURON|HAMI)_"  # a webhook may have put secrets in the others
+
+
+def for_canary(canary: Canary | None, seconds: int) -> str:
+    """It stays until it is removed, so that two hold their device at the same time."""
+    lines = [
+        "trap 'exit 0' TERM; PATH=$PATH:/usr/local/bin:/usr/local/sbin:/opt/aws/neuron/bin",
+        f"echo '{_MARK} env'; env | grep -E '{_VARIABLES}'",
+        f"echo '{_MARK} files'; ls -d /dev/*",
+        f"echo '{_MARK} libraries'; grep -o '/.*[.]so' /proc/self/maps | sort -u",
+    ]
+    if canary:
+        # A limiter logs to stderr, which is therefore shown only on a failure.
+        failure = f"echo '{_MARK} failure'; ({canary.command}) 2>&1 | tail -n 5; echo failed"
+        asked = f"echo '{_MARK} answer'; ({canary.command}) 2>/dev/null || {{ echo; {failure}; }}"
+        lines.append(f"if command -v {canary.program} >/dev/null; then {asked}; fi")
+    return "\n".join([*lines, f"echo; echo '{_END}'; sleep {seconds} & wait"])
+
+
+def read_log(log: str) -> Inside | None:
+    """None until it is complete."""
+    if _END not in log:
+        return None
+    _, *parts = re.split(rf"^{_MARK} (\w+)\n", log, flags=re.MULTILINE)
+    sections = dict(zip(parts[::2], parts[1::2], strict=True))
+    return Inside(
+        dict(line.partition("=")[::2] for line in sections.get("env", "").splitlines()),
+        frozenset(sections.get("files", "").split()),
+        sections.get("libraries", ""),
+        sections.get("answer"),
+        sections.get("failure", ""),
+    )
