@@ -89,7 +89,7 @@ spec:
       hostPID: true
       containers:
         - name: hami-plugin
-          image: hami-plugin:0.1.0
+          image: hami-plugin:0.2.0
           imagePullPolicy: IfNotPresent
           # Variables rather than flags, so that `kubectl exec ... hami-plugin doctor` sees the same settings.
           env:

@@ -1,10 +1,10 @@
 import compileall
 import sys
 
-from benchmarks import offline, on_cluster, report, under_load
+from benchmarks import claims, offline, on_cluster, report, under_load
 from tests.cluster.node import RealNode
 
-with_a_node = on_cluster.SECTIONS | under_load.SECTIONS
+with_a_node = on_cluster.SECTIONS | under_load.SECTIONS | claims.SECTIONS
 known = [*offline.SECTIONS, *with_a_node]
 if unknown := set(sys.argv[1:]) - set(known):
     sys.exit(f"there is no section {min(unknown)}; choose from {', '.join(known)}")

@@ -1,6 +1,9 @@
-"""Counters of what the daemon does. Gauges of what it has are in `daemon.gauges`."""
+"""Counters of what the daemon does, and the page that shows them beside the gauges of what it has."""
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from collections.abc import Mapping
+from typing import NewType
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
@@ -29,3 +32,36 @@ LOCK_RELEASES = _counter("lock_releases_total", "Node locks released", "cause")
 def observe_command(tool: str, seconds: float, succeeded: bool) -> None:
     COMMAND_SECONDS.labels(tool).observe(seconds)
     COMMAND_FAILURES.labels(tool).inc(not succeeded)
+
+
+Labels = NewType("Labels", str)
+
+
+def label_set(values: Mapping[str, str]) -> Labels:
+    pairs = (
+        name + '="' + value.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"") + '"'
+        for name, value in sorted(values.items())
+    )
+    return Labels("{" + ",".join(pairs) + "}" if values else "")
+
+
+class Page:
+    """One scrape, in the text format.
+
+    prometheus_client checks and escapes the labels anew for each series, which was four fifths of a scrape. Here a
+    container's dozen series share one `label_set`.
+    """
+
+    def __init__(self) -> None:
+        self._lines: dict[str, list[str]] = {}
+
+    def gauge(self, name: str, help: str, labels: Labels, value: float | None) -> None:
+        """A figure that was not measured gets no series."""
+        if name not in self._lines:
+            self._lines[name] = [f"# HELP {name} {help}\n# TYPE {name} gauge\n"]
+        if value is not None:
+            self._lines[name].append(f"{name}{labels} {float(value)}\n")
+
+    def with_counters(self) -> bytes:
+        gauges = "".join(line for lines in self._lines.values() if len(lines) > 1 for line in lines)
+        return generate_latest(REGISTRY) + gauges.encode()

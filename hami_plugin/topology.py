@@ -17,6 +17,11 @@ def pair_score(first: Device, second: Device) -> int:
     return min(there.score, back.score) if there and back else 0
 
 
+def block_score(first: Device, second: Device) -> int:
+    """Where jobs run on aligned blocks only, a link that leaves its block is of no use to one."""
+    return 8 * (first.index // 4 == second.index // 4) + (first.index // 8 == second.index // 8)
+
+
 def set_score(devices: Iterable[Device]) -> int:
     return sum(itertools.starmap(pair_score, itertools.combinations(devices, 2)))
 
@@ -82,19 +87,22 @@ def choose(
     everyone: Sequence[Device] = (),
     required: Sequence[Device] = (),
 ) -> list[Device] | None:
-    """The allowed set with the best links, then the best links left behind, then the lowest indexes."""
+    """The allowed set with the best links, then the best left behind, then the lowest indexes."""
     free = sorted(free, key=lambda device: device.index)
     count = len(free)
     position = {device.id: i for i, device in enumerate(free)}
     if not len(required) <= size <= count or size < 1 or any(device.id not in position for device in required):
         return None
     scores = [[pair_score(a, b) if a is not b else 0 for b in free] for a in free]
+    worth = scores  # of keeping two devices free together
+    if shape is Shape.ALIGNED_RUN:
+        worth = [[block_score(a, b) if a is not b else 0 for b in free] for a in free]
     # All three criteria fold into one integer. Among sets with equal links inside, the links left
     # behind are best where the members' links to everyone free add up to least.
     index_weight = 1 << count
-    inner_weight = (sum(map(sum, scores)) + 1) * index_weight * 2
+    inner_weight = (sum(map(sum, worth)) + 1) * index_weight * 2
     pairs = [[score * inner_weight for score in row] for row in scores]
-    singles = [(1 << (count - 1 - i)) - sum(row) * index_weight for i, row in enumerate(scores)]
+    singles = [(1 << (count - 1 - i)) - sum(row) * index_weight for i, row in enumerate(worth)]
     fixed = [position[device.id] for device in required]
     singles = [value + sum(pairs[i][j] for j in fixed) for i, value in enumerate(singles)]
 

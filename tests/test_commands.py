@@ -129,3 +129,4 @@ def test_the_demo_shows_pods_sharing_a_chip(cli):
     assert [row[1:] for row in rows if row[2:3] == ["vir05_1c_16g"]] == [["2", "vir05_1c_16g", "success"]] * 4
     assert ["inf1.6xlarge", "4", "16", "/dev/neuron1", "1"] in rows
     assert ["inf2.24xlarge", "6", "12", "/dev/neuron2", "1"] in rows
+    assert all(each in result.out for each in ("9/16 GiB", "trainer: MemoryFull", "small: DeviceCordoned"))

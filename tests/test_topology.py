@@ -38,7 +38,18 @@ def brute_force(free, size, shape, everyone, required):
     ]
     inner = max(map(topology.set_score, sets), default=0)
     best = [each for each in sets if topology.set_score(each) == inner]
-    return max(best, key=lambda each: topology.set_score(d for d in free if d not in each), default=None)
+    worth = topology.block_score if shape is Shape.ALIGNED_RUN else topology.pair_score
+
+    def left_behind(each):
+        return sum(itertools.starmap(worth, itertools.combinations([d for d in free if d not in each], 2)))
+
+    return max(best, key=left_behind, default=None)
+
+
+def test_on_a_torus_one_device_comes_from_a_block_that_is_broken_already():
+    ring = graph(16, lambda a, b: 100 * (b - a in (1, 4)))
+    free = [device for device in ring if device.index not in (4, 9)]
+    assert [device.index for device in topology.choose(free, 1, Shape.ALIGNED_RUN, ring)] == [5]
 
 
 @pytest.mark.parametrize("shape", Shape)

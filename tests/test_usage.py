@@ -3,8 +3,11 @@
 import struct
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
+from hami_plugin.metrics import Page, label_set
 from hami_plugin.simulation.stage import wait_for
 from tests.support.pods import CORE, GPU, ascend_pod, cards, chips, gpu_pod, neuron_pod, pod, volcano_pod
 from tests.support.regions import MIB, Region
@@ -116,3 +119,11 @@ def test_a_tenants_pod_with_the_daemons_label_is_not_asked(scene, cli):
     node = scene("t4")
     node.bind(pod("impostor", {}))  # the stand-in ignores label selectors
     assert "no pod with the label" in cli("top", f"--kubeconfig={node.folder}/kubeconfig").err
+
+
+@given(st.text(st.characters(codec="utf-8")))
+def test_any_text_stays_one_label_value(text):
+    page = Page()
+    page.gauge("it", "", label_set({"name": text}), 1)
+    families = text_string_to_metric_families(page.with_counters().decode())
+    assert [each.labels for family in families if family.name == "it" for each in family.samples] == [{"name": text}]

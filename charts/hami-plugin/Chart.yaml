@@ -1,5 +1,5 @@
 apiVersion: v2
 name: hami-plugin
 description: One device plugin for shared Ascend, Neuron and NVIDIA devices under HAMi and Volcano
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0

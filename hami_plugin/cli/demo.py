@@ -6,7 +6,8 @@ import json
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 
-from hami_plugin.cli.output import table
+from hami_plugin import cli
+from hami_plugin.cli.output import paragraph, short_id, table
 from hami_plugin.config.flags import Flags
 from hami_plugin.errors import PluginError
 from hami_plugin.pods import Json
@@ -15,14 +16,13 @@ from hami_plugin.simulation.stage import Stage, wait_for
 
 OPTIONS = ()
 EXAMPLE = "demo"
+_GPU_REGISTER = "hami.io/node-nvidia-register"
 _CHIP = "huawei.com/Ascend910B3"
 _REGISTER = "hami.io/node-register-Ascend910B3"
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
-    print(
-        "The real daemon, over real gRPC. The hardware is simulated; kubelet, API server and scheduler are stand-ins."
-    )
+    print("The real daemon on simulated hardware, with stand-ins for the cluster.")
     with _node("910b3", "ascend-node") as stage:
         _share_a_chip(stage)
         _heal(stage)
@@ -67,10 +67,11 @@ def _slice(stage: Stage, name: str, chip: str) -> Json:
 
 def _share_a_chip(stage: Stage) -> None:
     _say(f"Eight 910B3 chips, as the scheduler reads them in {_REGISTER}")
-    columns = ("index", "id", "count", "devmem", "devcore", "numa", "health")
+    columns = ("index", "id", "count", "devmem", "devcore", "health")
     chips = _registered(stage, _REGISTER)
-    print(table(columns, ([chip.get(column, 0) for column in columns] for chip in chips)))
-    print(f"\nThe kubelet has {len(stage.kubelet.healthy(_CHIP))} of {_CHIP}.")
+    shown = (chip | {"id": short_id(chip["id"])} for chip in chips[:3])
+    print(table(columns, ([chip.get(column, 0) for column in columns] for chip in shown)))
+    print(f"... and five more. The kubelet has {len(stage.kubelet.healthy(_CHIP))} of {_CHIP}.")
     _say("Four pods of 16384 MiB share chip 2")
     rows = []
     for name in ("train-a", "train-b", "serve-c", "serve-d"):
@@ -82,7 +83,7 @@ def _share_a_chip(stage: Stage) -> None:
     try:
         stage.run(_slice(stage, "intruder", chips[2]["id"]))
     except Rejected as refusal:
-        print(refusal)
+        print(paragraph(str(refusal)))
     else:
         raise PluginError("the fifth pod was served, which is a bug")
 
@@ -116,20 +117,53 @@ def _neuron_geometry() -> None:
             assignment = {"hami.io/aws-neuron-devices-allocated": f"{devices[index]['id']},AWSNeuron,0,{1 << core}:;"}
             response = stage.run(_pod(stage, "infer", "aws.amazon.com/neuroncore", assignment))[0].response
             counts = [len(stage.kubelet.healthy(f"aws.amazon.com/{name}")) for name in ("neuron", "neuroncore")]
-            rows.append(
-                (profile, *counts, response.devices[0].container_path, response.envs["NEURON_RT_VISIBLE_CORES"])
-            )
-    print(table(("node", "devices", "cores", "device file", "NEURON_RT_VISIBLE_CORES"), rows))
+            file = response.devices[0].container_path
+            rows.append((profile, *counts, file, response.envs["NEURON_RT_VISIBLE_CORES"]))
+            if profile.startswith("inf2"):
+                print(table(("node", "devices", "cores", "device file", "NEURON_RT_VISIBLE_CORES"), rows))
+                _show_use(stage, index, core)
+
+
+def _show_use(stage: Stage, index: int, core: int) -> None:
+    _say("The pod on Inferentia2 loads a model of 9 GiB")
+    with stage.machine.edit() as state:
+        state["neuron"]["devices"][index]["used"] = {str(core): 9 << 30}
+    _run("top", "--namespace=default", unseen=f"--url={stage.daemons[-1].address}")
+
+
+def _run(*words: str, unseen: str) -> None:
+    """A command as a user would type it. `unseen` points it at the stand-ins."""
+    print(f"$ kubectl hami {' '.join(words)}", flush=True)
+    if cli.main([*words, unseen]) > 1:
+        raise PluginError(f"`{words[0]}` failed, which is a bug")
 
 
 def _share_a_gpu() -> None:
     _say("Two pods share a Tesla T4")
-    names = ("NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_MEMORY_LIMIT_0", "CUDA_DEVICE_SM_LIMIT")
+    names = ("CUDA_DEVICE_MEMORY_LIMIT_0", "CUDA_DEVICE_SM_LIMIT")
     with _node("t4", "gpu-node") as stage:
-        card = _registered(stage, "hami.io/node-nvidia-register")[0]["id"]
+        card = _registered(stage, _GPU_REGISTER)[0]["id"]
         rows = []
         for name, memory, cores in (("notebook", 3000, 30), ("batch", 9000, 60)):
             assignment = {"hami.io/vgpu-devices-allocated": f"{card},NVIDIA,{memory},{cores}:;"}
             env = stage.run(_pod(stage, name, "nvidia.com/gpu", assignment))[0].response.envs
             rows.append((name, *(env[variable] for variable in names)))
-    print(table(("pod", *names), rows))
+        print(table(("pod", *names), rows))
+        _explain(stage)
+
+
+def _explain(stage: Stage) -> None:
+    cluster = f"--kubeconfig={stage.folder}/kubeconfig"
+
+    def wait(name: str, memory: int) -> None:
+        container = {"name": "main", "resources": {"limits": {"nvidia.com/gpumem": str(memory)}}}
+        spec = {"schedulerName": "hami-scheduler", "containers": [container]}
+        stage.api.put("pods", {"metadata": {"name": name}, "spec": spec})
+        _run("why", name, unseen=cluster)
+
+    _say("A third pod waits")
+    wait("trainer", 8000)
+    _say("The card is taken out for repair. Its pods run on, and a small new one waits too")
+    _run("cordon", "gpu-node", "0", unseen=cluster)
+    wait_for(lambda: not _registered(stage, _GPU_REGISTER)[0].get("count"), "the daemon to close the card")
+    wait("small", 1000)

@@ -1,14 +1,11 @@
 """Gauges of what the node has and who holds it, computed at each scrape."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
 
-from prometheus_client import Metric, generate_latest
-from prometheus_client.core import GaugeMetricFamily
-
-from hami_plugin import __version__, metrics
-from hami_plugin.model import Device, Hold, Problem
+from hami_plugin import __version__
+from hami_plugin.metrics import Page, label_set
+from hami_plugin.model import Device, Hold, Problem, Share
 from hami_plugin.text import printable
 
 _MIB = 1 << 20
@@ -25,19 +22,13 @@ _PER_DEVICE = {
 }
 
 
-def _gauge(name: str, help: str, labels: Sequence[str] = ()) -> GaugeMetricFamily:
-    return GaugeMetricFamily(f"hami_plugin_{name}", help, labels=labels)
-
-
-def device_gauges(devices: Iterable[Device], holds: Iterable[Hold]) -> Iterator[GaugeMetricFamily]:
-    running = [hold for hold in holds if not (hold.container and hold.container.done)]
-    shares = {
-        share.booking or (hold.key, position): share for hold in running for position, share in enumerate(hold.shares)
-    }.values()
-    families = {name: _gauge(f"device_{name}", text, ("vendor", "device")) for name, text in _PER_DEVICE.items()}
-    info = _gauge("device_info", "Fixed facts of a device", ("vendor", "device", "index", "model"))
+def add_devices(page: Page, devices: Iterable[Device], holds: Iterable[Hold]) -> None:
+    booked: dict[str, dict[object, Share]] = {}
+    for hold in holds:
+        for position, share in enumerate(() if hold.container and hold.container.done else hold.shares):
+            booked.setdefault(share.device, {})[share.booking or (hold.key, position)] = share
     for device in devices:
-        here = [share for share in shares if share.device in (device.id, *device.aliases)]
+        here = [share for name in (device.id, *device.aliases) for share in booked.get(name, {}).values()]
         used, busy = device.usage
         values = (
             device.healthy,
@@ -50,36 +41,20 @@ def device_gauges(devices: Iterable[Device], holds: Iterable[Hold]) -> Iterator[
             sum(len(share.slots) or share.cores for share in here),
             None if busy is None else busy / 100,
         )
-        info.add_metric((device.vendor, device.id, str(device.index), printable(device.model, 100)), 1)
-        for family, value in zip(families.values(), values, strict=True):
-            if value is not None:
-                family.add_metric((device.vendor, device.id), value)
-    yield from (info, *families.values())
+        identity = {"vendor": device.vendor, "device": device.id}
+        facts = label_set(identity | {"index": str(device.index), "model": printable(device.model, 100)})
+        page.gauge("hami_plugin_device_info", "Fixed facts of a device", facts, 1)
+        labels = label_set(identity)
+        for (name, help), value in zip(_PER_DEVICE.items(), values, strict=True):
+            page.gauge(f"hami_plugin_device_{name}", help, labels, value)
 
 
-def daemon_gauges(ready: bool, registered: dict[str, bool], problems: Iterable[Problem]) -> Iterator[GaugeMetricFamily]:
-    build = _gauge("build_info", "The release that runs", ("version",))
-    build.add_metric((__version__,), 1)
-    readiness = _gauge("ready", "1 while /readyz succeeds")
-    readiness.add_metric((), ready)
-    resources = _gauge("resource_registered", "1 while the kubelet reads this resource from us", ("resource",))
+def add_daemon(page: Page, ready: bool, registered: Mapping[str, bool], problems: Iterable[Problem]) -> None:
+    page.gauge("hami_plugin_build_info", "The release that runs", label_set({"version": __version__}), 1)
+    page.gauge("hami_plugin_ready", "1 while /readyz succeeds", label_set({}), ready)
     for resource, state in registered.items():
-        resources.add_metric((resource,), state)
-    open_problems = _gauge("problems", "Problems that last, by the reason of their Event", ("vendor", "code"))
-    for labels, count in Counter((problem.vendor or "", problem.code) for problem in problems).items():
-        open_problems.add_metric(labels, count)
-    yield from (build, readiness, resources, open_problems)
-
-
-class _Page(NamedTuple):
-    """What prometheus_client needs in order to print some metrics."""
-
-    metrics: Sequence[Metric]
-
-    def collect(self) -> Iterable[Metric]:
-        return self.metrics
-
-
-def page(*gauges: Metric) -> bytes:
-    """These gauges together with the counters, in the text format."""
-    return generate_latest(_Page([*metrics.REGISTRY.collect(), *gauges]))
+        help = "1 while the kubelet reads this resource from us"
+        page.gauge("hami_plugin_resource_registered", help, label_set({"resource": resource}), state)
+    for (vendor, code), count in Counter((problem.vendor or "", problem.code) for problem in problems).items():
+        help = "Problems that last, by the reason of their Event"
+        page.gauge("hami_plugin_problems", help, label_set({"vendor": vendor, "code": code}), count)

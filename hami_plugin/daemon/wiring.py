@@ -71,11 +71,11 @@ class Daemon:
         core = self._core
         readings = await self._meter.read()
         monitors = {name: runner.vendor.monitor for name, runner in core.runners.items()}
-        return gauges.page(
-            *gauges.daemon_gauges(not self._unready(), self._front_end.registered(), core.reporter.current),
-            *gauges.device_gauges(core.state.devices, core.ledger.holds()),
-            *UseGauges(self._cluster.node_name, monitors, self._legacy_metrics).collect(core.state.devices, readings),
-        )
+        page = metrics.Page()
+        gauges.add_daemon(page, not self._unready(), self._front_end.registered(), core.reporter.current)
+        gauges.add_devices(page, core.state.devices, core.ledger.holds())
+        UseGauges(page, self._cluster.node_name, monitors, self._legacy_metrics).add(core.state.devices, readings)
+        return page.with_counters()
 
     async def _usage(self) -> bytes:
         readings = await self._meter.read()

@@ -12,6 +12,7 @@ from hami_plugin.errors import ApiError, Refusal
 from hami_plugin.model import Held, Hold, Inventory
 from hami_plugin.node.configured import ConfiguredVendor
 from hami_plugin.node.ledger import Ledger
+from hami_plugin.vendors.base import Vendor
 from hami_plugin.vendors.kernel_log import KernelLog
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class Runner:
         self._prepared_for: frozenset[str] | None = None  # device ids
         self._refusal: str | None = None  # of the last preparation
         self._holds: dict[tuple[str, str, str], Hold] = {}
+        self._releases = type(self.vendor).release is not Vendor.release  # else no census need be taken for it
         self._device_ids: frozenset[str] = frozenset()
         self._absent = False
         self._regulating = False
@@ -157,7 +159,8 @@ class Runner:
 
     def note_grant(self, hold: Hold) -> None:
         """So that a container that comes and goes between two passes is released too."""
-        self._holds[hold.key] = hold
+        if self._releases:
+            self._holds[hold.key] = hold
 
     async def tidy(self, standing: AskStanding) -> None:
         while True:
@@ -173,7 +176,7 @@ class Runner:
                     log.info("%s is tidied later, since the pods cannot be read: %s", self.vendor.name, error)
 
     async def _release_ended(self) -> None:
-        if (census := self._ledger.cached()) is None:
+        if not self._releases or (census := self._ledger.cached()) is None:
             return
         self._holds |= {hold.key: hold for hold in census.holds if hold.vendor == self.vendor.name}
         current = {hold.key for hold in census.holds}

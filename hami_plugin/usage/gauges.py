@@ -1,10 +1,10 @@
 """Use per container under our own names, and under those of upstream's monitor."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from prometheus_client import Metric
-
+from hami_plugin.metrics import Labels, Page, label_set
 from hami_plugin.model import Device
 from hami_plugin.text import printable
 from hami_plugin.usage.meter import MIB, Reading
@@ -53,16 +53,29 @@ _LEGACY_LABELS = {
 }
 
 
-class UseGauges:
-    """Collects one scrape's series. A figure that was not measured gets none."""
+class _Series(NamedTuple):
+    """Adds series that have one set of labels."""
 
-    def __init__(self, node_name: str, monitors: Mapping[str, Monitor | None], legacy: bool) -> None:
+    page: Page
+    labels: Labels
+    legacy_labels: Labels | None
+
+    def add(self, name: str, value: float | None) -> None:
+        self.page.gauge(name, _HELP[name], self.labels, value)
+        if self.legacy_labels and name in _LEGACY_NAMES:
+            self.page.gauge(_LEGACY_NAMES[name], _HELP[name], self.legacy_labels, value)
+
+
+class UseGauges:
+    """Adds use to one scrape's page."""
+
+    def __init__(self, page: Page, node_name: str, monitors: Mapping[str, Monitor | None], legacy: bool) -> None:
+        self._page = page
         self._node_name = node_name
         self._monitors = monitors
         self._legacy = legacy
-        self._families: dict[str, Metric] = {}
 
-    def collect(self, devices: Iterable[Device], readings: Sequence[Reading]) -> Iterator[Metric]:
+    def add(self, devices: Iterable[Device], readings: Sequence[Reading]) -> None:
         self._add_ours(readings)
         for reading in readings:
             if monitor := self._monitors[reading.device.vendor]:
@@ -70,20 +83,12 @@ class UseGauges:
         for device in devices:
             if monitor := self._monitors[device.vendor]:
                 self._add_device(device, monitor)
-        return iter(self._families.values())
 
-    def _sample(self, name: str, help: str, labels: dict[str, str], value: float) -> None:
-        if name not in self._families:
-            self._families[name] = Metric(name, help, "gauge")
-        self._families[name].add_sample(name, labels, value)
-
-    def _add(self, name: str, labels: dict[str, str], value: float | None, **legacy_only: str) -> None:
-        if value is None:
-            return
-        self._sample(name, _HELP[name], labels, value)
-        if self._legacy and name in _LEGACY_NAMES:
-            renamed = {_LEGACY_LABELS[key]: each for key, each in labels.items() if key in _LEGACY_LABELS}
-            self._sample(_LEGACY_NAMES[name], _HELP[name], renamed | legacy_only, value)
+    def _series(self, labels: Mapping[str, str], **legacy_only: str) -> _Series:
+        if not self._legacy:
+            return _Series(self._page, label_set(labels), None)
+        renamed = {_LEGACY_LABELS[key]: each for key, each in labels.items() if key in _LEGACY_LABELS}
+        return _Series(self._page, label_set(labels), label_set(renamed | legacy_only))
 
     def _add_ours(self, readings: Sequence[Reading]) -> None:
         """A container can have two partitions of one device, which are one series here."""
@@ -92,15 +97,14 @@ class UseGauges:
             key = each.device.vendor, each.device.id, each.namespace, each.pod, each.container
             by_device.setdefault(key, []).append(each)
         for names, group in by_device.items():
-            labels = dict(zip(("vendor", "device", "namespace", "pod", "container"), names, strict=True))
+            ours = self._series(dict(zip(("vendor", "device", "namespace", "pod", "container"), names, strict=True)))
             use = group[0].use
-            busy = None if use.busy_percent is None else use.busy_percent / 100
             memory = sum(each.memory_bytes or 0 for each in group) or None
-            self._add("hami_plugin_container_memory_allocated_bytes", labels, memory)
-            self._add("hami_plugin_container_cores_allocated", labels, sum(each.cores for each in group))
-            self._add("hami_plugin_container_memory_used_bytes", labels, use.memory_bytes)
-            self._add("hami_plugin_container_cores_used_ratio", labels, busy)
-            self._add("hami_plugin_container_idle_seconds", labels, group[0].idle_seconds)
+            ours.add("hami_plugin_container_memory_allocated_bytes", memory)
+            ours.add("hami_plugin_container_cores_allocated", sum(each.cores for each in group))
+            ours.add("hami_plugin_container_memory_used_bytes", use.memory_bytes)
+            ours.add("hami_plugin_container_cores_used_ratio", use.busy_percent and use.busy_percent / 100)
+            ours.add("hami_plugin_container_idle_seconds", group[0].idle_seconds)
 
     def _add_container(self, reading: Reading, monitor: Monitor) -> None:
         use = reading.use
@@ -113,18 +117,21 @@ class UseGauges:
             **({"zone": monitor.zone} if monitor.zone else {}),
         }
         if use.partition:
-            self._add("hami_mig_device_info", {**labels, **use.partition}, 1)
+            self._series({**labels, **use.partition}).add("hami_mig_device_info", 1)
         if use.memory_bytes is None:
             return
-        parts = {"data" if part == "buffer" else part: str(amount) for part, amount in use.memory_parts.items()}
-        self._add("hami_vgpu_memory_used_bytes", labels, use.memory_bytes)
-        self._add("hami_vgpu_memory_limit_bytes", labels, reading.memory_bytes)
-        self._add("hami_container_device_utilization_ratio", labels, use.busy_percent)
-        self._add("hami_container_device_memory_bytes", labels, use.memory_bytes, **parts)
+        series = self._series(labels)
+        series.add("hami_vgpu_memory_used_bytes", use.memory_bytes)
+        series.add("hami_vgpu_memory_limit_bytes", reading.memory_bytes)
+        series.add("hami_container_device_utilization_ratio", use.busy_percent)
         for part in ("context", "module", "buffer"):
-            self._add(f"hami_vgpu_memory_{part}_bytes", labels, use.memory_parts.get(part))
+            series.add(f"hami_vgpu_memory_{part}_bytes", use.memory_parts.get(part))
         elapsed = use.active_at and max(0, int(time.time() - use.active_at))
-        self._add("hami_container_last_kernel_elapsed_seconds", labels, elapsed)
+        series.add("hami_container_last_kernel_elapsed_seconds", elapsed)
+        if self._legacy:  # the legacy name of this one has the parts as labels
+            parts = {"data" if part == "buffer" else part: str(amount) for part, amount in use.memory_parts.items()}
+            series = self._series(labels, **parts)
+        series.add("hami_container_device_memory_bytes", use.memory_bytes)
 
     def _add_device(self, device: Device, monitor: Monitor) -> None:
         labels = {
@@ -133,8 +140,8 @@ class UseGauges:
             "device_type": monitor.type_prefix + printable(device.model, 100),
             **({"zone": monitor.zone} if monitor.zone else {}),
         }
-        on_node = {**labels, "node": self._node_name} if monitor.zone else labels
+        on_node = self._series({**labels, "node": self._node_name} if monitor.zone else labels)
         used = device.usage.memory_mib
-        self._add("hami_host_gpu_memory_used_bytes", on_node, used and used * MIB)
-        self._add("hami_host_gpu_utilization_ratio", on_node, device.usage.busy_percent)
-        self._add("hami_host_gpu_memory_controller_utilization_ratio", labels, device.memory_busy_percent)
+        on_node.add("hami_host_gpu_memory_used_bytes", used and used * MIB)
+        on_node.add("hami_host_gpu_utilization_ratio", device.usage.busy_percent)
+        self._series(labels).add("hami_host_gpu_memory_controller_utilization_ratio", device.memory_busy_percent)

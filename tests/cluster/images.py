@@ -58,8 +58,8 @@ def import_image(node, name, files, env=()):
     return name
 
 
-def helm(verb, namespace, *values, more=()):
+def helm(verb, namespace, *values, more=(), chart=ROOT / "charts/hami-plugin"):
     values = ("image.repository=localhost/hami-plugin", "image.tag=test", "hostNetwork=true", *values)
-    command = ("helm", verb, "ours", ROOT / "charts/hami-plugin", "-n", namespace, *more)
+    command = ("helm", verb, "ours", chart, "-n", namespace, *more)
     done = subprocess.run([*command, *(f"--set={each}" for each in values)], capture_output=True, text=True)
     return done.stdout + done.stderr

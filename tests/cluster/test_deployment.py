@@ -4,11 +4,13 @@ import contextlib
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import yaml
 
+from hami_plugin import __version__
 from hami_plugin.simulation.stage import wait_for
 from tests.cluster.images import IMAGE, LIMITER_IMAGE, ROOT, SYSTEM, helm
 from tests.cluster.node import PLUGINS, sh
@@ -229,3 +231,12 @@ def test_inspect_pages_through_a_live_cluster_and_reads_kubectls_output_the_same
     for form in ("json", "yaml"):
         saved = sh("kubectl", "get", "nodes,pods", "-A", "-o", form)
         assert sh("kubectl", "hami", "inspect", "-o", "json", "-f", "-", stdin=saved) == live
+
+
+def test_the_packaged_chart_installs_the_released_image_and_a_wrong_tag_stops_it(node):
+    package = ROOT / "scripts/package-chart"
+    sh(package, f"v{__version__}", "example.com/team/plugin", node.folder)
+    rendered = sh("helm", "template", node.folder / f"hami-plugin-{__version__}.tgz")
+    assert f"image: example.com/team/plugin:{__version__}\n" in rendered
+    wrong = subprocess.run([package, "v0.0.1", "example.com/x", node.folder], capture_output=True, text=True)
+    assert (wrong.returncode, "differs" in wrong.stderr) == (2, True)

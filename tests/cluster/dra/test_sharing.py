@@ -72,8 +72,8 @@ def test_four_claims_share_a_910b3_and_a_fifth_runs_when_one_leaves(dra):
 @pytest.mark.parametrize(("profile", "stride"), [("inf1.6xlarge", 4), ("inf2.24xlarge", 2)])
 def test_neuron_cores_are_distinct_by_the_nodes_own_geometry(dra, profile, stride):
     dra.start(profile)
-    names = [dra.submit(f"p{number}", request(NEURONS, cores=1)) for number in range(stride + 2)]
-    got = sorted((*(seen := dra.node.seen(name)).neuron_files, seen.env["NEURON_RT_VISIBLE_CORES"]) for name in names)
+    seen = [dra.run(f"p{number}", request(NEURONS, cores=1)) for number in range(stride + 2)]
+    got = [(*each.neuron_files, each.env["NEURON_RT_VISIBLE_CORES"]) for each in seen]
     assert got == [(f"/dev/neuron{number // stride}", str(number % stride)) for number in range(stride + 2)]
     pair = dra.run("pair", request(NEURONS, 2), matching=f"{NEURONS}/linkGroup2")
     assert pair.neuron_files == ["/dev/neuron2", "/dev/neuron3"]
@@ -98,9 +98,10 @@ def test_requests_containers_plain_limits_and_mig_instances_each_get_their_own(d
     node.simulate("a100")
     card = cards(node.machine)
     node.machine.call("nvidia-smi", ["-i", card[7], "-mig", "1"])
-    node.machine.call("nvidia-smi", ["mig", "-i", card[7], "-cgi", "19:6,9:0", "-C"])
+    for placed in ("19:6", "9:0"):
+        assert node.machine.call("nvidia-smi", ["mig", "-i", card[7], "-cgi", placed, "-C"]).status == 0
     dra.start()
-    assert [name for name in dra.published() if "mig" in name] == ["gpu-5-mig-1g5gb-19-6", "gpu-5-mig-3g20gb-9-0"]
+    assert sorted(name for name in dra.published() if "mig" in name) == ["gpu-5-mig-1g5gb-19-6", "gpu-5-mig-3g20gb-9-0"]
     instance = dra.run("mig", request(MIG, selector="device.attributes['gpu.nvidia.com'].profile == '3g.20gb'")).env
     assert (instance["SIMULATED_CDI_DEVICE"][:4], LIMIT in instance) == ("MIG-", False)
 
@@ -154,7 +155,7 @@ def test_a_refused_pod_waits_and_why_gives_the_reason(dra):
 
 
 def test_the_examples_run(dra):
-    dra.start("dgx1+910b3+inf2.24xlarge")
+    dra.start("dgx1+910b3+trn1.32xlarge")
     names = sorted(file.stem for file in EXAMPLES.glob("*.yaml") if file.stem != "classes")
     for name in names:
         template, example = yaml.safe_load_all((EXAMPLES / f"{name}.yaml").read_text())
