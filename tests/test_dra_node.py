@@ -11,11 +11,13 @@ from hami_plugin.dra.driver import Surroundings
 from hami_plugin.dra.drivers import drivers_of
 from hami_plugin.dra.slices import Abilities
 from hami_plugin.kubelet.stubs import pluginregistration_pb2, pluginregistration_pb2_grpc
+from hami_plugin.model import Device, Offer, Share
 from hami_plugin.simulation.stage import wait_for
 from tests.support.claims import GPUS, NEURONS
 from tests.support.dra_scene import IMPATIENT, booked
 from tests.support.other_plugin import OtherPlugin
 from tests.support.pods import GPU, cards, pod
+from tests.support.stage import patched
 
 MODERN = Abilities(sharing=True, taints=True, needs_padding=False)
 
@@ -236,3 +238,38 @@ def test_only_a_daemon_that_can_serve_takes_over_and_it_knows_the_earlier_ones_c
     node.api.intercept = lambda method, path, token: None
     wait_for(lambda: len(node.sockets()) == 2, "the takeover")
     assert node.served("b", booked("neurondevice0", cores=1))["NEURON_RT_VISIBLE_CORES"] == "1"
+
+
+def test_doctor_names_a_runtime_without_cdi_and_a_plugin_in_the_way(dra, cli):
+    node = dra("t4", GPUS)
+    node.api.patch("nodes", "node-1", {"status": {"allocatable": {GPU: "10"}}})
+    (node.machine.root / "etc/containerd/config.toml").write_text("  enable_cdi = false")
+    checks = {each["name"]: each["status"] for each in cli("doctor", "-o", "json", *node.arguments).json["checks"]}
+    assert (checks["CDI"], checks["DRA"], checks["nvidia ServedByDevicePlugin"]) == ("warning", "ok", "fault")
+
+
+def test_a_vendor_without_a_driver_of_its_own_is_shared_by_memory():
+    device = Device("toy", "serial", 3, "Toy", 2, offered_memory_mib=1024)
+    (driver,) = drivers_of("toy")
+    offer = driver.offer([Offer("toy", "example.com/toy", "Toy", (device,), True)])
+    ((entry,),) = slices.devices_by_slice(driver, offer, Surroundings({}, ""), MODERN)
+    assert (driver.name, entry["name"], list(entry["capacity"])) == (
+        "toy.hami-plugin.io",
+        "device-3",
+        ["memory", "shares"],
+    )
+    assert driver.share(device, {"memory": 5 << 20}, frozenset()) == Share("serial", 5)
+
+
+def test_many_devices_fill_several_slices_that_change_under_one_generation(dra):
+    node = dra("inf2.24xlarge", NEURONS)
+    node.api.dropped_fields = ("taints",)
+    node.serve(launcher=patched("from hami_plugin.dra import slices", "slices._SLICE_LENGTH = 5"))
+
+    def pools():
+        return [each["spec"]["pool"] for each in node.api.objects["resourceslices"].values()]
+
+    assert [(each["generation"], each["resourceSliceCount"]) for each in pools()] == [(2, 2)] * 2
+    node.machine.set_fault("neuron", 0, "ecc")
+    wait_for(lambda: [each["resourceSliceCount"] for each in pools()] == [1], "one slice")
+    assert sorted(node.published()) == [f"neurondevice{index}" for index in range(1, 6)]

@@ -48,8 +48,7 @@ class Driver:
     vendor: str
     name: str
     device_class: str
-    kinds: tuple[str, ...] = ("device",)  # the values of `kind_attribute` that the class selects
-    kind_attribute: str = "type"
+    kind_attribute: str = "type"  # the class selects by it, and so leaves out the padding
     rivals: tuple[str, ...] = ()  # other drivers that hand out the same hardware
     plugin_resources: tuple[str, ...] = ()  # glob patterns of what device plugins call it
     linked: bool = True
@@ -70,7 +69,7 @@ class Driver:
 
     def attributes(self, device: Device, around: Surroundings) -> Attributes:
         """The same names for every device, since a selector fails on one that a device lacks."""
-        return {"type": self.kinds[0], "uuid": device.id, "index": device.index, "productName": device.model}
+        return {"type": "device", "uuid": device.id, "index": device.index, "productName": device.model}
 
     def capacities(self, device: Device) -> dict[str, Capacity]:
         return {MEMORY: any_memory(device)} if device.offered_memory_mib else {}

@@ -182,13 +182,12 @@ _GPU_PLUGINS = ("nvidia.com/gpu", "nvidia.com/gpu.shared", "nvidia.com/mig-*", "
 _SHARES = "hami-core-gpu.project-hami.io"
 _NPUS = "ascend.project-hami.io"
 _UPSTREAM = (
-    GpuShares("nvidia", _SHARES, _SHARES, ("hami-gpu",), plugin_resources=_GPU_PLUGINS),
-    MigInstances("nvidia", "gpu.nvidia.com", "mig.nvidia.com", ("mig",), linked=False),
+    GpuShares("nvidia", _SHARES, _SHARES, plugin_resources=_GPU_PLUGINS),
+    MigInstances("nvidia", "gpu.nvidia.com", "mig.nvidia.com", linked=False),
     NpuSlices(
         "ascend",
         _NPUS,
         _NPUS,
-        ("NPU", "HAMivNPUCore"),
         rivals=("npu.huawei.com",),
         plugin_resources=("huawei.com/Ascend*", "huawei.com/npu"),
     ),
@@ -196,8 +195,7 @@ _UPSTREAM = (
         "neuron",
         "neuron.aws.com",
         "neuron.aws.com",
-        ("neuron_device",),
-        "resourceType",
+        kind_attribute="resourceType",
         plugin_resources=("aws.amazon.com/neuron*",),
         by_core=True,
     ),

@@ -48,7 +48,7 @@ class DraDriver:
         self._waker = Waker(cluster)
         self._describer = Describer(cluster)
         self._surveying = asyncio.Lock()
-        self._around = Neighbours({}, [], [])
+        self._around = Neighbours({}, [], [], [])
         self._obstacles: dict[str, Problem] = {}
         self._derived_from: object = None
         self._publisher = SlicePublisher(cluster, self._stale.set)
@@ -113,7 +113,7 @@ class DraDriver:
     async def _keep_deriving(self) -> None:
         while True:
             await self._survey()
-            self._registry.remove_our_dead(self._registry.others())
+            self._registry.remove(self._around.dead)
             serving = self._serving()
             await self._tend_sockets(serving)
             self._derive_slices(serving)

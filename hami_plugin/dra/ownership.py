@@ -19,14 +19,15 @@ class Neighbours(NamedTuple):
     drivers: dict[str, str]  # other programs' DRA drivers: socket by name
     peers: list[PluginSocket]  # other instances of this daemon, as DRA drivers
     plugins: list[PluginSocket]  # device plugins
+    dead: list[PluginSocket]  # left by an instance that was killed
 
     @classmethod
     async def look(cls, registry: Registry, plugin_folder: Path) -> "Neighbours":
         found = registry.others()
         peers = [each for each in found if each.tag and each.live]
-        return cls(
-            await registry.strangers(found), peers, [each for each in sockets.others(plugin_folder) if each.live]
-        )
+        plugins = [each for each in sockets.others(plugin_folder) if each.live]
+        dead = [each for each in found if each.tag and not each.live]
+        return cls(await registry.strangers(found), peers, plugins, dead)
 
     def instances(self, drivers: Iterable[Driver]) -> list[int]:
         return [each.instance for each in self.peers if any(each.is_ours_for(driver.name) for driver in drivers)]

@@ -107,9 +107,8 @@ class Registry:
             info = await stub.GetInfo(pluginregistration_pb2.InfoRequest(), timeout=2)
         return str(info.name) if info.type == PLUGIN_TYPE else ""
 
-    def remove_our_dead(self, found: list[PluginSocket]) -> None:
+    def remove(self, dead: list[PluginSocket]) -> None:
         """The kubelet would go on calling the socket of a daemon that was killed."""
-        for each in found:
-            if each.tag and not each.live:
-                with contextlib.suppress(OSError):
-                    (self.folder / each.name).unlink()
+        for each in dead:
+            with contextlib.suppress(OSError):
+                (self.folder / each.name).unlink()

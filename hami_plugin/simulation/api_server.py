@@ -87,6 +87,8 @@ class Objects:
             for device in body["spec"]["devices"]:
                 merge(device, dict.fromkeys(self.dropped_fields))
             return 201, body if "dryRun" in url.query else self.put(kind, body)
+        if kind == "selfsubjectaccessreviews":
+            return 201, {"status": {"allowed": True}}
         if kind == "events":
             self.events.append(body)
             return 201, body
