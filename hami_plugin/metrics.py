@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NewType
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.utils import floatToGoString
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
@@ -55,13 +56,16 @@ class Page:
     def __init__(self) -> None:
         self._lines: dict[str, list[str]] = {}
 
-    def gauge(self, name: str, help: str, labels: Labels, value: float | None) -> None:
-        """A figure that was not measured gets no series."""
+    def declare(self, name: str, help: str) -> None:
         if name not in self._lines:
             self._lines[name] = [f"# HELP {name} {help}\n# TYPE {name} gauge\n"]
+
+    def gauge(self, name: str, help: str, labels: Labels, value: float | None) -> None:
+        """A figure that was not measured gets no series."""
         if value is not None:
-            self._lines[name].append(f"{name}{labels} {float(value)}\n")
+            self.declare(name, help)
+            self._lines[name].append(f"{name}{labels} {floatToGoString(value)}\n")
 
     def with_counters(self) -> bytes:
-        gauges = "".join(line for lines in self._lines.values() if len(lines) > 1 for line in lines)
+        gauges = "".join(line for lines in self._lines.values() for line in lines)
         return generate_latest(REGISTRY) + gauges.encode()

@@ -8,6 +8,7 @@ from hami_plugin.simulation.stage import wait_for
 from hami_plugin.vendors.neuron import geometry
 from hami_plugin.vendors.neuron.neuron_ls import Entry
 from tests.support.pods import CORE, LOCK, NEURON, container, neuron_assignment, neuron_pod, pod
+from tests.support.stage import patched
 
 INF1, INF2 = "inf1.6xlarge", "inf2.24xlarge"
 
@@ -155,7 +156,8 @@ def test_a_neuron_pod_leaves_the_lock_alone_and_holds_its_cores_whatever_its_ann
 @pytest.mark.parametrize(("profile", "count", "stride"), [(INF1, 4, 4), (INF2, 6, 2)])
 def test_no_core_is_held_twice_and_no_free_core_is_refused(scene, profile, count, stride):
     node, chance = scene(profile), random.Random(stride)
-    daemon, held, outcomes = node.start(), {}, set()
+    unpaced = patched("from hami_plugin.cluster import mirror", "mirror._PAUSE_AFTER_LIST = 0")
+    daemon, held, outcomes = node.start(launcher=unpaced), {}, set()
 
     def request():
         index = chance.randrange(count - 1)
@@ -169,7 +171,7 @@ def test_no_core_is_held_twice_and_no_free_core_is_refused(scene, profile, count
     for step in range(300):
         if step % 50 == 49:
             daemon.stop(kill=True)
-            daemon = node.start()
+            daemon = node.start(launcher=unpaced)
         if held and chance.random() < 0.4:
             name = chance.choice(sorted(held))
             ended = held.pop(name)[0]

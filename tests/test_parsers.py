@@ -45,7 +45,10 @@ CASES = {
         ([dict(zip(QUERY, ("0", GPU, "NVIDIA L40S", "46068 MiB", None), strict=True))], ["0000:3b:00.0"], {}),
     ),
     "gpu-list.txt": (nvidia_smi.parse_list, [(0, "NVIDIA A30", GPU, [(0, "2g.12gb", MIG)])]),
-    "gpu-details.xml": (nvidia_smi.parse_details, {GPU: (3, {0: (1, 0, 12032)})}),
+    "gpu-details.xml": (
+        nvidia_smi.parse_details,
+        {GPU: (3, {0: (1, 0, 12032)}, {"brand": "NVIDIA", "architecture": "Ampere", "cuda_version": "12.2"})},
+    ),
     "gpu-topo.txt": (lambda text: parse_matrix(text, "GPU"), {0: {0: "X", 1: "NV4"}, 1: {0: "NV4", 1: "X"}}),
     "mig-profiles.txt": (mig_cli.parse_profiles, [(0, "1g.6gb+me", 21, 1, 5.81, 14), (0, "2g.12gb", 5, 2, 11.75, 28)]),
     "mig-placements.txt": (mig_cli.parse_placements, {14: ((0, 1, 2, 3), 1), 0: ((0,), 4)}),

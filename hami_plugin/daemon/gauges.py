@@ -55,6 +55,7 @@ def add_daemon(page: Page, ready: bool, registered: Mapping[str, bool], problems
     for resource, state in registered.items():
         help = "1 while the kubelet reads this resource from us"
         page.gauge("hami_plugin_resource_registered", help, label_set({"resource": resource}), state)
+    help = "Problems that last, by the reason of their Event"
+    page.declare("hami_plugin_problems", help)
     for (vendor, code), count in Counter((problem.vendor or "", problem.code) for problem in problems).items():
-        help = "Problems that last, by the reason of their Event"
         page.gauge("hami_plugin_problems", help, label_set({"vendor": vendor, "code": code}), count)

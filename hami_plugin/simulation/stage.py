@@ -84,7 +84,8 @@ class Stage:
 
     def __init__(self, profile: str, node_name: str = "node-1") -> None:
         # Socket paths hold 107 bytes, and some systems' own temporary folders are deep.
-        self.folder = Path(tempfile.mkdtemp(prefix="hami-", dir="/tmp" if os.access("/tmp", os.W_OK) else None))
+        is_deep = len(tempfile.gettempdir()) > 20 and os.access("/tmp", os.W_OK)
+        self.folder = Path(tempfile.mkdtemp(prefix="hami-", dir="/tmp" if is_deep else None))
         self.machine = Machine.create(self.folder / "machine", profile)
         self.api = ApiServer(node_name)
         self.kubelet = Kubelet(self.folder / "k")

@@ -1,9 +1,12 @@
 <?xml version="1.0" ?>
 <!DOCTYPE nvidia_smi_log SYSTEM "nvsmi_device_v12.dtd">
 <nvidia_smi_log>
+	<cuda_version>12.2</cuda_version>
 	<attached_gpus>1</attached_gpus>
 	<gpu id="00000000:17:00.0">
 		<product_name>NVIDIA A30</product_name>
+		<product_brand>NVIDIA</product_brand>
+		<product_architecture>Ampere</product_architecture>
 		<mig_devices>
 			<mig_device>
 				<index>0</index>

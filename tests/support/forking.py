@@ -8,7 +8,8 @@ from hami_plugin.cli import main
 from hami_plugin.simulation.stage import LAUNCHER, DaemonProcess
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["hami_plugin.cli.run", "kubernetes", __name__])
+_LOADED_LATER = ("kubernetes.client.api_client", "kubernetes.config", "kubernetes.utils", "pydantic.plugin._loader")
+_CONTEXT.set_forkserver_preload(["hami_plugin.cli.run", *_LOADED_LATER, __name__])
 
 
 def _run(launcher, arguments, env, log):
