@@ -12,7 +12,7 @@ from tests.cluster.node import CLAIMS
 from tests.support.claims import GPUS, claim, claiming_pod, request
 from tests.support.pods import pod
 
-PODS = 80
+PODS = 64  # of 80 that fit
 ROUNDS = 5
 
 
@@ -23,7 +23,7 @@ def rate(node, names, make):
         node.create(make(name))
     for name in names:
         while not any(log.stat().st_size for log in Path("/var/log/pods").glob(f"default_{name}_*/main/0.log")):
-            assert time.monotonic() - began < 300, f"{name} did not start"
+            assert time.monotonic() - began < 35, (name, node.events("FailedPrepareDynamicResources"))
             time.sleep(0.1)
     seconds = time.monotonic() - began
     clear(node)

@@ -13,7 +13,7 @@ from hami_plugin.dra.slices import Abilities
 from hami_plugin.kubelet.stubs import pluginregistration_pb2, pluginregistration_pb2_grpc
 from hami_plugin.model import Device, Offer, Share
 from hami_plugin.simulation.stage import wait_for
-from tests.support.claims import GPUS, NEURONS
+from tests.support.claims import GPUS, NEURONS, claiming_pod, user
 from tests.support.dra_scene import IMPATIENT, booked
 from tests.support.other_plugin import OtherPlugin
 from tests.support.pods import GPU, cards, pod
@@ -215,6 +215,10 @@ def test_a_node_moves_to_the_device_plugin_only_when_its_claims_have_ended_and_b
     node = dra("t4", GPUS)
     by_claims = node.serve()
     node.served("p", booked("hami-gpu-0"))
+    guest = node.bind(claiming_pod("guest", user("p")))  # the kubelet makes no call for it
+    (node.kubelet.folder / "pods" / guest.uid).mkdir()
+    node.delete("p")
+    wait_for(lambda: guest.uid in next(node.specs.glob("hami-plugin*")).read_text(), "the second pod to be noted")
     plugin = node.start("--scheduler=none", ready=False)
     wait_for(lambda: "hold them through DRA claims" in plugin.get("/readyz")[1], "the reason")
     assert not node.kubelet.healthy(GPU)

@@ -87,6 +87,15 @@ def test_claims_that_cannot_be_served_safely_are_refused_with_the_cause(dra):
     assert len(list(node.specs.glob("hami-plugin*"))) == 4
 
 
+def test_claims_that_were_prepared_are_prepared_again_under_a_lower_share_count(dra):
+    node = dra("t4", GPUS)
+    daemon = node.serve()
+    before = [node.served(name, gpu(1000)) for name in "abc"]
+    daemon.stop()
+    node.serve("--device-split-count=2")
+    assert [node.served(name) for name in "abc"] == before
+
+
 def test_a_faulty_device_is_refused_and_its_pod_is_woken_when_it_is_well_again(dra):
     node = dra("t4", GPUS)
     node.serve()

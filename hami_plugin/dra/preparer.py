@@ -9,6 +9,7 @@ import contextlib
 import logging
 import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import replace
 
 from hami_plugin import clock, metrics
 from hami_plugin.claims import ResourceClaim, Result
@@ -173,20 +174,30 @@ class Preparer:
         log.info("released the claim %s", ref.key)
 
     async def tidy(self) -> None:
-        """Drops the records that no kubelet will give back, as after it has lost its own. Raises PluginError."""
+        """Keeps the records true to the pods, without holding the lock over a request. Raises PluginError."""
+        users = users_by_claim(self._cluster.pods.items.values())
+        admitted = self._core.ledger.admitted_uids()
         async with self._alone():
             self._records.mend()
-        admitted = self._core.ledger.admitted_uids()
-        users = users_by_claim(self._cluster.pods.items.values())
+            for record in self._records.all():
+                if joined := {pod.uid for pod, _ in users.get(record.key, ())}.difference(record.pod_uids):
+                    present = joined | admitted.intersection(record.pod_uids)
+                    self._records.save(replace(record, pod_uids=tuple(sorted(present))))
         for record in self._records.all() if self._cluster.pods.synced else ():
-            if admitted.isdisjoint(record.pod_uids) and not users.get(record.key):
-                async with self._alone():
-                    raw = await self._cluster.api.call_unless_absent("GET", claim_path(record.key))
-                    claim = ResourceClaim.parse(raw) if raw else None
-                    here = claim and any(each.pool == self._cluster.node_name for each in claim.results)
-                    if not (claim and claim.uid == record.uid and claim.pods and here):
-                        self._records.remove(record.name)
-                        log.info("dropped the claim %s, whose pods are gone", record.key)
+            if admitted.isdisjoint(record.pod_uids) and record.key not in users:
+                await self._drop_unless_reserved(record)
+
+    async def _drop_unless_reserved(self, record: Record) -> None:
+        """No kubelet will give it back, as after one has lost its own records."""
+        raw = await self._cluster.api.call_unless_absent("GET", claim_path(record.key))
+        claim = ResourceClaim.parse(raw) if raw else None
+        is_here = claim and any(each.pool == self._cluster.node_name for each in claim.results)
+        if claim and claim.uid == record.uid and claim.pods and is_here:
+            return
+        async with self._alone():
+            if record in self._records.all():  # or it was prepared again meanwhile
+                self._records.remove(record.name)
+                log.info("dropped the claim %s, whose pods are gone", record.key)
 
     def overused(self) -> list[tuple[Record, str]]:
         """The kubelet makes no call for a pod that joins a claim which is already prepared."""

@@ -61,7 +61,7 @@ class Record:
     key: str
     driver: str
     vendor: str
-    pod_uids: tuple[str, ...]  # those that it was prepared for
+    pod_uids: tuple[str, ...]  # those that use it, as far as is known
     parts: tuple[Part, ...]
 
     @property

@@ -49,24 +49,18 @@ def concurrent(holds: Iterable[Hold], pod: Pod | None, container: Container | No
     return others
 
 
-def check_free(claim: Claim, holds: Sequence[Hold]) -> None:
-    if any(share.booking for share in claim.shares):
-        _check_bookings(claim, holds)
-    else:
-        _check_containers(claim, concurrent(holds, claim.pod, claim.container))
-
-
-def _check_bookings(claim: Claim, holds: Sequence[Hold]) -> None:
+def check_bookings(claims: Sequence[Claim], holds: Sequence[Hold]) -> None:
     """A booking counts once, whoever uses it, and until the kubelet gives it back. Schedulers free it sooner."""
-    booked = {share.booking: share for hold in holds for share in hold.shares}
-    booked |= {share.booking: share for share in claim.shares}
-    for device in claim.devices:
-        here = [share for share in booked.values() if share.device in (device.id, *device.aliases)]
+    held = {share.booking: share for hold in holds for share in hold.shares}
+    wanted = {share.booking: share for claim in claims for share in claim.shares}
+    is_new = not wanted.keys() <= held.keys()  # a lowered share count must not stop old pods after a reboot
+    for device in (device for claim in claims for device in claim.devices):
+        here = [share for share in (held | wanted).values() if share.device in (device.id, *device.aliases)]
         slots = [slot for share in here for slot in share.slots]
         cores = sum(share.cores for share in here if not share.slots)
         for what, used, limit in (
             ("MiB", sum(share.memory_mib for share in here), device.offered_memory_mib),
-            ("shares", len(here), device.shares),
+            ("shares", len(here) if is_new else 0, device.shares),
             ("percent of its cores", cores, max(100, device.offered_cores)),
             ("cores", len(slots), len(set(slots))),
         ):
@@ -74,7 +68,8 @@ def _check_bookings(claim: Claim, holds: Sequence[Hold]) -> None:
                 raise Conflict(f"{device.id} would hold {used} {what} where it has {limit}", passing=True)
 
 
-def _check_containers(claim: Claim, others: Sequence[Hold]) -> None:
+def check_free(claim: Claim, holds: Sequence[Hold]) -> None:
+    others = concurrent(holds, claim.pod, claim.container)
     for share, device in zip(claim.shares, claim.devices, strict=True):
         names = (device.id, *device.aliases)
         here = [(hold, theirs) for hold in others for theirs in hold.shares if theirs.device in names]

@@ -196,10 +196,9 @@ class NodeCore:
         """For bookings, which may lie on one device and are none of them in the ledger yet. Raises Refusal."""
         runner = self.runners[vendor]
         await runner.until_prepared()
-        holds = self.ledger.holds(vendor) + [Hold(vendor, each.offer.resource, "", "", each.shares) for each in claims]
         for claim in claims:
             checks.check_devices(claim)
-            checks.check_free(claim, holds)
+        checks.check_bookings(claims, self.ledger.holds(vendor))
         return [await runner.vendor.grant(claim, self.ledger) for claim in claims]
 
     def why_unfit(self, vendor: str) -> str | None:
