@@ -60,7 +60,7 @@ def test_claims_that_cannot_be_served_safely_are_refused_with_the_cause(dra):
     node.served("third", gpu(1, minor=4))
     three = gpu(1, minor=1, request="a"), gpu(1, minor=2, request="b"), gpu(1, minor=3, request="c")
     cases = {
-        "41000 MiB where it has 40960": ([gpu(11000)], ()),
+        "41000 MiB where it has 40960; the pod starts when that changes": ([gpu(11000)], ()),
         "110 percent of its cores": ([gpu(1, 50)], ()),
         "4 shares where it has 3": ([gpu(1, minor=4)], ()),
         "60000 MiB where": ([gpu(30000, minor=5, request=r) for r in "ab"], [user(f"SELF/{r}", name=r) for r in "ab"]),

@@ -30,6 +30,7 @@ from hami_plugin.text import excerpt
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.25
 _API_RETRY_SECONDS = 1.0
+_CONFLICT_REMEDY = "the pod starts when that changes, or create it again to have it placed anew"
 _FILE_NAME = re.compile(r"[a-z0-9-]{1,63}")
 
 
@@ -69,8 +70,9 @@ class Preparer:
             outcome = "served"
         except PluginError as error:
             self.has_refused = True
-            log.warning("refused the claim %s: %s", ref.key, error)
-            raise Refusal(f"hami-plugin refuses the claim {ref.key}: {error}") from None
+            reason = f"{error}; {_CONFLICT_REMEDY}" if isinstance(error, Conflict) else str(error)
+            log.warning("refused the claim %s: %s", ref.key, reason)
+            raise Refusal(f"hami-plugin refuses the claim {ref.key}: {reason}") from None
         finally:
             metrics.ALLOCATIONS.labels(driver, outcome).inc()
             metrics.ALLOCATION_SECONDS.labels(driver).observe(clock.now() - began)
