@@ -30,7 +30,7 @@ class CanaryPod:
     events: list[Json] = field(default_factory=list)
     log: str = ""
     inside: Inside | None = None
-    trouble: Proof | None = None  # why it has not spoken
+    trouble: Proof | None = None  # why it has not spoken, while `inside` is None
     hopeless: bool = False
 
 
@@ -72,45 +72,18 @@ class CanaryPods:
 
     def _look(self, canary: CanaryPod) -> None:
         canary.raw = self._api.request("GET", pod_path(canary.key))
-        story = Story.parse(Pod.parse(canary.raw), canary.raw)
-        states = [each.get("state") or {} for each in canary.raw["status"].get("containerStatuses") or ()]
-        if story.pod.phase == "Running":
+        if canary.raw["status"].get("phase") == "Running":
             canary.log = self._api.text(f"{pod_path(canary.key)}/log?limitBytes=200000")
             canary.inside = script.read_log(canary.log)
-            canary.trouble = (
-                None if canary.inside else _failed("its CLI does not answer", "check the driver on the node")
-            )
+            canary.trouble = _failed("its CLI does not answer", "check the driver on the node")
             return
-        canary.events = list(
-            self._api.pages(f"/api/v1/{self._namespace}/events", fieldSelector=f"involvedObject.uid={story.pod.uid}")
-        )
-        warnings = [each.get("message") or "" for each in canary.events if each.get("type") == "Warning"]
-        ended = [each["terminated"].get("message") or "" for each in states if "terminated" in each]
-        said = next(
-            filter(None, [*(each for each in warnings if REFUSAL in each), story.said, *ended, *warnings[::-1]]), ""
-        )
-        scheme = canary.plan.register.scheme
-        canary.hopeless = True
-        if REFUSAL in said:
-            canary.trouble = _failed(
-                said[said.index(REFUSAL) :], "mend that; `hami-plugin doctor` on the node may say more"
-            )
-        elif any((each.get("waiting") or {}).get("reason") in _NO_IMAGE for each in states):
-            canary.trouble = _failed(said, "pass --image with one that the node can pull, and that has glibc and sh")
-        elif story.pod.finished:
-            canary.trouble = _failed(f"it ended early: {said}", "check the container runtime's log on the node")
-        elif story.scheduler == "default-scheduler" and scheme.bypass_hint and not story.pod.node:
-            remedy = f"{scheme.bypass_hint} Or pass --scheduler-name."
-            canary.trouble = _failed("it waits for the default scheduler, which cannot share devices", remedy)
-        else:
-            canary.hopeless = False
-            if story.pod.node:
-                canary.trouble = _failed(
-                    f"it did not start in time: {said}", "raise --timeout, or see the kubelet's log"
-                )
-            else:
-                remedy = f"check that {story.scheduler} runs, and see `kubectl hami inspect {self._node}`"
-                canary.trouble = _failed(f"it was not scheduled in time: {said or 'no scheduler looked at it'}", remedy)
+        about_it = f"involvedObject.uid={canary.raw['metadata']['uid']}"
+        canary.events = list(self._api.pages(f"/api/v1/{self._namespace}/events", fieldSelector=about_it))
+        story = Story.parse(Pod.parse(canary.raw), canary.raw)
+        said = _most_telling(canary, story)
+        final = _why_it_cannot_start(canary, story, said)
+        canary.hopeless = final is not None
+        canary.trouble = final or _why_it_is_late(story, said, self._node)
 
     def remove(self) -> list[str]:
         """Returns the pods that may be left."""
@@ -136,3 +109,36 @@ class CanaryPods:
 
 def _failed(message: str, remedy: str) -> Proof:
     return Proof("start", "failed", message, remedy)
+
+
+def _states(canary: CanaryPod, kind: str) -> list[Json]:
+    states = (each.get("state") or {} for each in canary.raw["status"].get("containerStatuses") or ())
+    return [each[kind] for each in states if kind in each]
+
+
+def _most_telling(canary: CanaryPod, story: Story) -> str:
+    warnings = [each.get("message") or "" for each in canary.events if each.get("type") == "Warning"]
+    refusals = [each for each in warnings if REFUSAL in each]
+    endings = [each.get("message") or "" for each in _states(canary, "terminated")]
+    return next(filter(None, [*refusals, story.said, *endings, *reversed(warnings)]), "")
+
+
+def _why_it_cannot_start(canary: CanaryPod, story: Story, said: str) -> Proof | None:
+    hint = canary.plan.register.scheme.bypass_hint
+    if REFUSAL in said:
+        return _failed(said[said.index(REFUSAL) :], "mend that; `hami-plugin doctor` on the node may say more")
+    if any(each.get("reason") in _NO_IMAGE for each in _states(canary, "waiting")):
+        return _failed(said, "pass --image with one that the node can pull, and that has glibc and sh")
+    if story.pod.finished:
+        return _failed(f"it ended early: {said}", "check the container runtime's log on the node")
+    if story.scheduler == "default-scheduler" and hint and not story.pod.node:
+        remedy = f"{hint} Or pass --scheduler-name."
+        return _failed("it waits for the default scheduler, which cannot share devices", remedy)
+    return None
+
+
+def _why_it_is_late(story: Story, said: str, node: str) -> Proof:
+    if story.pod.node:
+        return _failed(f"it did not start in time: {said}", "raise --timeout, or see the kubelet's log")
+    remedy = f"check that {story.scheduler} runs, and see `kubectl hami inspect {node}`"
+    return _failed(f"it was not scheduled in time: {said or 'no scheduler looked at it'}", remedy)
