@@ -33,7 +33,8 @@ def npu(bench):
 def test_a_running_pod_keeps_its_unopened_vnpu_and_an_orphan_goes(scene):
     node = scene("910b3")
     daemon = node.start("--cleanup-grace=0.5")
-    wait_for((node.folder / "state/ascend-vnpus.json").exists)
+    listed = node.folder / "state/ascend-vnpus.json"
+    wait_for(lambda: listed.exists() and '"0/0"' in listed.read_text(), "a first listing of that chip")
     node.run(ascend_pod("running", chips(node.machine)[0]))
     add_vnpu(node.machine, 101, ATTACHED)
     add_vnpu(node.machine, 100, DETACHED)
