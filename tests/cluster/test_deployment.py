@@ -59,8 +59,13 @@ def test_the_manifest_from_install_through_upgrade_to_rollback(host):
     assert "default/npu" in inside("hami-plugin", "inspect", node.name)
     assert "default/gpu" in inside("hami-plugin", "top")
     assert "default/gpu" in sh("kubectl", "hami", "top", "-l", "gpu=on")
-    slices = sh(*SYSTEM, "get", "endpointslices", "-l", "app.kubernetes.io/component=hami-device-plugin", "-o", "json")
-    assert [(port["name"], port["port"]) for port in json.loads(slices)["items"][0]["ports"]] == [("monitorport", 9396)]
+
+    def served_ports():
+        selector = "app.kubernetes.io/component=hami-device-plugin"
+        slices = json.loads(sh(*SYSTEM, "get", "endpointslices", "-l", selector, "-o", "json"))["items"]
+        return [(port["name"], port["port"]) for each in slices for port in each["ports"] or ()]
+
+    assert wait_for(served_ports, "the controller to fill the Service's endpoints", 90) == [("monitorport", 9396)]
     account = "--as=system:serviceaccount:kube-system:hami-plugin"
     assert [
         sh("kubectl", "auth", "can-i", *verb.split(), account, check=False) for verb in ("get secrets", "delete pods")
