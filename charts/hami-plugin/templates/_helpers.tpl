@@ -24,7 +24,7 @@ template:
       {{- toYaml . | nindent 6 }}
     {{- end }}
   spec:
-    priorityClassName: {{ .root.Values.priorityClassName }}
+    priorityClassName: {{ hasKey .root.Values "priorityClassName" | ternary .root.Values.priorityClassName "system-node-critical" }}
     hostNetwork: {{ .root.Values.hostNetwork }}
     enableServiceLinks: false
     nodeSelector:

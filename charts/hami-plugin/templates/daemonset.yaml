@@ -10,7 +10,7 @@ spec:
     rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
   {{- include "hami-plugin.placement" (dict "name" .Release.Name "root" . "nodeSelector" dict "component" "daemon") | nindent 2 }}
       serviceAccountName: {{ .Release.Name }}
-      hostPID: {{ .Values.hostPID }}
+      hostPID: {{ ne (toString .Values.hostPID) "false" }}
       {{- with .Values.runtimeClassName }}
       runtimeClassName: {{ . }}
       {{- end }}

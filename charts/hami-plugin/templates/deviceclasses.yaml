@@ -1,4 +1,4 @@
-{{- if and (eq .Values.scheduler "dra") .Values.deviceClasses }}
+{{- if and (eq .Values.scheduler "dra") (ne (toString .Values.deviceClasses) "false") }}
 {{- $gpus := "hami-core-gpu.project-hami.io" }}
 {{- $npus := "ascend.project-hami.io" }}
 {{- range list
