@@ -3,9 +3,17 @@
 import multiprocessing
 import os
 import sys
+from pathlib import Path
 
 from hami_plugin.cli import main
+from hami_plugin.cli.machine import OPTIONS
+from hami_plugin.config.flags import Flags
+from hami_plugin.host import Host
+from hami_plugin.model import Terms
 from hami_plugin.simulation.stage import LAUNCHER, DaemonProcess
+from hami_plugin.state import StateDirectory
+from hami_plugin.vendors.base import Context
+from hami_plugin.vendors.registry import VENDORS
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _LOADED_LATER = ("kubernetes.client.api_client", "kubernetes.config", "kubernetes.utils", "pydantic.plugin._loader")
@@ -41,3 +49,12 @@ class ForkedDaemon(DaemonProcess):
         process = _Forked(target=_run, args=(launcher, arguments, env, self.log))
         process.start()
         return process
+
+
+def _warm_up():
+    """Builds the schemas of the vendors' state, which every daemon would otherwise do for itself."""
+    for vendor in VENDORS.values():
+        vendor(Context(Host(Path("/dev/null")), StateDirectory(Path("/dev/null")), Flags(OPTIONS), Terms(), "node"))
+
+
+_warm_up()
