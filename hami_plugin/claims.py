@@ -7,8 +7,6 @@ from typing import NamedTuple
 from hami_plugin.pods import Json, quantity
 from hami_plugin.text import integer
 
-MIB = 1 << 20
-
 
 def _amounts(capacities: Json | None) -> dict[str, int]:
     return {name: quantity(amount) for name, amount in (capacities or {}).items()}

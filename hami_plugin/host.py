@@ -15,6 +15,7 @@ from hami_plugin.processes import Answer
 from hami_plugin.text import integer
 
 SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+CDI_FOLDER = "/var/run/cdi"
 CONCURRENT_CALLS = 16
 _TOP = Path("/")
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel gives it this inode on every machine

@@ -17,6 +17,7 @@ class Link(NamedTuple):
 
 
 FABRIC_SCORE = 100
+MIB = 1 << 20
 
 
 class Usage(NamedTuple):

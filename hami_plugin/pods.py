@@ -85,8 +85,6 @@ def _container(entry: Json, limits: dict[str, int], role: Role, status: Json) ->
     env = {item["name"]: item.get("value") or "" for item in entry.get("env") or ()}
     statuses = status.get("initContainerStatuses") if role is Role.INIT else None
     progress: Json = next((each for each in statuses or () if each.get("name") == entry["name"]), {})
-    if not progress:
-        return Container(entry["name"], role, limits, env)
     done = _exit_code(progress.get("state")) == 0
     # The record of the earlier run may have been collected; that of a failed one is always kept.
     rerun = bool(integer(str(progress.get("restartCount")))) and not _exit_code(progress.get("lastState"))
@@ -122,6 +120,9 @@ class Pod:
     @property
     def finished(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
+
+    def claim_key(self, use: ClaimUse) -> str:
+        return f"{self.namespace}/{use.claim}"
 
     def requesting(self, resource: str) -> list[Container]:
         return [container for container in self.containers if container.limits.get(resource, 0) > 0]

@@ -14,9 +14,10 @@ from hami_plugin.config.view import ConfigView
 from hami_plugin.device_plugin.status_resources import StatusResources
 from hami_plugin.dra.drivers import drivers_of
 from hami_plugin.dra.publisher import PREFIX
-from hami_plugin.dra.records import CDI_FOLDER, Records
+from hami_plugin.dra.records import Records
 from hami_plugin.errors import ConfigError, KubeletError, PluginError
 from hami_plugin.files import list_folder
+from hami_plugin.host import CDI_FOLDER
 from hami_plugin.inspection.schemes import schemes
 from hami_plugin.kubelet import sockets
 from hami_plugin.kubelet.checkpoint import CheckpointReader

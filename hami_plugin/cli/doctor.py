@@ -17,10 +17,9 @@ from hami_plugin.device_plugin.first_install import new_vendors, scheduler_confi
 from hami_plugin.dra.drivers import drivers_of
 from hami_plugin.dra.ownership import Neighbours, obstacle
 from hami_plugin.dra.publisher import learn_abilities
-from hami_plugin.dra.records import CDI_FOLDER
 from hami_plugin.dra.slices import NO_SHARING
 from hami_plugin.errors import PluginError
-from hami_plugin.host import Host
+from hami_plugin.host import CDI_FOLDER, Host
 from hami_plugin.kubelet import sockets
 from hami_plugin.kubelet.dra_socket import Registry
 from hami_plugin.kubelet.folders import plugin_folder, registry_folder

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from hami_plugin import __version__
 from hami_plugin.metrics import Page, label_set
-from hami_plugin.model import Device, Hold, Problem, Share
+from hami_plugin.model import MIB, Device, Hold, Problem, Share
 from hami_plugin.text import printable
 
-_MIB = 1 << 20
 _PER_DEVICE = {
     "healthy": "1 while the device is healthy",
     "shares": "Containers that may use the device at once",
@@ -34,9 +33,9 @@ def add_devices(page: Page, devices: Iterable[Device], holds: Iterable[Hold]) ->
             device.healthy,
             device.shares,
             len(here),
-            device.offered_memory_mib * _MIB,
-            sum(share.memory_mib for share in here) * _MIB,
-            None if used is None else used * _MIB,
+            device.offered_memory_mib * MIB,
+            sum(share.memory_mib for share in here) * MIB,
+            None if used is None else used * MIB,
             device.offered_cores,
             sum(len(share.slots) or share.cores for share in here),
             None if busy is None else busy / 100,

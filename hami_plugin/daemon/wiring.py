@@ -14,8 +14,8 @@ from hami_plugin.daemon import gauges, http
 from hami_plugin.device_plugin.front_end import DevicePlugin
 from hami_plugin.dra.front_end import DraDriver
 from hami_plugin.dra.holds import held_by_claims
-from hami_plugin.dra.records import CDI_FOLDER, Records
-from hami_plugin.host import Host
+from hami_plugin.dra.records import Records
+from hami_plugin.host import CDI_FOLDER, Host
 from hami_plugin.node.owner import NodeCore
 from hami_plugin.schedulers import registry
 from hami_plugin.state import StateDirectory

@@ -168,8 +168,7 @@ class DevicePlugin:
         return advert
 
     def _description(self, state: NodeState) -> description.Metadata:
-        held_back = self._held_back
-        shown = [found for name, found in sorted(state.inventories.items()) if name not in held_back]
+        shown = [found for name, found in sorted(state.inventories.items()) if name not in self._held_back]
         unscheduled = not all(offer.scheduled or offer.grain is Grain.TALLY for offer in state.offers.values())
         holds = self._core.ledger.holds() if unscheduled else []
         return description.metadata(shown, description.with_holders(shown, holds))

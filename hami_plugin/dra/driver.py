@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from hami_plugin.claims import MIB
-from hami_plugin.model import Device, Offer, Share
+from hami_plugin.model import MIB, Device, Offer, Share
 from hami_plugin.pods import ClaimUse, Json
 
 MEMORY = "memory"

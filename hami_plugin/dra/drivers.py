@@ -4,11 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from hami_plugin.claims import MIB
 from hami_plugin.dra.driver import CORES, MEMORY, Attributes, Capacity, Driver, Surroundings, Version, any_memory
 from hami_plugin.errors import Conflict, Refusal
 from hami_plugin.host import pci_address
-from hami_plugin.model import Device, Grain, Offer, Share
+from hami_plugin.model import MIB, Device, Grain, Offer, Share
 from hami_plugin.pods import ClaimUse, Json
 from hami_plugin.text import excerpt
 

@@ -15,7 +15,7 @@ def users_by_claim(pods: Iterable[Pod]) -> dict[str, list[User]]:
     users: dict[str, list[User]] = {}
     for pod in pods:
         for use in () if pod.finished else pod.claims:
-            users.setdefault(f"{pod.namespace}/{use.claim}", []).append((pod, use))
+            users.setdefault(pod.claim_key(use), []).append((pod, use))
     return users
 
 

@@ -65,9 +65,7 @@ def check_mentions(key: str, requests: set[str], users: Sequence[User], siblings
     for pod, use in users:
         if use.request and use.request not in requests:
             continue
-        named = {
-            (f"{pod.namespace}/{each.claim}", each.request) for each in pod.claims if each.container == use.container
-        }
+        named = {(pod.claim_key(each), each.request) for each in pod.claims if each.container == use.container}
         if (key, "") not in named and sum((key, request) in named for request in requests) > 1:
             raise Refusal(f"the container {use.container.name} names several of its requests; name the whole claim")
         for other in siblings:

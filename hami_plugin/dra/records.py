@@ -19,7 +19,6 @@ from hami_plugin.pods import Json
 from hami_plugin.state import StateDirectory, conform
 
 log = logging.getLogger(__name__)
-CDI_FOLDER = "/var/run/cdi"
 CDI_KIND = "hami-plugin.io/claim"
 FOLDER = "claims"
 WHOLE_CLAIM = "*"  # no request has this name, so only containers that name none get it

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hami_plugin import topology
-from hami_plugin.claims import MIB
 from hami_plugin.dra.driver import MEMORY, SHARES, Attributes, Capacity, Driver, Surroundings, Version
-from hami_plugin.model import Device, Offer
+from hami_plugin.model import MIB, Device, Offer
 from hami_plugin.pods import Json
 
 LINK_GROUP_SIZES = (8, 4, 2)

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from hami_plugin.claims import MIB, ResourceClaim, ResourceSlice, Result, Wish
+from hami_plugin.claims import ResourceClaim, ResourceSlice, Result, Wish
 from hami_plugin.description import Described
 from hami_plugin.dra.driver import CORES, MEMORY, Driver
 from hami_plugin.dra.drivers import drivers_of
 from hami_plugin.inspection import report, schemes
 from hami_plugin.inspection.report import Holder, NodeReport, Register, Use
 from hami_plugin.inspection.sources import Objects
-from hami_plugin.model import Family, Slice
+from hami_plugin.model import MIB, Family, Slice
 from hami_plugin.pods import Container, Pod, Role
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.vendors.registry import VENDORS
@@ -72,7 +72,7 @@ class Bookings:
                 built.fault("SlicesMissing", message, "check that the node's daemon runs and is ready")
             else:
                 built.registers.append(self._register(built.node.name, driver, devices))
-        named = (f"{pod.namespace}/{use.claim}" for pod in pods if not pod.finished for use in pod.claims)
+        named = (pod.claim_key(use) for pod in pods if not pod.finished for use in pod.claims)
         if classes and (missing := [key for key in named if key not in self._claims]):
             built.warn("ClaimsUnread", f"claims such as {missing[0]} were not read, so they are not counted", _READ_ALL)
 
@@ -111,7 +111,7 @@ def _holder(driver: Driver, use: Use, claim: ResourceClaim, result: Result) -> H
 
 def wishes_of(pod: Pod, claims: Mapping[str, ResourceClaim], drivers: Mapping[str, Driver]) -> list[Wish]:
     """Its requests for our classes. Once the pod has a node they are all booked."""
-    named = (claims.get(key) for key in dict.fromkeys(f"{pod.namespace}/{use.claim}" for use in pod.claims))
+    named = (claims.get(key) for key in dict.fromkeys(pod.claim_key(use) for use in pod.claims))
     open_claims = [claim for claim in named if claim and (pod.node or not claim.results)]
     return [wish for claim in open_claims for wish in claim.wishes if wish.device_class in drivers]
 

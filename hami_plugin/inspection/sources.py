@@ -57,9 +57,7 @@ class Objects:
     quotas: dict[tuple[str, str], int] = field(default_factory=dict)  # the lowest limit, by namespace and resource
     claims: dict[str, ResourceClaim] = field(default_factory=dict)
     slices: list[ResourceSlice] | None = None  # None where they were not read
-    unprepared: dict[str, tuple[str, str]] = field(
-        default_factory=dict
-    )  # the kubelet's last time and words, by pod uid
+    unprepared: dict[str, tuple[str, str]] = field(default_factory=dict)  # by pod uid: time and message
 
     def add(self, kind: str, raw: Json) -> None:
         if kind == "Node":

@@ -16,7 +16,7 @@ from hami_plugin.vendors.registry import VENDORS
 FITS = "WouldFit"
 OTHER = "NotADeviceProblem"
 MOST_NODES = 20  # the search for nodes where a pod fits ends here
-REFUSAL = "hami-plugin refuses"
+_REFUSAL = "hami-plugin refuses"
 
 
 class Answer(NamedTuple):
@@ -35,6 +35,11 @@ class _Trial(NamedTuple):
     requests: Sequence[Request]
     report: NodeReport
     register: Register
+
+
+def refusal_in(said: str) -> str:
+    """The daemon's own words within the kubelet's; empty where it has none."""
+    return "".join(said.partition(_REFUSAL)[1:]).removesuffix(", which is unexpected")
 
 
 def _names(items: Iterable[str], most: int = 3) -> str:
@@ -71,8 +76,7 @@ class Explainer:
 
     def explain(self, story: Story) -> Answer:
         pod = story.pod
-        if REFUSAL in story.said:
-            reason = story.said[story.said.index(REFUSAL) :].removesuffix(", which is unexpected")
+        if reason := refusal_in(story.said):
             return Answer("Refused", reason, "mend that, then delete the pod: the kubelet never tries it again")
         if story.reason == "UnexpectedAdmissionError":
             remedy = "delete the pod; if it happens again, check that the node's plugin runs and is ready"
@@ -156,8 +160,8 @@ class Explainer:
 
 
 def _not_prepared(pod: Pod, said: str) -> Answer:
-    if REFUSAL in said:
-        return Answer("Refused", said[said.index(REFUSAL) :], "mend that; the kubelet asks again every minute or two")
+    if reason := refusal_in(said):
+        return Answer("Refused", reason, "mend that; the kubelet asks again every minute or two")
     remedy = "check that the node's daemon runs and is ready; the pod then starts by itself"
     return Answer("NotPrepared", f"the kubelet of {pod.node} cannot prepare its claims: {said}", remedy)
 

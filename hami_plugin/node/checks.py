@@ -54,8 +54,9 @@ def check_bookings(claims: Sequence[Claim], holds: Sequence[Hold]) -> None:
     held = {share.booking: share for hold in holds for share in hold.shares}
     wanted = {share.booking: share for claim in claims for share in claim.shares}
     is_new = not wanted.keys() <= held.keys()  # a lowered share count must not stop old pods after a reboot
+    booked = (held | wanted).values()
     for device in (device for claim in claims for device in claim.devices):
-        here = [share for share in (held | wanted).values() if share.device in (device.id, *device.aliases)]
+        here = [share for share in booked if share.device in (device.id, *device.aliases)]
         slots = [slot for share in here for slot in share.slots]
         cores = sum(share.cores for share in here if not share.slots)
         for what, used, limit in (

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from hami_plugin.metrics import Labels, Page, label_set
-from hami_plugin.model import Device
+from hami_plugin.model import MIB, Device
 from hami_plugin.text import printable
-from hami_plugin.usage.meter import MIB, Reading
+from hami_plugin.usage.meter import Reading
 from hami_plugin.vendors.base import Monitor
 
 _HELP = {

@@ -4,11 +4,10 @@ import asyncio
 import time
 from typing import NamedTuple
 
-from hami_plugin.model import Device, Hold, Use
+from hami_plugin.model import MIB, Device, Hold, Use
 from hami_plugin.node.owner import NodeCore
 from hami_plugin.pods import Json
 
-MIB = 1 << 20
 _SAMPLE_SECONDS = 30
 
 

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from hami_plugin.cluster.api import RESOURCES, Api, claim_path, pod_path
 from hami_plugin.errors import ApiError
 from hami_plugin.inspection.sources import Story
-from hami_plugin.inspection.why import REFUSAL
+from hami_plugin.inspection.why import refusal_in
 from hami_plugin.pods import Json, Pod
 from hami_plugin.vendors.canary import Inside, Proof
 from hami_plugin.verification import plan, script
@@ -118,15 +118,15 @@ def _states(canary: CanaryPod, kind: str) -> list[Json]:
 
 def _most_telling(canary: CanaryPod, story: Story) -> str:
     warnings = [each.get("message") or "" for each in canary.events if each.get("type") == "Warning"]
-    refusals = [each for each in warnings if REFUSAL in each]
+    refusals = filter(refusal_in, warnings)
     endings = [each.get("message") or "" for each in _states(canary, "terminated")]
     return next(filter(None, [*refusals, story.said, *endings, *reversed(warnings)]), "")
 
 
 def _why_it_cannot_start(canary: CanaryPod, story: Story, said: str) -> Proof | None:
     hint = canary.plan.register.scheme.bypass_hint
-    if REFUSAL in said:
-        return _failed(said[said.index(REFUSAL) :], "mend that; `hami-plugin doctor` on the node may say more")
+    if reason := refusal_in(said):
+        return _failed(reason, "mend that; `hami-plugin doctor` on the node may say more")
     if any(each.get("reason") in _NO_IMAGE for each in _states(canary, "waiting")):
         return _failed(said, "pass --image with one that the node can pull, and that has glibc and sh")
     if story.pod.finished:

@@ -7,20 +7,19 @@ from collections.abc import Iterable, Sequence
 from hami_plugin import clock
 from hami_plugin.errors import CommandError, ParseError
 from hami_plugin.files import locked, write_atomically
-from hami_plugin.host import SYSTEM_PATH, Host, Tool
+from hami_plugin.host import CDI_FOLDER, SYSTEM_PATH, Host, Tool
 from hami_plugin.pods import Json
 from hami_plugin.text import load_json
 from hami_plugin.vendors.nvidia.driver import TOOLKIT_HOMES
 
 KIND_VENDOR = "k8s.device-plugin.nvidia.com"
-FOLDER = "/var/run/cdi"
 _TOOLKIT = Tool("nvidia-ctk", homes=TOOLKIT_HOMES)
 _RETRY_SECONDS = 60
 
 
 def spec_path(device_class: str) -> str:
     """Upstream's file name: a second file with the same devices would make the runtime reject both."""
-    return f"{FOLDER}/{KIND_VENDOR}-{device_class}.json"
+    return f"{CDI_FOLDER}/{KIND_VENDOR}-{device_class}.json"
 
 
 def _host_files(part: Json) -> list[str]:
@@ -63,7 +62,7 @@ class CdiSpecs:
         One at a time, or a slow run that saw the hardware earlier would overwrite a later one's spec.
         """
         try:
-            async with locked(self._host.path(FOLDER)):
+            async with locked(self._host.path(CDI_FOLDER)):
                 intact = all(self._host.path(spec_path(device_class)).is_file() for device_class in self._files)
                 retry = self.errors and clock.now() - self._tried > _RETRY_SECONDS
                 if devices != self._made_for or not intact or retry:
@@ -71,7 +70,7 @@ class CdiSpecs:
                     self._made_for = devices
                     self._tried = clock.now()
         except OSError as error:
-            self.errors["gpu"] = f"no CDI spec can be written in {FOLDER}: {error}"
+            self.errors["gpu"] = f"no CDI spec can be written in {CDI_FOLDER}: {error}"
 
     async def _try_generate(self, device_class: str, mode: str) -> None:
         try:
