@@ -277,3 +277,10 @@ def test_many_devices_fill_several_slices_that_change_under_one_generation(dra):
     node.machine.set_fault("neuron", 0, "ecc")
     wait_for(lambda: [each["resourceSliceCount"] for each in pools()] == [1], "one slice")
     assert sorted(node.published()) == [f"neurondevice{index}" for index in range(1, 6)]
+
+
+@pytest.mark.parametrize(("cpus", "shares"), [(3, 3), ("many", 4), (-1, 4)])
+def test_a_configured_number_of_ai_cpus_caps_the_shares_and_an_odd_one_stops_nothing(bench, cpus, shares):
+    chip = {"chipName": "910B3", "commonWord": "B3", "resourceName": "huawei.com/B3", "memoryAllocatable": 65536}
+    chip |= {"aiCPU": cpus, "templates": [{"name": "vir05_1c_16g", "memory": 16384}]}
+    assert bench("910b3", config={"vnpus": [chip]}, scheduler="dra").scan().devices[0].shares == shares

@@ -7,6 +7,7 @@ from hami_plugin.config.flags import boolean, number, one_of, text, whole
 from hami_plugin.config.view import BUILT_IN, ConfigView, Section
 from hami_plugin.errors import ConfigError
 from hami_plugin.model import Slice
+from hami_plugin.text import integer
 from hami_plugin.vendors.filters import DeviceFilter, read_filter
 from hami_plugin.vendors.names import resource_name, word
 
@@ -108,7 +109,7 @@ def _read_chip(section: Section) -> ChipSpec:
         memory_mib=section.require("memoryAllocatable", whole(1)),
         ai_cores=section.get("aiCore", whole(), 0),
         templates=tuple(sorted(templates)),
-        ai_cpus=section.get("aiCPU", whole(), 0),
+        ai_cpus=max(0, integer(section.get("aiCPU", str, "")) or 0),  # the scheduler's key, so never an error
     )
     if chip.shares > MAX_SHARES:
         raise ConfigError(f"{section.where('templates')} would give {chip.shares} shares a chip; memory is in MiB")
