@@ -48,33 +48,35 @@ def add_region(node, name, card):
     Region(folder, [card], [(1, [50], 10), (1, [20], 5)]).put(4, "<2I", 1, 2)
 
 
-def scrape_seconds(address):
-    samples = []
-    for _ in range(21):
-        began = time.perf_counter()
-        with urllib.request.urlopen(f"http://{address}/metrics") as response:
-            page = response.read().decode()
-        samples.append(time.perf_counter() - began)
-        time.sleep(0.2)
-    assert page.count("\nhami_vgpu_memory_used_bytes{") >= 109
+def fetch_seconds(*urls):
+    """The addresses take turns, so that all meet the same machine."""
+    samples = [[] for _ in urls]
+    for _ in range(41):
+        for url, times in zip(urls, samples, strict=True):
+            began = time.perf_counter()
+            with urllib.request.urlopen(url) as response:
+                page = response.read().decode()
+            times.append(time.perf_counter() - began)
+            assert page.count("\nhami_vgpu_memory_used_bytes{") + page.count('"pod": ') >= 109
+            time.sleep(0.2)
     return samples
 
 
 def beside_the_monitor(node, daemon):
-    ours = scrape_seconds(daemon.address)
+    urls = [f"http://{daemon.address}/metrics", f"http://{daemon.address}/usage"]
     if not (os.environ.get("VGPU_MONITOR") and os.environ.get("MOCK_NVML")):
+        ours, anew = fetch_seconds(*urls)
         row("A scrape with 110 containers' use", milliseconds(ours))
-        return
-    env = upstream.mock_driver() | {"HOOK_PATH": "/usr/local/vgpu"}
-    monitor = node.spawn("monitor", os.environ["VGPU_MONITOR"], "--metrics-bind-address=127.0.0.1:9394", env=env)
-    time.sleep(12)
-    theirs = scrape_seconds("127.0.0.1:9394")
-    holds = statistics.median(ours) <= statistics.median(theirs)
-    row("A scrape with 110 containers' use", milliseconds(ours), "upstream's monitor", holds)
-    row(
-        "... upstream's monitor",
-        f"{milliseconds(theirs)}, {psutil.Process(monitor.pid).memory_info().rss / 2**20:.0f} MiB",
-    )
+    else:
+        env = upstream.mock_driver() | {"HOOK_PATH": "/usr/local/vgpu"}
+        monitor = node.spawn("monitor", os.environ["VGPU_MONITOR"], "--metrics-bind-address=127.0.0.1:9394", env=env)
+        time.sleep(12)
+        ours, anew, theirs = fetch_seconds(*urls, "http://127.0.0.1:9394/metrics")
+        holds = statistics.median(ours) <= statistics.median(theirs)
+        row("A scrape with 110 containers' use", milliseconds(ours), "upstream's monitor", holds)
+        memory = psutil.Process(monitor.pid).memory_info().rss / 2**20
+        row("... upstream's monitor", f"{milliseconds(theirs)}, {memory:.0f} MiB")
+    row("... /usage, which reads every file anew", milliseconds(anew))
 
 
 def loaded(node):

@@ -1,6 +1,7 @@
 """Counters of what the daemon does, and the page that shows them beside the gauges of what it has."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterable
 from typing import NewType
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
@@ -36,9 +37,11 @@ def observe_command(tool: str, seconds: float, succeeded: bool) -> None:
 
 
 Labels = NewType("Labels", str)
+_number = functools.lru_cache(1024)(floatToGoString)  # most figures are limits and sizes, which repeat
 
 
-def label_set(values: Mapping[str, str]) -> Labels:
+@functools.lru_cache(1024)  # the same containers and devices are in every scrape
+def label_set(**values: str) -> Labels:
     pairs = (
         name + '="' + value.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"") + '"'
         for name, value in sorted(values.items())
@@ -54,18 +57,16 @@ class Page:
     """
 
     def __init__(self) -> None:
-        self._lines: dict[str, list[str]] = {}
+        self._lines: list[str] = []
 
-    def declare(self, name: str, help: str) -> None:
-        if name not in self._lines:
-            self._lines[name] = [f"# HELP {name} {help}\n# TYPE {name} gauge\n"]
-
-    def gauge(self, name: str, help: str, labels: Labels, value: float | None) -> None:
-        """A figure that was not measured gets no series."""
-        if value is not None:
-            self.declare(name, help)
-            self._lines[name].append(f"{name}{labels} {floatToGoString(value)}\n")
+    def gauge(
+        self, name: str, help: str, labels: Iterable[Labels], values: Iterable[float | None], keep_empty: bool = False
+    ) -> None:
+        """All series of one name. A figure that was not measured gets none."""
+        pairs = zip(labels, values, strict=True)
+        series = [f"{name}{each} {_number(value)}\n" for each, value in pairs if value is not None]
+        if series or keep_empty:
+            self._lines += [f"# HELP {name} {help}\n# TYPE {name} gauge\n", *series]
 
     def with_counters(self) -> bytes:
-        gauges = "".join(line for lines in self._lines.values() for line in lines)
-        return generate_latest(REGISTRY) + gauges.encode()
+        return generate_latest(REGISTRY) + "".join(self._lines).encode()

@@ -91,6 +91,6 @@ def test_its_use_is_exported_and_its_grants_are_released_once(node):
     for name in ("stays", "goes"):
         node.run(toy_pod(name))
     labels = 'container="main",device="B2",namespace="default",pod="goes",vendor="toy"'
-    assert f"container_memory_used_bytes{{{labels}}} {float(512 << 20):.8e}" in daemon.get("/metrics")[1]
+    wait_for(lambda: f"container_memory_used_bytes{{{labels}}} {float(512 << 20):.8e}" in daemon.get("/metrics")[1])
     node.delete("goes")
     assert wait_for(lambda: node.events("ToyWiped")) == ["wiped B2 after goes"]

@@ -164,6 +164,7 @@ def test_metrics_and_json_logs(scene):
     assert values["command_seconds_count", None] > 0 < values["api_requests_total", None]
     root = Path(__file__).parents[1]
     alerted = set(re.findall(r"hami_plugin_\w+", (root / "examples/alerts.yaml").read_text()))
+    wait_for(lambda: "container_idle_seconds" in daemon.get("/metrics")[1], "the next sample")
     exported = set(re.findall(r"^# TYPE (hami_plugin_\w+)(?<!_created) ", daemon.get("/metrics")[1], re.MULTILINE))
     assert alerted - exported == {"hami_plugin_container_memory_used_bytes"}  # no container has made a region
     assert [

@@ -40,7 +40,12 @@ def test_all_three_vendors_under_our_names_and_upstreams(scene, cli):
     with node.machine.edit() as state:
         state["neuron"]["devices"][2]["used"] = {"0": 9 * MIB, "1": 300 * MIB}
 
-    found = series(daemon)
+    def sampled():
+        found = series(daemon)
+        used = found.get("hami_plugin_container_memory_used_bytes", ())
+        return any(labels["pod"] == "core" and value for labels, value in used) and found
+
+    found = wait_for(sampled)
 
     def by_pod(name):
         return {labels["pod"]: value // MIB for labels, value in found[name]}
@@ -124,6 +129,6 @@ def test_a_tenants_pod_with_the_daemons_label_is_not_asked(scene, cli):
 @given(st.text(st.characters(codec="utf-8")))
 def test_any_text_stays_one_label_value(text):
     page = Page()
-    page.gauge("it", "", label_set({"name": text}), 1)
+    page.gauge("it", "", [label_set(name=text)], [1])
     families = text_string_to_metric_families(page.with_counters().decode())
     assert [each.labels for family in families if family.name == "it" for each in family.samples] == [{"name": text}]

@@ -1,7 +1,7 @@
 """Gauges of what the node has and who holds it, computed at each scrape."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from hami_plugin import __version__
 from hami_plugin.metrics import Page, label_set
@@ -21,40 +21,44 @@ _PER_DEVICE = {
 }
 
 
-def add_devices(page: Page, devices: Iterable[Device], holds: Iterable[Hold]) -> None:
+def add_devices(page: Page, devices: Sequence[Device], holds: Iterable[Hold]) -> None:
     booked: dict[str, dict[object, Share]] = {}
     for hold in holds:
         for position, share in enumerate(() if hold.container and hold.container.done else hold.shares):
             booked.setdefault(share.device, {})[share.booking or (hold.key, position)] = share
-    for device in devices:
-        here = [share for name in (device.id, *device.aliases) for share in booked.get(name, {}).values()]
-        used, busy = device.usage
-        values = (
-            device.healthy,
-            device.shares,
-            len(here),
-            device.offered_memory_mib * MIB,
-            sum(share.memory_mib for share in here) * MIB,
-            None if used is None else used * MIB,
-            device.offered_cores,
-            sum(len(share.slots) or share.cores for share in here),
-            None if busy is None else busy / 100,
-        )
-        identity = {"vendor": device.vendor, "device": device.id}
-        facts = label_set(identity | {"index": str(device.index), "model": printable(device.model, 100)})
-        page.gauge("hami_plugin_device_info", "Fixed facts of a device", facts, 1)
-        labels = label_set(identity)
-        for (name, help), value in zip(_PER_DEVICE.items(), values, strict=True):
-            page.gauge(f"hami_plugin_device_{name}", help, labels, value)
+    labels = [label_set(vendor=device.vendor, device=device.id) for device in devices]
+    facts = [
+        label_set(vendor=each.vendor, device=each.id, index=str(each.index), model=printable(each.model, 100))
+        for each in devices
+    ]
+    page.gauge("hami_plugin_device_info", "Fixed facts of a device", facts, [1] * len(facts))
+    figures = [_figures(device, booked) for device in devices]
+    for name, help in _PER_DEVICE.items():
+        page.gauge(f"hami_plugin_device_{name}", help, labels, [each[name] for each in figures])
+
+
+def _figures(device: Device, booked: Mapping[str, Mapping[object, Share]]) -> dict[str, float | None]:
+    here = [share for name in (device.id, *device.aliases) for share in booked.get(name, {}).values()]
+    used, busy = device.usage
+    return {
+        "healthy": device.healthy,
+        "shares": device.shares,
+        "shares_allocated": len(here),
+        "memory_bytes": device.offered_memory_mib * MIB,
+        "memory_allocated_bytes": sum(share.memory_mib for share in here) * MIB,
+        "memory_used_bytes": None if used is None else used * MIB,
+        "cores": device.offered_cores,
+        "cores_allocated": sum(len(share.slots) or share.cores for share in here),
+        "cores_used_ratio": None if busy is None else busy / 100,
+    }
 
 
 def add_daemon(page: Page, ready: bool, registered: Mapping[str, bool], problems: Iterable[Problem]) -> None:
-    page.gauge("hami_plugin_build_info", "The release that runs", label_set({"version": __version__}), 1)
-    page.gauge("hami_plugin_ready", "1 while /readyz succeeds", label_set({}), ready)
-    for resource, state in registered.items():
-        help = "1 while the kubelet reads this resource from us"
-        page.gauge("hami_plugin_resource_registered", help, label_set({"resource": resource}), state)
+    page.gauge("hami_plugin_build_info", "The release that runs", [label_set(version=__version__)], [1])
+    page.gauge("hami_plugin_ready", "1 while /readyz succeeds", [label_set()], [ready])
+    resources = [label_set(resource=resource) for resource in registered]
+    help = "1 while the kubelet reads this resource from us"
+    page.gauge("hami_plugin_resource_registered", help, resources, registered.values())
+    counts = Counter(label_set(vendor=problem.vendor or "", code=problem.code) for problem in problems)
     help = "Problems that last, by the reason of their Event"
-    page.declare("hami_plugin_problems", help)
-    for (vendor, code), count in Counter((problem.vendor or "", problem.code) for problem in problems).items():
-        page.gauge("hami_plugin_problems", help, label_set({"vendor": vendor, "code": code}), count)
+    page.gauge("hami_plugin_problems", help, counts, counts.values(), keep_empty=True)

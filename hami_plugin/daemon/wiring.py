@@ -21,7 +21,7 @@ from hami_plugin.schedulers import registry
 from hami_plugin.state import StateDirectory
 from hami_plugin.tasks import Tasks
 from hami_plugin.usage import meter
-from hami_plugin.usage.gauges import UseGauges
+from hami_plugin.usage.gauges import UpstreamGauges, add_ours
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Daemon:
         self._cluster = ClusterLink(Api(flags[options.KUBECONFIG]), flags[options.NODE_NAME])
         self._core = NodeCore(flags, host, state, self._cluster, self._dialect.terms, registry.CORDON_KEYS)
         self._front_end = self._make_front_end(flags, state, Records(state, host.path(CDI_FOLDER)))
-        self._meter = meter.Meter(self._core)
+        self._meter = meter.Meter(self._core, flags[options.POLL_INTERVAL])
         self._legacy_metrics = flags[options.LEGACY_METRICS]
 
     def _make_front_end(self, flags: Flags, state: StateDirectory, records: Records) -> DevicePlugin | DraDriver:
@@ -56,7 +56,7 @@ class Daemon:
         if self._listen != "off":
             reports = {"/metrics": self._scrape, "/usage": self._usage}
             serve = functools.partial(http.serve, self._listen, self._core.unhealthy, self._unready, reports)
-            self._tasks.start("timing idle holders", self._meter.sample)
+            self._tasks.start("sampling use", self._meter.run)
             self._tasks.start("the HTTP endpoints", serve)
         await stop.wait()
         await self._front_end.stop()
@@ -69,14 +69,21 @@ class Daemon:
 
     async def _scrape(self) -> bytes:
         core = self._core
-        readings = await self._meter.read()
-        monitors = {name: runner.vendor.monitor for name, runner in core.runners.items()}
+        devices = core.state.devices
+        holds = core.ledger.holds()
+        readings = self._meter.readings(holds)
         page = metrics.Page()
         gauges.add_daemon(page, not self._unready(), self._front_end.registered(), core.reporter.current)
-        gauges.add_devices(page, core.state.devices, core.ledger.holds())
-        UseGauges(page, self._cluster.node_name, monitors, self._legacy_metrics).add(core.state.devices, readings)
+        gauges.add_devices(page, devices, holds)
+        add_ours(page, readings)
+        monitors = {name: runner.vendor.monitor for name, runner in core.runners.items() if runner.vendor.monitor}
+        upstream = UpstreamGauges(page, monitors, self._legacy_metrics)
+        upstream.add_containers(readings)
+        upstream.add_devices(devices, self._cluster.node_name)
         return page.with_counters()
 
     async def _usage(self) -> bytes:
-        readings = await self._meter.read()
+        """A person asks, so this measures anew."""
+        await self._meter.sample()
+        readings = self._meter.readings(self._core.ledger.holds())
         return json.dumps(meter.as_json(self._cluster.node_name, self._core.state.devices, readings)).encode()

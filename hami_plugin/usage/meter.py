@@ -2,13 +2,16 @@
 
 import asyncio
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from hami_plugin import clock
 from hami_plugin.model import MIB, Device, Hold, Use
 from hami_plugin.node.owner import NodeCore
 from hami_plugin.pods import Json
 
-_SAMPLE_SECONDS = 30
+_LONGEST_PERIOD = 10
+_OLDEST_SECONDS = 60  # should sampling fail, its last figures must not pass for current ones
 
 
 class Reading(NamedTuple):
@@ -24,46 +27,71 @@ class Reading(NamedTuple):
     idle_seconds: float | None
 
 
-class Meter:
-    """Measures when it is asked. Its own samples serve only to time idleness."""
+class _Sample(NamedTuple):
+    """What was last measured of one share."""
 
-    def __init__(self, core: NodeCore) -> None:
+    use: Use
+    idle_since: float | None  # None unless it was idle
+    idle_seconds: float | None
+
+
+class Meter:
+    """Samples use on a timer, as the devices are polled, so that a scrape never waits for a tenant's files."""
+
+    def __init__(self, core: NodeCore, poll_interval: float) -> None:
         self._core = core
-        self._idle_since: dict[tuple[object, ...], float] = {}
+        self._period = min(poll_interval, _LONGEST_PERIOD)
+        self._samples: dict[tuple[object, ...], _Sample] = {}
+        self._sampled_at = clock.now()
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(self._period)
+            await self.sample()
 
     async def sample(self) -> None:
-        while True:
-            await asyncio.sleep(_SAMPLE_SECONDS)
-            await self.read()
-
-    async def read(self) -> list[Reading]:
-        uses = []
+        holds = list(filter(_is_running, self._core.ledger.holds()))
+        uses = {_key(hold, at): Use(hold, at) for hold in holds for at in range(len(hold.shares))}
         for name, runner in self._core.runners.items():
-            holds = [hold for hold in self._core.ledger.holds(name) if _is_running(hold)]
-            measured = {
-                (use.hold.key, use.position): use for use in (await runner.vendor.usage(holds) if holds else ())
-            }
-            uses += [measured.get((h.key, i)) or Use(h, i) for h in holds for i in range(len(h.shares))]
+            if its_holds := [hold for hold in holds if hold.vendor == name]:
+                uses |= {_key(use.hold, use.position): use for use in await runner.vendor.usage(its_holds)}
         devices = {device.id: device for device in self._core.state.devices}
         now = time.time()
-        idle_since: dict[tuple[object, ...], float] = {}
+        self._sampled_at = clock.now()
+        self._samples = {
+            key: _timed(use, device, self._samples.get(key), now)
+            for key, use in uses.items()
+            if (device := devices.get(use.hold.shares[use.position].device))
+        }
+
+    def readings(self, holds: Iterable[Hold]) -> list[Reading]:
+        """The holders are those of this moment. One that came after the last sample has a share and no use yet."""
+        devices = {device.id: device for device in self._core.state.devices}
+        samples = self._samples if clock.now() - self._sampled_at < _OLDEST_SECONDS else {}
         readings = []
-        for use in uses:
-            share = use.hold.shares[use.position]
-            if not (pod := use.hold.pod) or not (device := devices.get(share.device)):
-                continue
-            key = use.hold.key, use.position
-            if is_idle := _is_idle(use, device):
-                idle_since[key] = self._idle_since.get(key, now)
-            since = use.active_at or (None if is_idle is None else idle_since.get(key, now))
-            mib = share.memory_mib or device.offered_memory_mib * len(share.slots) // (device.cores or 1)
-            cores = len(share.slots) or share.cores
-            idle = None if since is None else max(0, now - since)
-            readings.append(
-                Reading(pod.namespace, pod.name, use.hold.container_name, device, mib * MIB or None, cores, use, idle)
-            )
-        self._idle_since = idle_since
+        for hold in filter(_is_running, holds):
+            for position, share in enumerate(hold.shares):
+                if not (pod := hold.pod) or not (device := devices.get(share.device)):
+                    continue
+                use, _, idle = samples.get(_key(hold, position)) or (Use(hold, position), None, None)
+                mib = share.memory_mib or device.offered_memory_mib * len(share.slots) // (device.cores or 1)
+                cores = len(share.slots) or share.cores
+                readings.append(
+                    Reading(pod.namespace, pod.name, hold.container_name, device, mib * MIB or None, cores, use, idle)
+                )
         return readings
+
+
+def _key(hold: Hold, position: int) -> tuple[object, ...]:
+    """A container with two claims of one resource has two holds, which differ in their folders."""
+    return hold.key, hold.folder, position
+
+
+def _timed(use: Use, device: Device, before: _Sample | None, now: float) -> _Sample:
+    is_idle = _is_idle(use, device)
+    idle_since = ((before and before.idle_since) or now) if is_idle else None
+    since = use.active_at or (None if is_idle is None else idle_since or now)
+    return _Sample(use, idle_since, None if since is None else max(0, now - since))
 
 
 def _is_running(hold: Hold) -> bool:

@@ -71,11 +71,8 @@ def test_our_dashboard_and_alerts(node):
     serve(node)
     for expression in expressions(EXAMPLES / "dashboard.json"):
         wait_for(lambda query=expression: has_data(query), expression, 60)
-    assert {each["metric"]["vendor"] for each in has_data("hami_plugin_container_memory_used_bytes")} == {
-        "ascend",
-        "neuron",
-        "nvidia",
-    }
+    measured = "hami_plugin_container_memory_used_bytes"
+    wait_for(lambda: {each["metric"]["vendor"] for each in has_data(measured)} == {"ascend", "neuron", "nvidia"})
     raised = wait_for(lambda: len(alerts := get("alerts")["alerts"]) >= 2 and alerts)
     wanted = {("ContainerNearDeviceMemoryLimit", "gpu"), ("DeviceHolderIdle", "gpu")}
     assert {(each["labels"]["alertname"], each["labels"]["pod"]) for each in raised} == wanted

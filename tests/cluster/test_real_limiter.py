@@ -57,8 +57,14 @@ def test_an_allocation_past_the_limit_fails_and_the_metrics_show_what_is_held(gp
     start_probe(gpu, "p", "d0 a2000 a1000 a500 i h")
     said = wait_for(lambda: "cuMemGetInfo" in printed("p") and printed("p"), "the probe", 90)
     assert re.findall(r"alloc ([0-9]+) MiB -> ([0-9]+)", said) == [("2000", "0"), ("1000", "2"), ("500", "0")]
-    found = series(daemon)
-    assert [found[f"hami_vgpu_memory_{name}_bytes"][0][1] / 2**20 for name in ("used", "limit")] == [2800, 3000]
+
+    def exported():
+        found = series(daemon)
+        return [
+            value / 2**20 for name in ("used", "limit") for _, value in found.get(f"hami_vgpu_memory_{name}_bytes", ())
+        ]
+
+    wait_for(lambda: exported() == [2800, 3000], "the next sample")
 
 
 def test_a_container_is_free_alone_throttled_beside_an_equal_and_paused_beside_a_more_urgent_one(gpu):
