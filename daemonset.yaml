@@ -86,6 +86,8 @@ spec:
       tolerations:
         - operator: Exists
       serviceAccountName: hami-plugin
+      # A pod's two calls and a handover can together outlast the default.
+      terminationGracePeriodSeconds: 60
       hostPID: true
       containers:
         - name: hami-plugin

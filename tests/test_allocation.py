@@ -256,7 +256,11 @@ def test_a_preference_for_one_pod_is_not_used_for_a_call_with_other_ids(node):
     assert response.envs["CUDA_DEVICE_MEMORY_LIMIT_0"] == "200m"
 
 
-def test_a_call_that_is_under_way_is_seen_through_at_shutdown(node):
+def test_a_call_that_is_under_way_is_seen_through_at_shutdown(scene):
+    node = scene("t4")
+    node.start(node.limiters)
+    node.cards = cards(node.machine)
+
     def stop_meanwhile(method, path, token):
         if method == "GET" and path.endswith("/pods/p"):
             node.daemons[0].process.terminate()

@@ -70,7 +70,7 @@ class Allocator:
 
     async def drain(self) -> None:
         """Returns after a lull, so that a pod is not cut off between two of its calls."""
-        deadline = clock.now() + self._budget
+        deadline = clock.now() + 2 * self._budget  # each of the two has its own
         quiet_checks = 0
         while quiet_checks < 2 and clock.now() < deadline:  # the second lets the last answer reach the kubelet
             calls = self._calls

@@ -10,6 +10,8 @@ spec:
     rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
   {{- include "hami-plugin.placement" (dict "name" .Release.Name "root" . "nodeSelector" dict "component" "daemon") | nindent 2 }}
       serviceAccountName: {{ .Release.Name }}
+      # A pod's two calls and a handover can together outlast the default.
+      terminationGracePeriodSeconds: 60
       hostPID: {{ ne (toString .Values.hostPID) "false" }}
       {{- with .Values.runtimeClassName }}
       runtimeClassName: {{ . }}
