@@ -13,6 +13,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Generic, TypeVar
 from urllib.parse import urlencode
 
@@ -129,6 +130,9 @@ class Mirror(Generic[T]):
         self._announce()
 
     def _take_event(self, item: T, deleted: bool) -> None:
+        known = self.items.get(item.key)
+        # A kubelet's heartbeat, or the echo of our own write, changes nothing that we read.
+        same = not deleted and known is not None and replace(item, version=known.version) == known
         if self._is_news(item):
             if deleted:
                 self.items.pop(item.key, None)
@@ -137,7 +141,7 @@ class Mirror(Generic[T]):
                 self._store(item)
         self._complete_through = max(self._complete_through, item.version)
         self.watched_at = clock.now()
-        self._announce()
+        self._announce(to_listeners=not same)
 
     def _set_error(self, error: str | None) -> None:
         if error and not self.error:
@@ -147,11 +151,11 @@ class Mirror(Generic[T]):
         if changed:
             self._announce()
 
-    def _announce(self) -> None:
+    def _announce(self, to_listeners: bool = True) -> None:
         self.heard = clock.now()
         self._changed.set()
         self._changed = asyncio.Event()
-        for listener in self.listeners:
+        for listener in self.listeners if to_listeners else ():
             listener()
 
     def _follow(self, loop: asyncio.AbstractEventLoop) -> None:

@@ -107,3 +107,15 @@ def test_no_failure_ends_the_watch_or_goes_unreported(failure):
             assert await mirror.changed(10)
 
     asyncio.run(follow())
+
+
+@clocked
+async def test_a_heartbeat_wakes_no_listener_and_still_shows_that_the_watch_lives():
+    cluster, woken = await Cluster().connect(), []
+    cluster.nodes.listeners.append(lambda: woken.append(dict(cluster.node.annotations)))
+    await asyncio.sleep(5)
+    cluster.store.patch("nodes", "node-1", {"status": {"nodeInfo": {"bootID": "not read"}}})
+    cluster.deliver()
+    assert (woken, cluster.nodes.heard) == ([], clock.now())
+    cluster.annotate({"a": "b"})
+    assert woken == [{"a": "b"}]
