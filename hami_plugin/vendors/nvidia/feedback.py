@@ -7,7 +7,7 @@ that someone else writes is left alone for a time. That is decided region by reg
 import contextlib
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from hami_plugin.model import Hold
@@ -58,6 +58,23 @@ def _is_active(controls: Controls) -> bool:
     return abs(time.time() - controls.last_kernel_time) <= _ACTIVE_SECONDS
 
 
+def _by_priority(
+    containers: Sequence[tuple[Hold, str]], read: Mapping[str, Controls], resource: str
+) -> dict[str, Treatment]:
+    tenants = {
+        folder: Tenant(
+            frozenset(share.device for share in hold.shares), priority_of(hold, resource), _is_active(read[folder])
+        )
+        for hold, folder in containers
+        if folder in read
+    }
+    active = {folder: tenant for folder, tenant in tenants.items() if tenant.active}
+    return {
+        folder: treatment(tenant, (other for key, other in active.items() if key != folder))
+        for folder, tenant in tenants.items()
+    }
+
+
 def _found(controls: Controls) -> Treatment:
     return Treatment(controls.switch != 0, controls.recent_kernel < 0)
 
@@ -94,18 +111,16 @@ class Feedback:
             self._run(containers, priority_resource, now)
 
     def _run(self, containers: Sequence[tuple[Hold, str]], priority_resource: str, now: float) -> None:
-        read: dict[str, tuple[Tenant, Controls]] = {}
-        for hold, folder in containers:
+        read: dict[str, Controls] = {}
+        for _, folder in containers:
             with contextlib.suppress(OSError), region.opened(folder) as file:
-                controls = region.controls(file)
-                cards = frozenset(share.device for share in hold.shares)
-                read[folder] = Tenant(cards, priority_of(hold, priority_resource), _is_active(controls)), controls
-        active = {folder: tenant for folder, (tenant, _) in read.items() if tenant.active}
+                read[folder] = region.controls(file)
+        wanted = _by_priority(containers, read, priority_resource) if self._priorities else {}
         recent = {
             key: at for key, at in self._overwritten_at.items() if now - at < _STAND_BACK_SECONDS + _OTHERS_PERIOD
         }
         left = {}
-        for folder, (tenant, controls) in read.items():
+        for folder, controls in read.items():
             found = _found(controls)
             before = self._left.get(folder, found)
             # A pause that has gone is no sign: a launch that was under way overwrites it.
@@ -113,8 +128,7 @@ class Feedback:
                 recent[folder] = now
             if folder in recent and now - recent[folder] < _STAND_BACK_SECONDS:
                 continue
-            neighbours = (other for key, other in active.items() if key != folder)
-            left[folder] = treatment(tenant, neighbours) if self._priorities else Treatment()
+            left[folder] = wanted.get(folder, Treatment())
             self._write(folder, controls, left[folder])
         self._left = left
         self._overwritten_at = recent
