@@ -12,7 +12,7 @@ from hami_plugin.cluster.api import node_path, pod_path
 from hami_plugin.simulation.stage import wait_for
 from hami_plugin.vendors.ascend.config import DEFAULT_CHIPS
 from hami_plugin.vendors.nvidia.config import DEFAULT_ALLOWLIST
-from tests.cluster.node import sh
+from tests.cluster.node import PODS, sh
 from tests.support.pods import CORE, GPU, NEURON
 
 
@@ -206,6 +206,7 @@ class Volcano(Scheduler):
     """The scheduler alone. The tests do its controller's part: opening the queue, and a group for each pod."""
 
     GROUP = "/apis/scheduling.volcano.sh/v1beta1"
+    GROUP_NAME = "scheduling.k8s.io/group-name"
 
     def __init__(self, node, **deviceshare):
         super().__init__(node)
@@ -249,12 +250,23 @@ class Volcano(Scheduler):
         node.annotate({"look": "again"})
         time.sleep(1)
 
-    def submit(self, pod):
-        name = pod["metadata"]["name"]
+    def _make_group(self, name):
+        """Returns the annotation that puts a pod in it."""
         group = {"apiVersion": "scheduling.volcano.sh/v1beta1", "kind": "PodGroup", "metadata": {"name": name}}
         self.node.api.request(
             "POST", f"{self.GROUP}/namespaces/default/podgroups", group | {"spec": {"minMember": 1, "queue": "default"}}
         )
-        pod["metadata"]["annotations"]["scheduling.k8s.io/group-name"] = name
+        return {self.GROUP_NAME: name}
+
+    def submit(self, pod):
+        name = pod["metadata"]["name"]
+        pod["metadata"]["annotations"] |= self._make_group(name)
         self.node.create(pod | {"spec": pod["spec"] | {"schedulerName": "volcano"}})
         return name
+
+    def group_others_pods(self):
+        """For pods that the test does not submit itself."""
+        for pod in self.node.api.request("GET", PODS)["items"]:
+            name, annotations = pod["metadata"]["name"], pod["metadata"].get("annotations", {})
+            if pod["spec"]["schedulerName"] == "volcano" and self.GROUP_NAME not in annotations:
+                self.node.api.request("PATCH", f"{PODS}/{name}", {"metadata": {"annotations": self._make_group(name)}})

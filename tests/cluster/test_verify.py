@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,8 @@ from tests.cluster.canaries import assert_passes, canary_image, verify, verify_c
 from tests.cluster.conftest import peer
 from tests.cluster.images import SYSTEM, helm
 from tests.cluster.node import PODS, sh
-from tests.cluster.schedulers import Hami
-from tests.support.pods import B3, CORE, GPU, cards, pod
+from tests.cluster.schedulers import Hami, Volcano
+from tests.support.pods import B3, CORE, GPU, VGPU, VGPU_MEMORY, cards, pod
 
 ALL = ("ascend", "neuron", "nvidia")
 BARE = "localhost/busybox:1"
@@ -40,6 +41,20 @@ def test_it_passes_under_hami(node):
         node.wait_allocatable(resource, count)
     Hami(node).wait_until_read("hami.io/node-handshake")
     assert_passes(node, image, ALL)
+
+
+@peer("VOLCANO_SCHEDULER")
+def test_it_passes_under_volcano(node):
+    node.simulate("a100")
+    image = canary_image(node)
+    node.start(None, "--scheduler=volcano")
+    node.wait_allocatable(VGPU, 80)
+    node.wait_allocatable(VGPU_MEMORY, 8 * 40960)
+    volcano = Volcano(node, VGPUEnable=True, NodeLockEnable=True)
+    with ThreadPoolExecutor() as threads:
+        verifying = threads.submit(assert_passes, node, image, ["nvidia"])
+        wait_for(lambda: volcano.group_others_pods() or verifying.done(), "verify", 300)
+    verifying.result()
 
 
 def test_it_fails_when_nothing_is_injected_the_card_is_wrong_or_the_limiter_is_missing_or_idle(node):
