@@ -179,9 +179,11 @@ def test_it_yields_to_a_driver_of_the_same_name_or_hardware_and_takes_over_when_
     node = dra("t4", GPUS)
     with other_driver(node.registry / "unrelated.sock", "compute-domain.nvidia.com"):
         daemon = node.serve()
+    node.served("running", booked("hami-gpu-0", memory="1000Mi", cores=0))
     with other_driver(node.registry / "cards.sock", "gpu.nvidia.com"):
         wait_for(lambda: not node.published(), "the slice to go")
         assert "cards.sock" in node.prepare("p", booked("hami-gpu-0")).error
+        assert node.prepare("running").error == ""
     wait_for(node.published, "the slice to return")
     theirs = {"metadata": {"name": "theirs"}, "spec": {"driver": GPUS, "pool": {}, "devices": []}}
     with other_driver(node.registry / "same.sock", GPUS):

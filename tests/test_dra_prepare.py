@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hami_plugin.simulation.stage import LAUNCHER, wait_for
 from tests.support.claims import GPUS, NEURONS, NPUS, RETRY, claiming_pod, user
-from tests.support.dra_scene import booked
+from tests.support.dra_scene import IMPATIENT, booked
 from tests.support.pods import cards
 from tests.test_usage import series
 
@@ -124,6 +124,39 @@ def test_a_conflict_is_waited_out_and_so_is_an_api_outage_which_unprepare_does_n
         node.api.intercept = lambda method, path, token: 503
         assert node.call("Unprepare", "old").error == ""
         assert waiting.result()[LIMIT] == "15000m"
+
+
+def test_a_claim_is_not_judged_before_the_first_probe_or_on_a_node_that_has_lost_its_devices(dra):
+    node = dra("t4", GPUS)
+    daemon = node.serve()
+    node.served("p", gpu(1000))
+
+    def answer_after_restart(mood):
+        node.machine.set_mood("nvidia-smi", mood)
+        restarted = node.start(ready=False, launcher=IMPATIENT)
+        wait_for(node.sockets, "the socket")
+        return restarted, lambda: node.prepare("p").error
+
+    daemon.stop()
+    daemon, answer = answer_after_restart("hang")
+    assert "the first probe of nvidia is not done" in answer()
+    daemon.stop(kill=True)
+    (node.folder / "state/nvidia.json").unlink()
+    _, answer = answer_after_restart("fail")
+    wait_for(lambda: f"offers no device of {GPUS}" in answer(), "the refusal")
+
+
+def test_a_pod_that_is_gone_is_no_obstacle_but_one_that_cannot_be_read_is(dra):
+    node = dra("t4", GPUS)
+    node.serve(launcher=LAUNCHER)
+    stored = node.book("p", gpu(1000))
+    others = [*stored["status"]["reservedFor"], {"resource": "pods", "name": "gone", "uid": "its-uid"}]
+    node.api.put("resourceclaims", stored | {"status": stored["status"] | {"reservedFor": others}})
+    node.api.intercept = lambda method, path, token: 403 if path.endswith("/pods/gone") else None
+    assert "/pods/gone: intercepted" in node.prepare("p").error
+    assert sum(path.endswith("/pods/gone") for _, path in node.api.requests) == 1  # a denial is not waited out
+    node.api.intercept = lambda method, path, token: None
+    assert node.served("p")[LIMIT] == "1000m"
 
 
 def test_a_stale_toolkit_spec_is_made_again_and_one_that_names_a_missing_file_is_refused(dra):
