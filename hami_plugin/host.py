@@ -161,9 +161,9 @@ class Host:
             env = {"PATH": ":".join(SYSTEM_PATH), "LC_ALL": "C"}
         if tool.libraries:
             env["LD_LIBRARY_PATH"] = ":".join(filter(None, [env.get("LD_LIBRARY_PATH"), *tool.libraries]))
-        process = await processes.start(command, env)
+        process = await processes.start(command, env, stdin)
         try:
-            return await processes.finish(process, stdin)
+            return await processes.finish(process)
         except BaseException:
             self._killed[tool.name].append(process)
             raise

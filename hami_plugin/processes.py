@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
-from asyncio.subprocess import PIPE, Process
+from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -30,18 +30,20 @@ class Answer(NamedTuple):
         return f"exit status {self.status}, {excerpt(' '.join([line for line in lines if line.strip()][-2:])[-200:])}"
 
 
-async def start(command: Sequence[str], env: Mapping[str, str]) -> Process:
-    return await asyncio.create_subprocess_exec(
-        *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, start_new_session=True
+async def start(command: Sequence[str], env: Mapping[str, str], stdin: str = "") -> Process:
+    process = await asyncio.create_subprocess_exec(
+        *command, stdin=PIPE if stdin else DEVNULL, stdout=PIPE, stderr=PIPE, env=env, start_new_session=True
     )
-
-
-async def finish(process: Process, stdin: str) -> Answer:
-    assert process.stdin and process.stdout and process.stderr
-    reads = [asyncio.create_task(_read(stream)) for stream in (process.stdout, process.stderr)]
-    try:
+    if process.stdin:
         process.stdin.write(stdin.encode())
         process.stdin.close()
+    return process
+
+
+async def finish(process: Process) -> Answer:
+    assert process.stdout and process.stderr
+    reads = [asyncio.create_task(_read(stream)) for stream in (process.stdout, process.stderr)]
+    try:
         stdout, stderr = await asyncio.gather(*reads)
         return Answer(await process.wait(), stdout, stderr)
     except BaseException:

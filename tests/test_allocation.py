@@ -22,13 +22,13 @@ from tests.support.pods import (
     segment,
     volcano_pod,
 )
-from tests.support.stage import patched
+from tests.support.stage import UNHURRIED, patched
 
 
 @pytest.fixture
 def node(scene):
     made = scene("mixed")
-    made.start(made.limiters, "--allocate-timeout=2")
+    made.start(made.limiters, "--allocate-timeout=2", UNHURRIED)
     made.cards = cards(made.machine)
     return made
 

@@ -8,7 +8,7 @@ from hami_plugin.simulation.stage import wait_for
 from hami_plugin.vendors.neuron import geometry
 from hami_plugin.vendors.neuron.neuron_ls import Entry
 from tests.support.pods import CORE, LOCK, NEURON, container, neuron_assignment, neuron_pod, pod
-from tests.support.stage import patched
+from tests.support.stage import UNHURRIED, patched
 
 INF1, INF2 = "inf1.6xlarge", "inf2.24xlarge"
 
@@ -157,7 +157,7 @@ def test_a_neuron_pod_leaves_the_lock_alone_and_holds_its_cores_whatever_its_ann
 def test_no_core_is_held_twice_and_no_free_core_is_refused(scene, profile, count, stride):
     node, chance = scene(profile), random.Random(stride)
     unpaced = patched("from hami_plugin.cluster import mirror", "mirror._PAUSE_AFTER_LIST = 0")
-    daemon, held, outcomes = node.start(launcher=unpaced), {}, set()
+    daemon, held, outcomes = node.start(UNHURRIED, launcher=unpaced), {}, set()
 
     def request():
         index = chance.randrange(count - 1)
@@ -169,9 +169,11 @@ def test_no_core_is_held_twice_and_no_free_core_is_refused(scene, profile, count
         return {CORE: len(bits)}, {index: sum(1 << bit for bit in bits)}, [index * stride + bit for bit in bits]
 
     for step in range(300):
+        if (old := f"p{step - 40}") in node.api.objects["pods"] and old not in held:
+            node.delete(old)  # as the cluster's collector of ended pods does
         if step % 50 == 49:
             daemon.stop(kill=True)
-            daemon = node.start(launcher=unpaced)
+            daemon = node.start(UNHURRIED, launcher=unpaced)
         if held and chance.random() < 0.4:
             name = chance.choice(sorted(held))
             ended = held.pop(name)[0]

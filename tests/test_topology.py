@@ -30,18 +30,20 @@ def allowed(shape, everyone, indexes):
     )
 
 
-def brute_force(free, size, shape, everyone, required):
+def brute_force(free, size, shape, everyone, required, scores):
     sets = [
         list(each)
         for each in itertools.combinations(free, size)
         if allowed(shape, everyone, [device.index for device in each]) and all(device in each for device in required)
     ]
-    inner = max(map(topology.set_score, sets), default=0)
-    best = [each for each in sets if topology.set_score(each) == inner]
+    inner = [sum(scores[a.index, b.index] for a, b in itertools.combinations(each, 2)) for each in sets]
+    highest = max(inner, default=0)
+    best = [each for each, score in zip(sets, inner, strict=True) if score == highest]
     worth = topology.block_score if shape is Shape.ALIGNED_RUN else topology.pair_score
 
     def left_behind(each):
-        return sum(itertools.starmap(worth, itertools.combinations([d for d in free if d not in each], 2)))
+        taken = {device.index for device in each}
+        return sum(itertools.starmap(worth, itertools.combinations([d for d in free if d.index not in taken], 2)))
 
     return max(best, key=left_behind, default=None)
 
@@ -66,7 +68,7 @@ def test_the_chooser_equals_brute_force(shape):
         size = chance.randint(1, len(free))
         required = chance.sample(free, chance.choice((0, 0, min(2, size))))
         assert topology.choose(free, size, shape, everyone, required) == brute_force(
-            free, size, shape, everyone, required
+            free, size, shape, everyone, required, scores
         ), seed
 
 

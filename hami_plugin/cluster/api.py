@@ -105,7 +105,7 @@ class Api:
                 settings.connection_pool_maxsize = 18
                 self._client = ApiClient(settings)
                 context = tls_context(settings.verify_ssl)
-                if settings.verify_ssl and not settings.ssl_ca_cert:
+                if settings.verify_ssl and not settings.ssl_ca_cert and not settings.host.startswith("http:"):
                     context.load_default_certs()
                 self._client.rest_client.pool_manager.connection_pool_kw["ssl_context"] = context
             return self._client

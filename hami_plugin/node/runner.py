@@ -132,8 +132,9 @@ class Runner:
 
     async def _prepare(self) -> None:
         device_ids = self._device_ids
+        has_news = True
         try:
-            await self.vendor.prepare()
+            has_news = await self.vendor.prepare() is not False or self._refusal is not None
             self._refusal = None
         except Refusal as refusal:
             self._refusal = str(refusal)
@@ -141,11 +142,12 @@ class Runner:
             log.exception("preparing %s failed", self.vendor.name)
             self._refusal = f"the daemon failed ({error!r}); please report this"
         self._prepared_for = device_ids
-        self._on_change()
+        if has_news:
+            self._on_change()
 
     async def regulate(self, standing: AskStanding, period: float) -> None:
         while True:
-            await asyncio.sleep(min(period, self._interval))
+            await asyncio.sleep(period if self._regulating else min(period, self._interval))
             was_regulating = self._regulating
             self._regulating = bool(self._device_ids) and await standing(self.vendor.name) is Standing.OURS
             if self._regulating and not was_regulating:

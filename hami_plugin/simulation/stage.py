@@ -1,10 +1,10 @@
 """A node made of stand-ins, with the real daemon running on it as a process of its own."""
 
 import contextlib
-import functools
 import http.client
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -12,8 +12,6 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
-
-import psutil
 
 from hami_plugin.errors import PluginError
 from hami_plugin.pods import Json, Pod
@@ -34,26 +32,25 @@ def wait_for(condition: Callable[[], T | None], what: str = "a condition", secon
     return result
 
 
+def _free_address() -> str:
+    """On a loopback address of its own, where nothing else will take the port before the daemon does."""
+    with socket.create_server((socket.inet_ntoa(bytes([127, 1]) + os.urandom(2)), 0)) as probe:
+        return "{}:{}".format(*probe.getsockname())
+
+
 class DaemonProcess:
     """A running daemon, and its HTTP endpoints."""
 
     def __init__(self, arguments: Sequence[str], log: Path, launcher: Sequence[str] = LAUNCHER) -> None:
         self.log = log
         env = {name: value for name, value in os.environ.items() if not name.startswith("HAMI_PLUGIN_")}
-        self.process = self._launch(launcher, ["run", "--listen", "127.0.0.1:0", *arguments], env)
+        self.address = _free_address()
+        self.process = self._launch(launcher, ["run", "--listen", self.address, *arguments], env)
 
     def _launch(self, launcher: Sequence[str], arguments: list[str], env: dict[str, str]) -> "subprocess.Popen[bytes]":
         with self.log.open("ab") as output:
             command = [sys.executable, *launcher, *arguments]
             return subprocess.Popen(command, stdout=output, stderr=output, stdin=subprocess.DEVNULL, env=env)
-
-    @functools.cached_property
-    def address(self) -> str:
-        """The daemon picks a free port itself, since one chosen for it could be taken meanwhile."""
-        for connection in psutil.Process(self.process.pid).net_connections("tcp"):
-            if connection.status == psutil.CONN_LISTEN:
-                return f"127.0.0.1:{connection.laddr.port}"
-        raise ConnectionRefusedError
 
     def get(self, path: str) -> tuple[int, str]:
         try:
@@ -61,7 +58,7 @@ class DaemonProcess:
                 connection.request("GET", path)
                 response = connection.getresponse()
                 return response.status, response.read().decode()
-        except (OSError, http.client.HTTPException, psutil.Error):
+        except (OSError, http.client.HTTPException):
             return 0, ""
 
     def wait_until_ready(self) -> None:

@@ -185,9 +185,12 @@ class Vendor(abc.ABC):
         """Drops faults that are held although the hardware no longer shows them."""
         return
 
-    async def prepare(self) -> None:
-        """Puts in place what grants refer to. Runs before any grant and at each poll, never beside a rival."""
-        return
+    async def prepare(self) -> bool | None:
+        """Puts in place what grants refer to. Runs before any grant and at each poll, never beside a rival.
+
+        False says that `describe` has nothing new to tell, which saves calling it.
+        """
+        return False
 
     def prerequisites(self) -> list[Problem]:
         """What `prepare` would find lacking, without changing anything."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 _POD_FOLDER = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})_.+")
 _NAMELESS = ("unit_", "claim_")
 _SET_ASIDE = ".old-"
+_PASSES_PER_GRACE = 4
 _CHECKPOINT_SECONDS = 5  # from a grant until the kubelet's record shows whose a nameless folder is
 
 
@@ -30,6 +32,7 @@ class Caches:
         self._inherited = inherited
         self._made_at: dict[str, float] = {}
         self._ended_since: dict[str, float] = {}
+        self._tidied_at = -math.inf
 
     def fresh_folder(self, claim: Claim) -> str:
         """An earlier one is only renamed here, since it may hold any number of files.
@@ -68,10 +71,13 @@ class Caches:
         return [path for name, path in self._by_name() if has_ended(name)]
 
     async def tidy(self, tenants: Tenants) -> None:
+        now = clock.now()
+        if now - self._tidied_at < self._grace / _PASSES_PER_GRACE:
+            return
+        self._tidied_at = now
         census = tenants.cached() if self._by_name() else None
         if census is None:
             return
-        now = clock.now()
         self._ended_since = {path: self._ended_since.get(path, now) for path in self._ended(census)}
         due = [path for path, since in self._ended_since.items() if now - since >= self._grace]
         self._ended_since |= dict.fromkeys(due, now)  # should one resist, try again after another grace period
@@ -83,5 +89,5 @@ class Caches:
                 doomed.append(aside)
         if doomed:
             # shutil.rmtree recurses, and a container can nest folders to any depth.
-            await processes.finish(await processes.start(["rm", "-rf", "--", *doomed], dict(os.environ)), "")
+            await processes.finish(await processes.start(["rm", "-rf", "--", *doomed], os.environ))
             log.debug("removed the cache folders %s", ", ".join(due))

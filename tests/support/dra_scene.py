@@ -8,7 +8,7 @@ from hami_plugin.kubelet import sockets
 from hami_plugin.kubelet.stubs import dra_pb2, dra_pb2_grpc, pluginregistration_pb2, pluginregistration_pb2_grpc
 from hami_plugin.simulation.stage import wait_for
 from tests.support.claims import claim, claiming_pod
-from tests.support.stage import Scene, patched
+from tests.support.stage import UNHURRIED, Scene, patched
 
 IMPATIENT = patched(
     "from hami_plugin.kubelet import dra_service",
@@ -29,7 +29,7 @@ class DraScene(Scene):
         self.registry = self.kubelet.folder / "plugins_registry"
         self.registry.mkdir()
         self.specs = self.host_root / "var/run/cdi"
-        self.arguments += ["--scheduler=dra", self.limiters]
+        self.arguments += ["--scheduler=dra", self.limiters, UNHURRIED]
 
     def sockets(self):
         found = [each for each in sockets.others(self.registry) if each.live and each.is_ours_for(self.driver)]

@@ -1,5 +1,6 @@
 """Daemons forked from a server that has imported everything once. Importing is most of what a start costs."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -21,6 +22,7 @@ _CONTEXT.set_forkserver_preload(["hami_plugin.cli.run", *_LOADED_LATER, __name__
 
 
 def _run(launcher, arguments, env, log):
+    gc.freeze()  # or a collection would copy every page that it shares with the server
     os.environ.clear()
     os.environ.update(env)
     with open(log, "ab") as output:

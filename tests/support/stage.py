@@ -9,6 +9,8 @@ from hami_plugin.simulation.stage import Stage, wait_for
 from tests.support.forking import ForkedDaemon
 from tests.support.pods import LOCK
 
+UNHURRIED = "--poll-interval=1"  # for tests that wait for no poll; at the usual pace, polls are most of their cost
+
 
 def patched(*statements):
     """A launcher that runs some statements in the daemon first, to shorten its timers."""

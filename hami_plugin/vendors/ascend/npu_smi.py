@@ -150,10 +150,10 @@ def parse_map(text: str) -> list[Mapped]:
     if not {"Logic", "Phy"}.intersection(columns):
         raise ParseError(f"`npu-smi info -m` printed no logic ids: {excerpt(text)}")
     chips = []
-    for cells in map(str.split, text.splitlines()):
+    for cells in (cells for cells in map(str.split, text.splitlines()) if len(cells) > len(columns)):
         ids = dict(zip(columns, map(integer, cells), strict=False))
         card, chip, logic, physical = map(ids.get, ("NPU", "Chip", "Logic", "Phy"))
-        if len(cells) > len(columns) and card is not None and chip is not None and (logic, physical) != (None, None):
+        if card is not None and chip is not None and (logic, physical) != (None, None):
             chips.append(Mapped(card, chip, logic, physical, " ".join(cells[len(columns) :])))
     return chips
 

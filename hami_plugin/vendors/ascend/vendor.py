@@ -309,9 +309,11 @@ class Ascend(Vendor):
                     self._sweeper.note_grant(chip, details["template"])
         return grant
 
-    async def prepare(self) -> None:
+    async def prepare(self) -> bool:
+        before = self._soft.problems, dict(self._soft.refusals)
         if self._settings.soft:
             await self._soft.prepare([chip for chip, _ in self._described.values() if not self.health.fault(chip.key)])
+        return (self._soft.problems, self._soft.refusals) != before
 
     def prerequisites(self) -> list[Problem]:
         return self._soft.shortcomings(bool(self._soft.limiter.source())) if self._settings.soft else []

@@ -1,6 +1,7 @@
 """What the driver's health files and its lines in the kernel log say of each device."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,21 +19,26 @@ _COUNTERS = {
     "mem_ecc_repairable_uncorrected": _RELOAD,
 }
 _HEALTH_FOLDERS = ("health_status", "stats/hardware/health_status")
-_COUNTER_FOLDERS = ("stats/hardware", *(f"{folder}/ecc_counters" for folder in _HEALTH_FOLDERS))
 EVERY_DEVICE = "all"
 _DRIVER_STARTED = "Neuron Driver Started"
 _SILENT_SECONDS = 60
 
 
-def _health_file(host: Host, index: int, name: str) -> str | None:
-    return next(filter(None, (host.read(f"{SYSFS}/neuron{index}/{folder}/{name}") for folder in _HEALTH_FOLDERS)), None)
+def health_folders(host: Host, index: int) -> list[str]:
+    """Drivers differ in which they have, and old ones have none."""
+    return [path for folder in _HEALTH_FOLDERS if host.exists(path := f"{SYSFS}/neuron{index}/{folder}")]
 
 
-def in_sysfs(host: Host, index: int) -> str | None:
+def _health_file(host: Host, folders: Sequence[str], name: str) -> str | None:
+    return next(filter(None, (host.read(f"{folder}/{name}") for folder in folders)), None)
+
+
+def in_sysfs(host: Host, index: int, folders: Sequence[str]) -> str | None:
+    counter_folders = f"{SYSFS}/neuron{index}/stats/hardware", *(f"{folder}/ecc_counters" for folder in folders)
     for counter, remedy in _COUNTERS.items():
-        if any(integer(host.read(f"{SYSFS}/neuron{index}/{folder}/{counter}")) for folder in _COUNTER_FOLDERS):
+        if any(integer(host.read(f"{folder}/{counter}")) for folder in counter_folders):
             return f"its {counter} counter is above zero; {remedy}"
-    if components := _health_file(host, index, "unhealthy_components"):
+    if components := _health_file(host, folders, "unhealthy_components"):
         return f"the driver lists the unhealthy components {excerpt(components)}; reboot, and if that fails {_REPLACE}"
     return None
 
@@ -46,8 +52,8 @@ class Heartbeats:
         self._moved_at: dict[int, float] = {}
         self._still: dict[int, int] = {}  # reads in a row; one alone may have met the 8-bit counter's next round
 
-    def fault(self, index: int) -> str | None:
-        beat = _health_file(self._host, index, "healthcheck_heartbeat")
+    def fault(self, index: int, folders: Sequence[str]) -> str | None:
+        beat = _health_file(self._host, folders, "healthcheck_heartbeat")
         moved = beat != self._last.get(index, beat)
         self._last[index] = beat
         self._still[index] = 0 if moved or beat is None else self._still.get(index, 0) + 1

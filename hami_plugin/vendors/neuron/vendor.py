@@ -154,10 +154,11 @@ class Neuron(Vendor):
             return f"it now reports {listed.cores} cores instead of {entry.cores}"
         if not self.host.exists(f"/dev/neuron{entry.index}"):
             return f"/dev/neuron{entry.index} is missing"
+        folders = faults.health_folders(self.host, entry.index)
         return (
-            faults.in_sysfs(self.host, entry.index)
+            faults.in_sysfs(self.host, entry.index, folders)
             or self._logged_fault(entry.index)
-            or self._heartbeats.fault(entry.index)
+            or self._heartbeats.fault(entry.index, folders)
         )
 
     def _id(self, index: int) -> str:

@@ -17,7 +17,9 @@ from hami_plugin.vendors.nvidia.region import Controls
 from hami_plugin.vendors.tenant_files import TenantFile
 
 _USUAL_PRIORITY = 1
-_ACTIVE_SECONDS = 6  # a pass every 5 s, and a stamp in whole seconds
+_STEERING_SECONDS = 5
+_REPAIR_SECONDS = 30
+_ACTIVE_SECONDS = _STEERING_SECONDS + 1  # the stamp is in whole seconds
 _STAND_BACK_SECONDS = 60
 _OTHERS_PERIOD = 15  # upstream's monitor writes every 5 s
 
@@ -98,6 +100,10 @@ class Feedback:
     @property
     def contested(self) -> bool:
         return bool(self._overwritten_at)
+
+    def period(self, poll_interval: float) -> float:
+        """Without priorities a pass only looks out for another writer, which is rare and has no hurry."""
+        return min(_STEERING_SECONDS, poll_interval) if self._priorities else min(_REPAIR_SECONDS, 3 * poll_interval)
 
     def stop(self, folders: Iterable[str]) -> None:
         with self._lock:

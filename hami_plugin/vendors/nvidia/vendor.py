@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hami_plugin import clock
-from hami_plugin.config.options import COMMAND_TIMEOUT
+from hami_plugin.config.options import COMMAND_TIMEOUT, POLL_INTERVAL
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import CommandError, Refusal
 from hami_plugin.model import (
@@ -74,7 +74,7 @@ class Nvidia(Vendor):
         self._exposed: Exposure | None = None
         self._limits = Limits(self.name, context)
         self._feedback = feedback.Feedback(self.flags[flags.TASK_PRIORITIES])
-        self.regulating_seconds = 5 if self.flags[flags.TASK_PRIORITIES] else 10
+        self.regulating_seconds = self._feedback.period(self.flags[POLL_INTERVAL])
         self._cards: dict[str, Device] = {}
         self._lacking: list[Problem] = []  # as of the last preparation
 
@@ -273,13 +273,15 @@ class Nvidia(Vendor):
             cards = [(card.id, card.index, card.healthy) for card in self._cards.values()]
             await self._exposure.cdi.refresh((cards, self._instances.known))
 
-    async def prepare(self) -> None:
+    async def prepare(self) -> bool:
+        before = self._other_problems()
         try:
             if self._needs_limiter():
                 self._limits.prepare()  # first, since a reboot's containers wait for it and the toolkit may be slow
         finally:
             self._lacking = self._shortcomings(has_limiter=bool(self._limits.limiter.current()))
             await self._refresh_cdi()
+        return self._other_problems() != before
 
     def prerequisites(self) -> list[Problem]:
         return self._shortcomings(has_limiter=bool(self._limits.limiter.source()))
