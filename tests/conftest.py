@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from typing import NamedTuple
@@ -8,6 +9,10 @@ from hami_plugin.cli import main
 from tests.support.bench import Bench
 from tests.support.dra_scene import DraScene
 from tests.support.stage import Scene
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what is loaded by now lives to the end, so no collection need look at it again
 
 
 def _scenes(kind):

@@ -26,8 +26,8 @@ from tests.support.stage import UNHURRIED, patched
 
 
 @pytest.fixture
-def node(scene):
-    made = scene("mixed")
+def node(scene, request):
+    made = scene(getattr(request, "param", "a100"))
     made.start(made.limiters, "--allocate-timeout=2", UNHURRIED)
     made.cards = cards(made.machine)
     return made
@@ -151,6 +151,7 @@ def test_every_padding_maps_to_the_containers_that_ask(node, text):
     )
 
 
+@pytest.mark.parametrize("node", ["mixed"], indirect=True)
 def test_the_lock_is_kept_until_every_vendor_has_served_the_pod(node):
     keys = ascend_assignment((chips(node.machine)[0], None, 65536)) | neuron_assignment({0: 1})
     keys |= gpu_assignment(segment("NVIDIA", (node.cards[0], 100, 0)))

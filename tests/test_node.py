@@ -108,12 +108,13 @@ def test_a_late_driver_is_told_from_absent_hardware_and_waited_for(scene):
     node.machine.set_mood("nvidia-smi", "missing")
     daemon = node.start(node.limiters, ready=False)
     node.wait_healthy(B3, 32)
-    reasons = wait_for(lambda: "nvidia" in (text := daemon.get("/readyz")[1]) and text)
+    reasons = wait_for(lambda: "first probe" not in (text := daemon.get("/readyz")[1]) and text)
+    assert "nvidia" in reasons
     assert "--host-root" in reasons
     assert "neuron" not in reasons
     node.machine.set_mood("nvidia-smi", "ok")
     daemon.wait_until_ready()
-    assert len(node.kubelet.healthy(GPU)) == 10
+    node.wait_healthy(GPU, 10)
 
 
 def test_chips_that_come_up_late_are_never_published_half_known(scene):

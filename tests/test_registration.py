@@ -9,7 +9,7 @@ from hami_plugin.kubelet.service import list_message
 from hami_plugin.simulation.stage import DaemonProcess, wait_for
 from tests.support.other_plugin import OtherPlugin
 from tests.support.pods import B3, CORE, GPU, VGPU, VGPU_MEMORY, ascend_pod, cards, chips, gpu_pod
-from tests.support.stage import patched
+from tests.support.stage import UNHURRIED, patched
 
 REGISTER = "hami.io/node-register-Ascend910B3"
 
@@ -17,7 +17,7 @@ REGISTER = "hami.io/node-register-Ascend910B3"
 def test_every_resource_registers_again_however_often_the_kubelet_restarts(scene):
     node = scene("mixed")
     node.kubelet.stop()
-    daemon = node.start(node.limiters, ready=False)
+    daemon = node.start(UNHURRIED, node.limiters, ready=False)
     for pause in (0.3, 0, 0.01, 0.05, 0.2, 0):
         node.kubelet.start()
         time.sleep(pause)
@@ -31,7 +31,7 @@ def test_every_resource_registers_again_however_often_the_kubelet_restarts(scene
 @pytest.mark.parametrize("loss", ["stream", "socket"])
 def test_a_lost_stream_or_socket_means_registering_again(scene, loss):
     node = scene("910b3")
-    node.start()
+    node.start(UNHURRIED)
     if loss == "stream":
         node.kubelet.end_streams()
     else:
@@ -42,7 +42,7 @@ def test_a_lost_stream_or_socket_means_registering_again(scene, loss):
 @pytest.mark.parametrize("leaves", [0, 1], ids=["old", "new"])
 def test_of_two_instances_the_survivor_ends_up_registered(scene, leaves):
     node = scene("910b3")
-    daemons = [node.start(), node.start()]
+    daemons = [node.start(UNHURRIED), node.start(UNHURRIED)]
     time.sleep(1.3)
     assert (len(node.kubelet.registrations), node.events("RivalPlugin")) == (2, [])
     daemons[leaves].stop()
@@ -57,7 +57,7 @@ def test_a_rival_is_named_and_not_contested(scene, socket):
     node = scene("910b3+t4")
     with contextlib.closing(OtherPlugin(node.kubelet.plugins, socket, GPU, ["whole-card"])) as rival:
         node.wait_healthy(GPU, 1)
-        daemon = node.start(node.limiters, ready=False)
+        daemon = node.start(UNHURRIED, node.limiters, ready=False)
         assert socket in wait_for(lambda: node.events("RivalPlugin"))[0]
         wait_for(lambda: REGISTER in node.annotations and node.kubelet.healthy(B3))
         assert socket in daemon.get("/readyz")[1]
@@ -72,15 +72,17 @@ def test_a_rival_that_the_kubelet_has_dropped_is_not_waited_for_for_ever(scene):
     node = scene("910b3")
     with contextlib.closing(OtherPlugin(node.kubelet.plugins, "Ascend910B3.sock", B3, ["chip"])):
         node.kubelet.end_streams()
-        node.start(launcher=patched("import hami_plugin.kubelet.rivals as rivals", "rivals.DORMANT_SECONDS = 1"))
+        node.start(
+            UNHURRIED, launcher=patched("import hami_plugin.kubelet.rivals as rivals", "rivals.DORMANT_SECONDS = 1")
+        )
         assert len(node.kubelet.healthy(B3)) == 32
 
 
 def test_an_unrelated_plugin_is_no_rival(scene):
     node = scene("910b3")
     with contextlib.closing(OtherPlugin(node.kubelet.plugins, "rdma.sock", "example.com/rdma", ["nic"])):
-        node.start().stop(kill=True)
-        node.start()
+        node.start(UNHURRIED).stop(kill=True)
+        node.start(UNHURRIED)
         assert "Rival" not in node.log
 
 
