@@ -78,10 +78,8 @@ def test_certificates_without_key_identifiers_are_accepted_and_still_verified(tm
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
     def get(authority, **more):
-        cluster = {
-            "server": f"https://127.0.0.1:{server.server_port}",
-            "certificate-authority": f"{tmp_path}/{authority}.pem",
-        }
+        cluster = {"server": f"https://127.0.0.1:{server.server_port}"}
+        cluster |= {"certificate-authority": f"{tmp_path}/{authority}.pem"} if authority else {}
         config = {
             "current-context": "it",
             "clusters": [{"name": "it", "cluster": cluster | more}],
@@ -97,6 +95,8 @@ def test_certificates_without_key_identifiers_are_accepted_and_still_verified(tm
             get("other")
         with pytest.raises(ApiError, match="mismatch"):
             get("ca", **{"tls-server-name": "elsewhere.example"})
+        monkeypatch.setenv("SSL_CERT_FILE", f"{tmp_path}/ca.pem")
+        assert get(None) == {"ok": True}  # the system's authorities count where the file names none
         # The same with a pod's credentials, whose token is rotated under the client.
         shutil.copy(tmp_path / "ca.pem", tmp_path / "ca.crt")
         monkeypatch.setattr("hami_plugin.cluster.api.SERVICE_ACCOUNT", tmp_path)
@@ -106,7 +106,7 @@ def test_certificates_without_key_identifiers_are_accepted_and_still_verified(tm
         for token in ("first", "second"):
             (tmp_path / "token").write_text(token)
             api.request("GET", "/")
-        assert tokens == ["Bearer t", "Bearer first", "Bearer second"]
+        assert tokens == ["Bearer t", "Bearer t", "Bearer first", "Bearer second"]
     finally:
         server.shutdown()
     assert not tls_context(True).verify_flags & ssl.VERIFY_X509_STRICT

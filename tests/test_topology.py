@@ -16,18 +16,15 @@ def graph(count, score, groups=None):
 
 def allowed(shape, everyone, indexes):
     size = len(indexes)
+    if size == 1 or shape is Shape.ANY:
+        return True
+    if shape is Shape.PAIRS:
+        return all(index ^ 1 in indexes for index in indexes)
+    if shape is Shape.GROUP:
+        groups = [device.group for device in everyone]
+        return len({groups[index] for index in indexes}) == 1 or size > max(map(groups.count, groups))
     consecutive = indexes == list(range(indexes[0], indexes[0] + size))
-    groups = [device.group for device in everyone]
-    return (
-        size == 1
-        or {
-            Shape.ANY: True,
-            Shape.RUN: consecutive,
-            Shape.ALIGNED_RUN: consecutive and size in (4, 8, 16) and indexes[0] % size == 0,
-            Shape.PAIRS: all(index ^ 1 in indexes for index in indexes),
-            Shape.GROUP: size > max(map(groups.count, groups)) or len({groups[index] for index in indexes}) == 1,
-        }[shape]
-    )
+    return consecutive and (shape is Shape.RUN or (size in (4, 8, 16) and indexes[0] % size == 0))
 
 
 def brute_force(free, size, shape, everyone, required, scores):

@@ -146,13 +146,15 @@ class Runner:
             self._on_change()
 
     async def regulate(self, standing: AskStanding, period: float) -> None:
+        due = clock.now()
         while True:
-            await asyncio.sleep(period if self._regulating else min(period, self._interval))
+            await asyncio.sleep(min(period, self._interval))
             was_regulating = self._regulating
             self._regulating = bool(self._device_ids) and await standing(self.vendor.name) is Standing.OURS
             if self._regulating and not was_regulating:
                 await self.vendor.stop_regulating()  # a daemon that was killed could not, and this needs no API server
-            if self._regulating:
+            if self._regulating and clock.now() >= due:
+                due = clock.now() + period
                 await self.vendor.regulate(self._ledger.holds(self.vendor.name))
 
     async def stop(self) -> None:
