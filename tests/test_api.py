@@ -60,7 +60,7 @@ def test_certificates_without_key_identifiers_are_accepted_and_still_verified(tm
     (tmp_path / "ca.ext").write_text(bare + "basicConstraints=CA:TRUE\n")
     (tmp_path / "server.ext").write_text(bare + "subjectAltName=IP:127.0.0.1\n")
     for name in ("ca", "other", "server"):
-        openssl(f"req -newkey rsa:2048 -nodes -subj /CN={name} -keyout {name}.key -out {name}.csr")
+        openssl(f"req -newkey ed25519 -nodes -subj /CN={name} -keyout {name}.key -out {name}.csr")
     for name in ("ca", "other"):
         openssl(f"x509 -req -in {name}.csr -signkey {name}.key -extfile ca.ext -out {name}.pem")
     openssl("x509 -req -in server.csr -CA ca.pem -CAkey ca.key -set_serial 1 -extfile server.ext -out server.pem")

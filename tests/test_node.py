@@ -99,7 +99,7 @@ def test_liveness_fails_when_a_poll_has_stalled(scene):
         "base.Vendor.scan = lambda self: asyncio.sleep(3600)",
     )
     daemon = scene("t4").start("--command-timeout=0.1", ready=False, launcher=patched(*stall))
-    wait_for(lambda: "stalled" in daemon.get("/healthz")[1])
+    wait_for(lambda: "stalled" in daemon.get("/healthz")[1], every=0.1)
     assert daemon.get("/healthz")[0] == 503
 
 

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import time
 
@@ -5,6 +6,8 @@ import psutil
 import pytest
 
 from hami_plugin.kubelet import device_list
+from hami_plugin.kubelet.dra_socket import DraSocket
+from hami_plugin.kubelet.endpoint import Endpoint
 from hami_plugin.kubelet.service import list_message
 from hami_plugin.simulation.stage import DaemonProcess, wait_for
 from tests.support.other_plugin import OtherPlugin
@@ -150,7 +153,7 @@ def test_commands_calls_and_reconnects_leave_threads_and_descriptors_flat(scene,
     monkeypatch.setenv("PATH", f"{programs}:/usr/bin:/bin")
     mapped = node.write("nodes.yaml", {"nodes": [{"name": "node-1", "physicalIds": {f"{i}/0": i for i in range(8)}}]})
     real_commands = [each for each in node.arguments if not each.startswith(("--simulate", "--host-root", "--poll"))]
-    arguments = [*real_commands, "--vendors=ascend", "--poll-interval=0.05", f"--node-config-file={mapped}"]
+    arguments = [*real_commands, "--vendors=ascend", "--poll-interval=0.1", f"--node-config-file={mapped}"]
     quick = patched("import hami_plugin.kubelet.endpoint as endpoint", "endpoint._LONGEST_BACK_OFF = 0")
     node.daemons.append(daemon := DaemonProcess(arguments, node.folder / "log", quick))
     daemon.wait_until_ready()
@@ -164,3 +167,24 @@ def test_commands_calls_and_reconnects_leave_threads_and_descriptors_flat(scene,
     assert len((programs / "calls").read_text()) > 20
     for early, late in zip(zip(*samples[10:30], strict=True), zip(*samples[-20:], strict=True), strict=True):
         assert min(late) <= max(early) + 3
+
+
+@pytest.mark.parametrize("front_end", ["device plugin", "dra"])
+def test_a_server_that_is_given_up_as_it_starts_leaves_no_socket_and_no_error(scene, caplog, front_end):
+    folder = scene("t4").kubelet.plugins
+
+    async def always():
+        return True
+
+    async def give_up():
+        if front_end == "dra":
+            serving = asyncio.create_task(DraSocket("driver", "pool", folder, 1, None, None).keep_open())
+        else:
+            serving = asyncio.create_task(Endpoint(GPU, True, folder, 1, None, always).run())
+        await asyncio.sleep(0)
+        assert len(list(folder.glob("hami-plugin-*"))) == 1
+        serving.cancel()
+        await asyncio.wait([serving])
+        return serving.cancelled(), list(folder.glob("hami-plugin-*"))
+
+    assert (asyncio.run(give_up()), caplog.text) == ((True, []), "")

@@ -10,7 +10,7 @@ import grpc
 
 from hami_plugin import metrics
 from hami_plugin.files import Signature, signature
-from hami_plugin.kubelet import sockets
+from hami_plugin.kubelet import serving, sockets
 from hami_plugin.kubelet.dra_service import PLUGIN_TYPE, ClaimHandler, DraService
 from hami_plugin.kubelet.pod_resources import channel_to
 from hami_plugin.kubelet.sockets import PluginSocket
@@ -69,7 +69,7 @@ class DraSocket:
             self.trouble = f"cannot listen in {self._folder}; it must be writable and its path short. See --kubelet-dir"
             return
         self.trouble = f"no kubelet has called on {self._path}; check that it runs, and --kubelet-dir"
-        await server.start()
+        await serving.start(server)
         self._server = server
 
     async def close(self) -> None:

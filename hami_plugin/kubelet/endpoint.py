@@ -12,7 +12,7 @@ import grpc
 from hami_plugin import clock, metrics
 from hami_plugin.errors import KubeletError
 from hami_plugin.files import Signature, signature
-from hami_plugin.kubelet import sockets
+from hami_plugin.kubelet import serving, sockets
 from hami_plugin.kubelet.device_list import Listed
 from hami_plugin.kubelet.pod_resources import channel_to
 from hami_plugin.kubelet.service import Handler, Service, list_message
@@ -116,7 +116,7 @@ class Endpoint:
                 raise KubeletError(
                     f"cannot listen in {self._folder}; it must be writable, and its path short"
                 ) from None
-            await server.start()
+            await serving.start(server)
             await self._register(name, service)
             self._serving = path, kubelet
             self.check_sockets()

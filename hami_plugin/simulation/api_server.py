@@ -2,6 +2,7 @@
 
 import copy
 import json
+import socket
 import threading
 import uuid
 from collections.abc import Callable
@@ -127,7 +128,7 @@ class ApiServer(Objects):
         self.oldest_version = 0  # watches from before it get a 410
         self.closed = False
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), lambda *arguments: _Handler(self, *arguments))
-        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def write_kubeconfig(self, path: Path, token: str = "stand-in") -> None:
         config = {
@@ -142,6 +143,7 @@ class ApiServer(Objects):
         with self.lock:
             self.closed = True
             self.lock.notify_all()
+        self._server.socket.shutdown(socket.SHUT_RDWR)  # which wakes its loop
         self._server.shutdown()
         self._server.server_close()
 

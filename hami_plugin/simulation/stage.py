@@ -23,12 +23,14 @@ T = TypeVar("T")
 LAUNCHER = ("-m", "hami_plugin")
 
 
-def wait_for(condition: Callable[[], T | None], what: str = "a condition", seconds: float = 30) -> T:
+def wait_for(
+    condition: Callable[[], T | None], what: str = "a condition", seconds: float = 30, every: float = 0.02
+) -> T:
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise PluginError(f"waited {seconds:g} s in vain for {what}")
-        time.sleep(0.02)
+        time.sleep(every)
     return result
 
 
@@ -63,7 +65,7 @@ class DaemonProcess:
 
     def wait_until_ready(self) -> None:
         try:
-            wait_for(lambda: self.process.poll() is not None or self.get("/readyz")[0] == 200, "the daemon")
+            wait_for(lambda: self.process.poll() is not None or self.get("/readyz")[0] == 200, "the daemon", every=0.1)
         except PluginError:
             raise PluginError(f"the daemon is not ready: {self.get('/readyz')[1]}\n{self.log.read_text()}") from None
         if self.process.poll() is not None:

@@ -39,7 +39,7 @@ class DraScene(Scene):
         count = len(self.sockets())
         daemon = self.start(*arguments, ready=False, launcher=launcher)
         wait_for(lambda: len(self.sockets()) > count, "the socket")
-        wait_for(lambda: self.register() or daemon.get("/readyz")[0] == 200, "the daemon")
+        wait_for(lambda: self.register() or daemon.get("/readyz")[0] == 200, "the daemon", every=0.1)
         return daemon
 
     def register(self, **status):
