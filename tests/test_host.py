@@ -51,6 +51,11 @@ def test_endless_output_is_cut_off_and_arguments_are_never_expanded(tmp_path):
     assert asyncio.run(Host().output(program(tmp_path, 'printf %s "$1"'), "$(id); *")) == "$(id); *"
 
 
+@pytest.mark.parametrize("typed", ["Y\n", ""])
+def test_a_command_reads_what_it_is_given_and_never_waits_for_more(tmp_path, typed):
+    assert asyncio.run(Host().output(program(tmp_path, "exec cat"), stdin=typed)) == typed
+
+
 def test_tools_are_found_under_the_host_root_and_in_a_driver_container(tmp_path):
     tool = Tool("vendor-cli", homes=("/opt/vendor",), roots=("/", "/run/driver"))
     with pytest.raises(NotFound, match=f"PATH, /opt/vendor under {tmp_path} and {tmp_path}/run/driver"):

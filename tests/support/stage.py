@@ -9,7 +9,7 @@ from hami_plugin.simulation.stage import Stage, wait_for
 from tests.support.forking import ForkedDaemon
 from tests.support.pods import LOCK
 
-UNHURRIED = "--poll-interval=1"  # for tests that wait for no poll; at the usual pace, polls are most of their cost
+UNHURRIED = "--poll-interval=1"  # for tests that are not about polls, which at the usual pace are much of their cost
 
 
 def patched(*statements):
