@@ -6,7 +6,6 @@ Run as `python -m hami_plugin.simulation.machine FOLDER TOOL ARGUMENT...` it is 
 import asyncio
 import contextlib
 import fcntl
-import functools
 import json
 import os
 import shlex
@@ -14,7 +13,7 @@ import shutil
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hami_plugin.errors import ConfigError, NotFound
@@ -28,7 +27,6 @@ from hami_plugin.simulation.vendors import SIMULATED
 TOOLS = {tool: (vendor, run) for vendor, each in SIMULATED.items() for tool, run in each.programs.items()}
 MOODS = ("ok", "hang", "garbage", "fail", "missing")
 _BOOT_ID = "proc/sys/kernel/random/boot_id"
-_parse_once = functools.lru_cache(1)(json.loads)
 
 
 class Machine:
@@ -63,30 +61,23 @@ class Machine:
         return machine
 
     def read(self) -> State:
-        return self._load(json.loads)
-
-    def _current(self) -> State:
-        """Shared between callers, so it must not be changed."""
-        return self._load(_parse_once)
-
-    def _load(self, parse: Callable[[bytes], State]) -> State:
         try:
-            return parse(self._file.read_bytes())
+            state: State = json.loads(self._file.read_bytes())
+            return state
         except (OSError, ValueError):
-            raise self._missing() from None
-
-    def _missing(self) -> ConfigError:
-        return ConfigError(f"{self.folder} holds no simulated machine; make one with `hami-plugin simulate`")
+            raise ConfigError(
+                f"{self.folder} holds no simulated machine; make one with `hami-plugin simulate`"
+            ) from None
 
     @contextlib.contextmanager
     def edit(self) -> Iterator[State]:
-        if not self._file.exists():
-            raise self._missing()
+        self.read()
         with (self.folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             state = self.read()
+            before = self.read()
             yield state
-            if state != (before := self._current()):
+            if state != before:
                 self._write_tree(_tree(before), _tree(state))
                 write_atomically(self._file, json.dumps(state).encode())
 
@@ -120,7 +111,7 @@ class Machine:
         return bool(line)
 
     def delay(self, tool: str) -> float:
-        state = self._current()
+        state = self.read()
         return 3600.0 if state["moods"].get(tool) == "hang" else float(state["delay"])
 
     def call(self, tool: str, arguments: Sequence[str], stdin: str = "") -> Answer:

@@ -150,7 +150,9 @@ def parse_map(text: str) -> list[Mapped]:
     if not {"Logic", "Phy"}.intersection(columns):
         raise ParseError(f"`npu-smi info -m` printed no logic ids: {excerpt(text)}")
     chips = []
-    for cells in (cells for cells in map(str.split, text.splitlines()) if len(cells) > len(columns)):
+    for cells in map(str.split, text.splitlines()):
+        if len(cells) <= len(columns):
+            continue
         ids = dict(zip(columns, map(integer, cells), strict=False))
         card, chip, logic, physical = map(ids.get, ("NPU", "Chip", "Logic", "Phy"))
         if card is not None and chip is not None and (logic, physical) != (None, None):
