@@ -15,28 +15,34 @@ from benchmarks.on_cluster import allocate_samples, clear, metric, milliseconds
 from benchmarks.report import row
 from hami_plugin.simulation.stage import DaemonProcess
 from tests.cluster import upstream
+from tests.cluster.node import sh
 from tests.support.pods import ascend_pod, cards, chips, gpu_pod
 from tests.support.regions import Region
 from tests.support.stage import patched
 
+CLI_FOLDER = Path("/usr/local/sbin")
+
 
 def start_with_real_commands(node):
     """Three vendors, with the CLIs as processes of their own, so that their time and memory are not the daemon's."""
-    node.simulate("mixed").install(node.folder / "bin")
+    sh("mount", "-t", "tmpfs", "tmpfs", CLI_FOLDER)
+    node.cleanups.callback(sh, "umount", CLI_FOLDER)
+    node.simulate("mixed").install(CLI_FOLDER)
     for file in (*(f"/dev/davinci{i}" for i in range(8)), *(f"/dev/neuron{i}" for i in range(6))):
         with contextlib.suppress(FileExistsError):
             os.mknod(file, stat.S_IFCHR | 0o666, os.makedev(1, 3))
-    # As in a pod, the credentials are a service account's files.
+    # As in a pod, the host is under another root, and the credentials are a service account's files.
+    (node.folder / "host").symlink_to("/")
     node.write("token", (node.cluster_dir / "pki/tokens.csv").read_text().partition(",")[0])
     node.write("ca.crt", (node.cluster_dir / "pki/cert.pem").read_text())
     inside = {"KUBECONFIG": "", "KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "443"}
     launcher = patched(
         "import os, pathlib, hami_plugin.cluster.api as api",
         f"api.SERVICE_ACCOUNT = pathlib.Path({str(node.folder)!r})",
-        f"os.environ.update({inside}, PATH='{node.folder}/bin:/usr/bin:/bin')",
+        f"os.environ.update({inside})",
     )
     arguments = [f"--state-dir={node.folder}/state", f"--limiter-source={node.machine.folder}/limiters"]
-    arguments.append("--device-split-count=14")
+    arguments += [f"--host-root={node.folder}/host", "--device-split-count=14"]
     daemon = DaemonProcess(arguments, node.folder / "log", launcher)
     node.cleanups.callback(daemon.stop)
     daemon.wait_until_ready()
