@@ -42,6 +42,10 @@ class ApiError(PluginError):
         return self.status in (400, 403, 413, 422)
 
 
+class SilentWatch(ApiError):
+    """An open watch brought nothing for a long time. The link may be dead, or nothing may have changed."""
+
+
 class Refusal(PluginError):
     """A container cannot be served safely. The message ends up in its pod's status."""
 

@@ -23,6 +23,7 @@ def test_a_silent_watch_is_read_past_and_an_expired_one_is_listed_again(scene):
     assert node.env(ascend_pod("p", chips(node.machine)[4]))["ASCEND_VISIBLE_DEVICES"] == "4"
     node.annotate({REGISTER: None})
     wait_for(lambda: REGISTER in node.annotations, "a repair without the watch")
+    assert "lost the watch" not in node.log
     with node.api.lock:
         node.annotate({REGISTER: None})
         node.api.oldest_version, node.api.watches_stalled = len(node.api.changes), False

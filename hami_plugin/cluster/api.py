@@ -19,7 +19,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from hami_plugin import __version__, metrics
-from hami_plugin.errors import ApiError
+from hami_plugin.errors import ApiError, SilentWatch
 from hami_plugin.pods import Json
 from hami_plugin.text import integer, printable
 
@@ -198,7 +198,12 @@ class Api:
         """The events of one watch request. `silence` is the longest wait for the next."""
         time.sleep(self._pause("GET", path))
         with self._open("GET", path, None, "application/json", silence) as response:
-            yield from (json.loads(line) for line in response if line.strip())
+            from urllib3.exceptions import ReadTimeoutError
+
+            try:
+                yield from (json.loads(line) for line in response if line.strip())
+            except ReadTimeoutError:
+                raise SilentWatch(f"no event for {silence:g} s") from None
 
     def pages(self, path: str, **query: str) -> Iterator[Json]:
         """Every item of a list, fetched a page at a time."""

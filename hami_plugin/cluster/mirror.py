@@ -20,13 +20,13 @@ from urllib.parse import urlencode
 from hami_plugin import clock
 from hami_plugin.claims import ResourceSlice
 from hami_plugin.cluster.api import Api
-from hami_plugin.errors import ApiError
+from hami_plugin.errors import ApiError, SilentWatch
 from hami_plugin.pods import Json, Node, Pod
 from hami_plugin.text import integer
 
 T = TypeVar("T", Pod, Node, ResourceSlice)
 log = logging.getLogger(__name__)
-SILENCE_SECONDS = 100  # the API server sends a bookmark about once a minute
+SILENCE_SECONDS = 100  # a bookmark comes about once a minute, but only if the server's version has moved on
 _LONGEST_BACK_OFF = 3.0
 _PAUSE_AFTER_LIST = 0.15
 _PAUSE_AFTER_FAILED_LIST = 1.0
@@ -167,6 +167,8 @@ class Mirror(Generic[T]):
                 version = self._list_for_watch(loop)
                 while True:
                     version = self._watch(version, loop)
+            except SilentWatch:
+                pass  # the list tells a quiet cluster from a dead link
             except Exception as error:
                 cause = str(error) if isinstance(error, ApiError) else f"its answer could not be used ({error!r})"
                 if not (isinstance(error, ApiError) and error.status == 410):

@@ -15,6 +15,7 @@ from hami_plugin.simulation.stage import wait_for
 from tests.cluster.node import control
 from tests.cluster.test_nvidia import limits
 from tests.support.pods import GPU, LOCK, cards, container, gpu_assignment, gpu_pod, pod, segment
+from tests.support.stage import patched
 
 REGISTER = "hami.io/node-nvidia-register"
 
@@ -209,3 +210,14 @@ def test_an_init_container_that_runs_again_is_named_as_the_cause(node):
     refusal = node.refusal(gpu_pod("second", (card, 8000, 0)))
     assert "init container init of default/first, which runs again" in refusal
     assert "did not come from the scheduler" not in refusal
+
+
+def test_a_watch_with_nothing_to_tell_is_not_taken_for_a_lost_one(node):
+    impatient = patched("import hami_plugin.cluster.mirror as mirror", "mirror.SILENCE_SECONDS = 1")
+    proxy = node.proxy()
+    daemon = node.start("t4", proxy.argument, launcher=impatient)
+    proxy.requests.clear()
+    wait_for(lambda: sum("/pods?" in path for _, _, path in proxy.requests) >= 2, "a list after each of two silences")
+    assert "lost the watch" not in node.log
+    proxy.status = lambda method, path: 500 if "/pods?" in path else None
+    wait_for(lambda: daemon.get("/readyz")[0] == 503, "a silence after which the list fails")
