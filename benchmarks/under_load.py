@@ -15,19 +15,14 @@ from benchmarks.on_cluster import allocate_samples, clear, metric, milliseconds
 from benchmarks.report import row
 from hami_plugin.simulation.stage import DaemonProcess
 from tests.cluster import upstream
-from tests.cluster.node import sh
 from tests.support.pods import ascend_pod, cards, chips, gpu_pod
 from tests.support.regions import Region
 from tests.support.stage import patched
 
-CLI_FOLDER = Path("/usr/local/sbin")
-
 
 def start_with_real_commands(node):
     """Three vendors, with the CLIs as processes of their own, so that their time and memory are not the daemon's."""
-    sh("mount", "-t", "tmpfs", "tmpfs", CLI_FOLDER)
-    node.cleanups.callback(sh, "umount", CLI_FOLDER)
-    node.simulate("mixed").install(CLI_FOLDER)
+    node.install_clis("mixed")
     for file in (*(f"/dev/davinci{i}" for i in range(8)), *(f"/dev/neuron{i}" for i in range(6))):
         with contextlib.suppress(FileExistsError):
             os.mknod(file, stat.S_IFCHR | 0o666, os.makedev(1, 3))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.node import sh
+from tests.cluster.node import HOST_PROGRAMS, sh
 
 ROOT = Path(__file__).parents[2]
 IMAGE, LIMITER_IMAGE = "localhost/hami-plugin:test", "localhost/limiter:test"
@@ -24,11 +24,9 @@ def equip(node):
     if IMAGE not in sh("ctr", "-n", "k8s.io", "images", "ls", "-q"):
         sh("ctr", "-n", "k8s.io", "images", "import", os.environ["TEST_IMAGE"])
         import_image(node, LIMITER_IMAGE, {"k8s-vgpu/lib/nvidia/libvgpu.so.v2": "from the image"})
-    sh("mount", "-t", "tmpfs", "tmpfs", "/usr/local/sbin")
-    node.cleanups.callback(sh, "umount", "--lazy", "/usr/local/sbin")
-    node.simulate("910b3+t4").install(Path("/usr/local/sbin"))
+    node.install_clis("910b3+t4")
     for runtime in ("nvidia-container-runtime", "ascend-docker-runtime"):
-        Path("/usr/local/sbin", runtime).touch()
+        (HOST_PROGRAMS / runtime).touch()
     for number in range(8):
         os.mknod(f"/dev/davinci{number}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
         node.cleanups.callback(os.unlink, f"/dev/davinci{number}")

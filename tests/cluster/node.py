@@ -25,6 +25,7 @@ from hami_plugin.simulation.stage import DaemonProcess, wait_for
 from tests.cluster.proxy import ApiProxy
 
 PLUGINS = Path("/var/lib/kubelet/device-plugins")
+HOST_PROGRAMS = Path("/usr/local/sbin")
 CLAIMS = f"{RESOURCES}/namespaces/default/resourceclaims"
 PODS = "/api/v1/namespaces/default/pods"
 
@@ -68,6 +69,12 @@ class RealNode:
     def simulate(self, profile):
         self.machine = Machine.create(self.folder / profile, profile)
         return self.machine
+
+    def install_clis(self, profile):
+        """Simulated CLIs as programs of the host, where a daemon under another root finds them."""
+        sh("mount", "-t", "tmpfs", "tmpfs", HOST_PROGRAMS)
+        self.cleanups.callback(sh, "umount", "--lazy", HOST_PROGRAMS)
+        self.simulate(profile).install(HOST_PROGRAMS)
 
     def arguments(self):
         return [

@@ -13,7 +13,7 @@ import yaml
 from hami_plugin import __version__
 from hami_plugin.simulation.stage import wait_for
 from tests.cluster.images import IMAGE, LIMITER_IMAGE, ROOT, SYSTEM, helm
-from tests.cluster.node import PLUGINS, sh
+from tests.cluster.node import HOST_PROGRAMS, PLUGINS, sh
 from tests.cluster.schedulers import Hami, device_config
 from tests.support.other_plugin import OtherPlugin
 from tests.support.pods import B3, GPU, ascend_pod, cards, chips, gpu_pod, pod
@@ -127,7 +127,7 @@ def test_the_chart_installs_and_a_pod_gets_its_share(host):
 
 def test_beside_a_hami_release_of_another_name_it_reads_its_config_or_stops(host):
     node, there = host, ("kubectl", "-n", "hami-system")
-    node.simulate("pcie").install(Path("/usr/local/sbin"))
+    node.simulate("pcie").install(HOST_PROGRAMS)
     sh("kubectl", "create", "namespace", "hami-system")
     config = device_config()
     config["nvidia"]["deviceSplitCount"] = 4
