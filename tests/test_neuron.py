@@ -122,6 +122,12 @@ def test_two_containers_with_one_core_each(bench, annotations):
     assert [host_cores(grant.device_files, grant.env, 2) for grant in grants] == [[10], [11]]
 
 
+@pytest.mark.parametrize("listed", ["10", "9,10,11", "10,11,", "10,x", "10,-1"])
+def test_a_list_of_ids_must_name_one_for_each_that_is_asked_for(bench, listed):
+    with pytest.raises(Refusal, match=r"AWS_NEURON_IDS is .*, but the pod asks for 2"):
+        bench(INF2).grant(pod("p", {CORE: 2}, annotations={"AWS_NEURON_IDS": listed}))
+
+
 @pytest.mark.parametrize(
     ("profile", "limits", "masks", "reason"),
     [

@@ -86,9 +86,10 @@ def neuron(offer: Offer, pod: Pod, found: list[Segment]) -> list[Segment]:
     listed = pod.annotations.get("AWS_NEURON_IDS")
     if not listed:
         return []
-    numbers = [number for number in map(integer, listed.split(",")) if number is not None and number >= 0]
     counts = [container.limits[offer.resource] for container in pod.requesting(offer.resource)]
-    if not len(numbers) == sum(counts) == listed.count(",") + 1:
+    entries = listed.split(",")
+    numbers = [number for number in map(integer, entries[: sum(counts)]) if number is not None and number >= 0]
+    if not len(numbers) == len(entries) == sum(counts):
         raise ParseError(f"AWS_NEURON_IDS is {excerpt(listed)}, but the pod asks for {sum(counts)}")
     stride = max(1, offer.devices[0].shares) if offer.grain is Grain.CORE else 1
     for position, count in enumerate(counts):

@@ -16,14 +16,13 @@ def parse_matrix(text: str, label: str) -> dict[int, dict[int, str]]:
     rows = {}
     for line in _ESCAPES.sub("", text).splitlines():
         cells = line.split()
-        numbers = [int(match[1]) for cell in cells if (match := pattern.fullmatch(cell))]
         if not columns:
-            columns = numbers
-        elif cells and pattern.fullmatch(cells[0]):
+            columns = [int(match[1]) for match in map(pattern.fullmatch, cells) if match]
+        elif cells and (row := pattern.fullmatch(cells[0])):
             links = cells[1 : len(columns) + 1]
             if len(links) < len(columns) or not all(map(_LINK.fullmatch, links)):
                 raise ParseError(f"a row of the link matrix is incomplete: {excerpt(line)}")
-            rows[numbers[0]] = dict(zip(columns, links, strict=True))
+            rows[int(row[1])] = dict(zip(columns, links, strict=True))
     if not rows or set(rows) != set(columns):
         raise ParseError(f"expected a link matrix with a row for each {label} column, got {excerpt(text)}")
     return rows
