@@ -1,62 +1,64 @@
-"""Daemons forked from a server that has imported everything once. Importing is most of what a start costs."""
+"""Daemons that come from the fork server. One server is shared by all of pytest's workers."""
 
-import gc
-import multiprocessing
+import contextlib
+import json
 import os
+import socket
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-from hami_plugin.cli import main
-from hami_plugin.cli.machine import OPTIONS
-from hami_plugin.config.flags import Flags
-from hami_plugin.host import Host
-from hami_plugin.model import Terms
-from hami_plugin.simulation.stage import LAUNCHER, DaemonProcess
-from hami_plugin.state import StateDirectory
-from hami_plugin.vendors.base import Context
-from hami_plugin.vendors.registry import VENDORS
+import psutil
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_LOADED_LATER = ("kubernetes.client.api_client", "kubernetes.config", "kubernetes.utils", "pydantic.plugin._loader")
-_CONTEXT.set_forkserver_preload(["hami_plugin.cli.run", *_LOADED_LATER, __name__])
+from hami_plugin.simulation.stage import DaemonProcess
+
+ADDRESS = "TEST_FORK_SERVER"
 
 
-def _run(launcher, arguments, env, log):
-    gc.freeze()  # or a collection would copy every page that it shares with the server
-    os.environ.clear()
-    os.environ.update(env)
-    with open(log, "ab") as output:
-        for stream in (1, 2):
-            os.dup2(output.fileno(), stream)
-    sys.argv[1:] = arguments
-    if launcher == LAUNCHER:
-        sys.exit(main())
-    exec(launcher[1], {})
+@contextlib.contextmanager
+def fork_server():
+    """Callers may connect at once. They wait in the socket's queue while the server loads."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
+        os.environ[ADDRESS] = f"{folder}/fork.sock"
+        with socket.create_server(os.environ[ADDRESS], family=socket.AF_UNIX) as listener:
+            server = subprocess.Popen(
+                [sys.executable, "-m", "tests.support.fork_server", str(listener.fileno())],
+                cwd=Path(__file__).parents[2],
+                stdin=subprocess.PIPE,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+            )
+        with server:
+            yield
 
 
-class _Forked(_CONTEXT.Process):
-    """With the two methods of Popen that the tests use and that it lacks."""
+class _Forked(psutil.Process):
+    """What the tests use of Popen. It is not our child, so its exit status is not known."""
 
     def poll(self):
-        return self.exitcode
+        return None if self.is_running() else "ended"
+
+    def terminate(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            super().terminate()
+
+    def kill(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            super().kill()
 
     def wait(self, seconds):
-        self.join(seconds)
-        assert self.exitcode is not None, "the daemon did not stop"
+        if self.is_running():  # or the wait could be for another process that has got its number
+            super().wait(seconds)
 
 
 class ForkedDaemon(DaemonProcess):
     def _launch(self, launcher, arguments, env):
         self.log.touch()
-        process = _Forked(target=_run, args=(launcher, arguments, env, self.log))
-        process.start()
+        with socket.socket(socket.AF_UNIX) as server:
+            server.connect(os.environ[ADDRESS])
+            with server.makefile("rw") as talk:
+                process = _Forked(int(talk.readline()))
+                request = {"launcher": launcher, "arguments": arguments, "env": env, "log": str(self.log)}
+                print(json.dumps(request), file=talk)
         return process
-
-
-def _warm_up():
-    """Builds the schemas of the vendors' state, which every daemon would otherwise do for itself."""
-    for vendor in VENDORS.values():
-        vendor(Context(Host(Path("/dev/null")), StateDirectory(Path("/dev/null")), Flags(OPTIONS), Terms(), "node"))
-
-
-_warm_up()
