@@ -38,14 +38,15 @@ def _warm_up():
 def _fork_for_each_caller(listener):
     """Returns only in a child, with its caller's connection."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the daemons
-    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+    while True:
+        if sys.stdin in select.select([listener, sys.stdin], [], [])[0]:
+            os.killpg(os.getpid(), signal.SIGKILL)
         connection, _ = listener.accept()
         if os.fork() == 0:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             listener.close()
             return connection
         connection.close()
-    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _run(launcher, arguments, env, log):

@@ -37,7 +37,10 @@ class _Forked(psutil.Process):
     """What the tests use of Popen. It is not our child, so its exit status is not known."""
 
     def poll(self):
-        return None if self.is_running() else "ended"
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self.is_running() and self.status() != psutil.STATUS_ZOMBIE:
+                return None
+        return "ended"
 
     def terminate(self):
         with contextlib.suppress(psutil.NoSuchProcess):
