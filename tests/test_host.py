@@ -1,26 +1,19 @@
 import asyncio
 import json
 
-import psutil
 import pytest
 
 from hami_plugin.errors import CommandError, NotFound, StateError
 from hami_plugin.host import Host, Tool, resolve
 from hami_plugin.simulation.stage import wait_for
 from hami_plugin.state import StateDirectory
+from tests.support.processes import gone
 
 
 def program(folder, script):
     (folder / "vendor-cli").write_text(f"#!/bin/sh\n{script}\n")
     (folder / "vendor-cli").chmod(0o755)
     return Tool("vendor-cli", homes=(str(folder),))
-
-
-def gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_stuck_command_is_killed_with_its_children(tmp_path):

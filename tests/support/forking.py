@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from hami_plugin.simulation.stage import DaemonProcess
+from tests.support.processes import gone
 
 ADDRESS = "TEST_FORK_SERVER"
 
@@ -37,10 +38,7 @@ class _Forked(psutil.Process):
     """What the tests use of Popen. It is not our child, so its exit status is not known."""
 
     def poll(self):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if self.is_running() and self.status() != psutil.STATUS_ZOMBIE:
-                return None
-        return "ended"
+        return None if self.is_running() and not gone(self.pid) else "ended"
 
     def terminate(self):
         with contextlib.suppress(psutil.NoSuchProcess):
