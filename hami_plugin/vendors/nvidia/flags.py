@@ -60,7 +60,7 @@ IMEX_CHANNELS: Option[tuple[int, ...]] = _upstream(
 )
 IMEX_REQUIRED = _upstream("imex-required", boolean, False, "refuse containers while a channel is missing")
 ALLOW_OPT_OUT = Option(
-    "allow-limiter-opt-out", boolean, True, "let a container's CUDA_DISABLE_CONTROL drop the limiter"
+    "allow-limiter-opt-out", boolean, False, "let CUDA_DISABLE_CONTROL drop the limiter on a shared card too"
 )
 REPORT_CAPACITY = _upstream(
     "report-node-capacity", boolean, False, "under HAMi, show GPU memory and cores in the node's status"
