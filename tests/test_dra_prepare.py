@@ -8,6 +8,7 @@ from hami_plugin.simulation.stage import LAUNCHER, wait_for
 from tests.support.claims import GPUS, NEURONS, NPUS, RETRY, claiming_pod, user
 from tests.support.dra_scene import IMPATIENT, booked
 from tests.support.pods import cards
+from tests.support.vnpus import ATTACHED, add_vnpu, left, recorded_as_ours
 from tests.test_usage import series
 
 LIMIT, CORES = "CUDA_DEVICE_MEMORY_LIMIT_0", "NEURON_RT_VISIBLE_CORES"
@@ -209,16 +210,12 @@ def test_the_sweep_leaves_the_vnpu_of_a_prepared_claim_and_destroys_it_afterward
     node.serve("--cleanup-grace=0")
     node.served("p", booked("npu-0-0", memory="3Gi"))
 
-    def vnpus():
-        return node.machine.read()["ascend"]["devices"][0]["vnpus"]
-
-    wait_for(lambda: (node.folder / "state/ascend-vnpus.json").read_text().count("known"), "a first listing")
-    with node.machine.edit() as state:
-        state["ascend"]["devices"][0]["vnpus"] = [{"id": 100, "template": "vir01", "container": "0" * 12, "status": 0}]
-    wait_for(lambda: (node.folder / "state/ascend-vnpus.json").read_text().count("100 vir01") == 2, "a second")
-    assert vnpus()
+    node.api.patch("pods", "p", {"status": {"phase": "Running"}})
+    add_vnpu(node.machine, 100, ATTACHED, template="vir01")
+    wait_for(lambda: recorded_as_ours(node.folder / "state") == [100], "a listing")
+    assert left(node.machine) == [100]
     node.call("Unprepare", "p")
-    wait_for(lambda: not vnpus(), "the sweep")
+    wait_for(lambda: not left(node.machine), "the sweep")
 
 
 def test_neuron_claims_get_distinct_cores_and_keep_them(dra):

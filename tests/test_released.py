@@ -82,7 +82,10 @@ def test_released_partitions_and_requests_are_acted_on_and_the_records_keep_thei
         state["ascend"]["devices"][2]["fault"] = "lost"
     node.api.patch("nodes", "node-1", {"metadata": {"labels": {"pool": "small"}}})
     node.start("--cleanup-grace=0", ready=False)
-    wait_for(lambda: node.events("VnpuDestroyed") and node.events("MigInstanceDestroyed"), "the leftovers to go")
+    wait_for(lambda: node.events("MigInstanceDestroyed"), "the leftover to go")
+    # That release called a vNPU ours on evidence that also fits a hand-made one.
+    wait_for(lambda: any("vNPU 100 is idle" in message for message in node.events("PartitionLeft")), "the report")
+    assert not node.events("VnpuDestroyed")
     node.wait_healthy(GPU, 14)
     assert {each.rpartition("-")[0] for each in node.kubelet.healthy(GPU)} == set(cards(node.machine)[::2])
     assert chips(node.machine)[2] not in json.dumps(node.state.file("ascend").load())

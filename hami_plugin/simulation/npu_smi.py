@@ -140,4 +140,5 @@ def files(state: State) -> dict[str, str]:
         tree |= {f"{folder}/vendor": "0x19e5", f"{folder}/device": "0xd802", f"{folder}/numa_node": str(chip["numa"])}
         if chip["fault"] != "lost":
             tree[f"dev/davinci{chip['physical']}"] = ""
+            tree |= {f"dev/vdavinci{vnpu['id']}": "" for vnpu in chip["vnpus"]}
     return tree

@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import threading
+import time
 
 import pytest
 
@@ -8,6 +9,7 @@ from hami_plugin.simulation.stage import wait_for
 from tests.cluster.node import PLUGINS, control, sh
 from tests.support.other_plugin import OtherPlugin
 from tests.support.pods import B2, B3, LOCK, ascend_assignment, ascend_pod, chips, container, pod
+from tests.support.vnpus import ATTACHED, DETACHED, add_vnpu, left, remove_vnpu
 
 OLD_WORD_CONFIG = """
 vnpus:
@@ -193,3 +195,23 @@ def test_the_lock_of_a_pod_that_the_kubelet_rejects_is_released(node):
     sysctl = {"sysctls": [{"name": "kernel.msgmax", "value": "1"}]}
     assert "Sysctl" in node.refusal(ascend_pod("p", chips(node.machine)[0], securityContext=sysctl))
     wait_for(lambda: LOCK not in node.annotations(), "the lock to go")
+
+
+def test_a_leaked_vnpu_is_destroyed_and_hand_made_ones_are_reported(node):
+    node.start("910b3", "--cleanup-grace=1")
+    node.wait_allocatable(B3, 32)
+    for name, number in (("leaks", 100), ("tidy", 101)):
+        node.run(ascend_pod(name, chips(node.machine)[0]))
+        add_vnpu(node.machine, number, ATTACHED)
+        assert node.undisturbed(name)
+    add_vnpu(node.machine, 102, DETACHED)
+    time.sleep(3)  # several listings
+    assert left(node.machine) == [100, 101, 102]
+    remove_vnpu(node.machine, 101)
+    add_vnpu(node.machine, 101, DETACHED)
+    node.delete("tidy")
+    node.delete("leaks")
+    assert "vNPU 100" in wait_for(lambda: node.events("VnpuDestroyed"))[0]
+    wait_for(lambda: any("may be hand-made" in message for message in node.events("PartitionLeft")), "the report")
+    time.sleep(3)
+    assert sorted(left(node.machine)) == [101, 102]

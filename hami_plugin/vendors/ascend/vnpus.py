@@ -1,22 +1,26 @@
 """Destroys the vNPUs that the container runtime made for our pods and failed to remove.
 
-A vNPU names no pod, and one made by hand looks like a leaked one. So a vNPU counts as ours only if it
-appeared while a pod held that template on that chip.
+A vNPU names no pod, and one made by hand looks like a leaked one. So ownership is settled by counting, while the
+pod still runs, and is tied to the vNPU's device file, since the driver gives a freed id to the next vNPU.
 """
 
-import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 
 from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.errors import CommandError, ParseError
-from hami_plugin.model import Census, Device, Problem
+from hami_plugin.model import Census, Device, Hold, Problem
+from hami_plugin.pods import Role
 from hami_plugin.vendors.ascend import commands, npu_smi
 from hami_plugin.vendors.ascend.chips import Chip
 from hami_plugin.vendors.base import Context, Notice, Tenants
 
 _LONGEST_PAUSE = 60
+
+Listing = dict[npu_smi.Vnpu, str | None]  # each vNPU with its identity, where that is known
 
 
 def holders(census: Census, vendor: str, device: Device, template: str) -> tuple[int, bool]:
@@ -31,19 +35,32 @@ def holders(census: Census, vendor: str, device: Device, template: str) -> tuple
     return count, unsure
 
 
-def may_be_owned(vnpu: npu_smi.Vnpu, listing: list[npu_smi.Vnpu], holder_count: int) -> bool:
+def _is_running(hold: Hold) -> bool:
+    """Whether the holder is past its start and short of its end, so that the runtime keeps a vNPU for it."""
+    if hold.pod is None or hold.container is None:
+        return False
+    return hold.pod.phase == "Running" and not hold.pod.terminating and hold.container.role is not Role.INIT
+
+
+def _is_attached(vnpu: npu_smi.Vnpu) -> bool:
+    return bool(vnpu.container.strip("0"))
+
+
+def may_be_owned(vnpu: npu_smi.Vnpu, listing: Listing, holder_count: int) -> bool:
     """An idle vNPU may belong to a pod that has not opened it, unless every such pod has one attached."""
-    attached = sum(other.template == vnpu.template and bool(other.container.strip("0")) for other in listing)
-    return holder_count > 0 and (bool(vnpu.container.strip("0")) or attached < holder_count)
+    attached = sum(other.template == vnpu.template and _is_attached(other) for other in listing)
+    return holder_count > 0 and (_is_attached(vnpu) or attached < holder_count)
 
 
 @dataclass
 class _Record:
-    """What is stored of one chip. vNPUs go by `_name`."""
+    """The identities that are stored for one chip.
 
-    known: list[str] | None = None  # in the last listing; None before the first
-    ours: list[str] = field(default_factory=list)
-    granted: list[str] = field(default_factory=list)  # templates that were held or handed out since then
+    Earlier releases stored `ours` by id and template. That also fits a hand-made vNPU, so it is not read.
+    """
+
+    proven: list[str] = field(default_factory=list)  # made by the runtime for one of our pods
+    unclaimed: list[str] = field(default_factory=list)  # listed while no pod held the template, so no later pod's
 
 
 class VnpuSweeper:
@@ -57,51 +74,70 @@ class VnpuSweeper:
         self._grace = context.flags[options.CLEANUP_GRACE]
         self._file = context.state.file("ascend-vnpus")
         self._idle_since: dict[tuple[str, str], float] = {}
-        self._swept = -float("inf")
-        self.problems: list[Problem] = []
+        self._swept = -math.inf
+        self._granted_at: dict[str, float] = {}
+        self._problems: dict[str, list[Problem]] = {}
 
-    @contextlib.contextmanager
-    def _editing(self, chip: Chip) -> Iterator[_Record]:
-        records = self._file.load_as(dict[str, _Record], {})
-        yield records.setdefault(chip.key, _Record())
-        present = {key: {k: v for k, v in vars(record).items() if v is not None} for key, record in records.items()}
-        self._file.save(present)
+    @property
+    def problems(self) -> list[Problem]:
+        return list(dict.fromkeys(problem for problems in self._problems.values() for problem in problems))
 
     def note_grant(self, chip: Chip, template: str) -> None:
-        with self._editing(chip) as record:
-            record.granted = sorted({*record.granted, template})
+        """Lists the chip at every sweep for a while, so that a short-lived pod is seen with its vNPU."""
+        self._granted_at[chip.key] = clock.now()
 
     async def sweep(self, chips: Mapping[str, tuple[Chip, Device]], tenants: Tenants) -> None:
-        if clock.now() - self._swept < min(_LONGEST_PAUSE, self._grace / 2):
-            return
-        self._swept = clock.now()
-        problems = []
+        now = clock.now()
+        all_due = now - self._swept >= min(_LONGEST_PAUSE, self._grace / 2)
+        if all_due:
+            self._swept = now
+        problems = {}
         for chip, device in chips.values():
-            try:
-                listing = await self._list(chip)
-            except npu_smi.Unsupported:
-                continue  # it can have no vNPUs
-            except npu_smi.RefusedHere as error:
-                problems.append(Problem("PartitionLeft", f"leaked vNPUs cannot be seen: {error}", self._vendor))
-                continue
-            except (CommandError, ParseError) as error:
-                reasons = [f"its vNPUs cannot be listed, so leaked ones stay: {error}"]
+            if all_due or now - self._granted_at.get(chip.key, -math.inf) < _LONGEST_PAUSE:
+                problems[chip.key] = await self._visit(chip, device, tenants)
             else:
-                reasons = await self._sweep_chip(chip, device, listing, tenants)
-            problems += [Problem("PartitionLeft", f"chip {chip.key}: {r}", self._vendor, device.id) for r in reasons]
-        self.problems = list(dict.fromkeys(problems))
+                problems[chip.key] = self._problems.get(chip.key, [])
+        self._problems = problems
 
-    async def _list(self, chip: Chip) -> list[npu_smi.Vnpu]:
-        return npu_smi.parse_vnpus(await commands.query(self._host, chip, "info-vnpu"))
+    async def _visit(self, chip: Chip, device: Device, tenants: Tenants) -> list[Problem]:
+        try:
+            listing = await self._list(chip)
+        except npu_smi.Unsupported:
+            return []  # it can have no vNPUs
+        except npu_smi.RefusedHere as error:
+            return [Problem("PartitionLeft", f"leaked vNPUs cannot be seen: {error}", self._vendor)]
+        except (CommandError, ParseError) as error:
+            reasons = [f"its vNPUs cannot be listed, so leaked ones stay: {error}"]
+        else:
+            reasons = await self._sweep_chip(chip, device, listing, tenants)
+        return [Problem("PartitionLeft", f"chip {chip.key}: {reason}", self._vendor, device.id) for reason in reasons]
 
-    async def _sweep_chip(self, chip: Chip, device: Device, listing: list[npu_smi.Vnpu], tenants: Tenants) -> list[str]:
-        idle = {(chip.key, _name(vnpu)): vnpu for vnpu in listing if not vnpu.in_use}
+    async def _list(self, chip: Chip) -> Listing:
+        began_ns = time.time_ns()
+        vnpus = npu_smi.parse_vnpus(await commands.query(self._host, chip, "info-vnpu"))
+        return {vnpu: self._identity(vnpu, began_ns) for vnpu in vnpus}
+
+    def _identity(self, vnpu: npu_smi.Vnpu, listed_ns: int) -> str | None:
+        """Names this vNPU and no later one with its id, because the driver makes a new device file for each.
+
+        A file that is younger than the listing may already be that of a successor.
+        """
+        try:
+            file = self._host.hardware_path(f"/dev/vdavinci{vnpu.id}").stat()
+        except OSError:
+            return None
+        if file.st_ctime_ns > listed_ns:
+            return None
+        return f"{vnpu.id} {vnpu.template} {file.st_ino} {file.st_ctime_ns}"
+
+    async def _sweep_chip(self, chip: Chip, device: Device, listing: Listing, tenants: Tenants) -> list[str]:
+        idle = {(chip.key, identity or str(vnpu.id)): vnpu for vnpu, identity in listing.items() if not vnpu.in_use}
         self._idle_since = {key: at for key, at in self._idle_since.items() if key[0] != chip.key or key in idle}
         census = tenants.cached()
         now = clock.now()
         if census is None:
             return ["idle vNPUs stay while the API server is out of reach"] if idle else []
-        ours = self._attribute(chip, device, listing, census)
+        proven = self._attribute(chip, device, listing, census)
         reasons = []
         for key, vnpu in idle.items():
             if self._needed(vnpu, listing, device, census):
@@ -110,62 +146,63 @@ class VnpuSweeper:
                 continue
             elif self._policy == "off":
                 reasons.append(f"vNPU {vnpu.id} is idle and stays, because --partition-cleanup is off")
-            elif _name(vnpu) not in ours and self._policy != "all":
+            elif listing[vnpu] not in proven and self._policy != "all":
                 reasons.append(
-                    f"vNPU {vnpu.id} is idle but was not seen with a pod, so it may be hand-made and stays; "
-                    "destroy it yourself or set --partition-cleanup all"
+                    f"vNPU {vnpu.id} is idle but is not known to be a pod's, so it may be hand-made and stays; "
+                    f"destroy it with `npu-smi set -t destroy-vnpu -i {chip.card} -c {chip.chip} -v {vnpu.id}`, "
+                    "or set --partition-cleanup all"
                 )
-            elif failure := await self._destroy(chip, device, vnpu, tenants):
+            elif failure := await self._destroy(chip, device, vnpu, listing[vnpu], tenants):
                 reasons.append(failure)
+            else:
+                del self._idle_since[key]
         return reasons
 
-    def _needed(self, vnpu: npu_smi.Vnpu, listing: list[npu_smi.Vnpu], device: Device, census: Census) -> bool:
+    def _needed(self, vnpu: npu_smi.Vnpu, listing: Listing, device: Device, census: Census) -> bool:
         count, unsure = holders(census, self._vendor, device, vnpu.template)
         return unsure or may_be_owned(vnpu, listing, count)
 
-    def _attribute(self, chip: Chip, device: Device, listing: list[npu_smi.Vnpu], census: Census) -> set[str]:
-        held = {
-            str(share.details["template"])
-            for hold in census.holds
-            for share in hold.shares
-            if share.device == device.id and share.details.get("template")
-        }
-        with self._editing(chip) as record:
-            ours = {
-                _name(vnpu)
-                for vnpu in listing
-                if _name(vnpu) in record.ours
-                or (vnpu.template in held and vnpu.container.strip("0"))
-                or (
-                    record.known is not None
-                    and _name(vnpu) not in record.known
-                    and vnpu.template in (*held, *record.granted)
-                )
-            }
-            record.known = sorted(map(_name, listing))
-            record.ours = sorted(ours)
-            record.granted = sorted(held)
-        return ours
+    def _attribute(self, chip: Chip, device: Device, listing: Listing, census: Census) -> set[str]:
+        """Stores and returns the identities of the listed vNPUs that were made for our pods.
 
-    async def _destroy(self, chip: Chip, device: Device, vnpu: npu_smi.Vnpu, tenants: Tenants) -> str | None:
+        Each running container has one vNPU attached. So where a template has just as many attached vNPUs as
+        running holders, they are all the holders' own. With one more, any of them may be somebody else's.
+        """
+        records = self._file.load_as(dict[str, _Record], {})
+        record = records.get(chip.key, _Record())
+        proven: set[str | None] = set(record.proven)
+        unclaimed: set[str | None] = set(record.unclaimed)
+        running = replace(census, holds=tuple(filter(_is_running, census.holds)))
+        for template in {vnpu.template for vnpu in listing}:
+            alike = {vnpu: identity for vnpu, identity in listing.items() if vnpu.template == template}
+            attached = [
+                identity for vnpu, identity in alike.items() if _is_attached(vnpu) and identity not in record.unclaimed
+            ]
+            if holders(census, self._vendor, device, template) == (0, False):
+                unclaimed.update(alike.values())
+            elif len(attached) == holders(running, self._vendor, device, template)[0]:
+                proven.update(attached)
+        present = set(filter(None, listing.values()))
+        records[chip.key] = _Record(sorted(present & proven), sorted(present & unclaimed))
+        self._file.save({key: asdict(stored) for key, stored in records.items()})
+        return present & proven
+
+    async def _destroy(
+        self, chip: Chip, device: Device, vnpu: npu_smi.Vnpu, identity: str | None, tenants: Tenants
+    ) -> str | None:
+        """Destroys the vNPU unless a second look finds it changed or needed. Returns the cause of a failure."""
         try:
             listing = await self._list(chip)
             if vnpu not in listing or self._needed(vnpu, listing, device, await tenants.fresh()):
                 return None
+            if self._identity(vnpu, time.time_ns()) != identity:
+                return None
             answer = await commands.run(self._host, chip, "set", "destroy-vnpu", "-v", str(vnpu.id))
             # Some refusals exit with status 0, so only the next listing counts.
-            if vnpu in await self._list(chip):
+            if (vnpu, identity) in (await self._list(chip)).items():
                 return f"the driver did not destroy the leaked vNPU {vnpu.id}: {answer.describe()}"
         except (CommandError, ParseError) as error:
             return f"the leaked vNPU {vnpu.id} could not be destroyed: {error}"
-        with self._editing(chip) as record:  # the driver reuses ids
-            record.known = [name for name in record.known or () if name != _name(vnpu)]
-            record.ours = [name for name in record.ours if name != _name(vnpu)]
-        self._idle_since.pop((chip.key, _name(vnpu)), None)
         message = f"destroyed the leaked vNPU {vnpu.id} ({vnpu.template}) on chip {chip.key}"
         self._tell(Notice(self._vendor, "VnpuDestroyed", message))
         return None
-
-
-def _name(vnpu: npu_smi.Vnpu) -> str:
-    return f"{vnpu.id} {vnpu.template}"
