@@ -62,7 +62,9 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         checks = list(_vendors(every, found))
         if registry.chosen(flags).by_claims:
             folders = {"--kubelet-dir": registry_folder(flags), "--host-root": host.path(CDI_FOLDER)}
-            checks += [*_folders(flags, folders), *_cluster(flags, _DRA_PERMISSIONS), *_dra(flags, host, found)]
+            of_dra = list(_dra(flags, host, found))
+            checks = [check for check in checks if check.message not in {other.message for other in of_dra}]
+            checks += [*_folders(flags, folders), *_cluster(flags, _DRA_PERMISSIONS), *of_dra]
         else:
             checks += [*_kubelet(flags, found), *_folders(flags, {"--kubelet-dir": plugin_folder(flags)})]
             checks += [*_cluster(flags, _PERMISSIONS), *_first_install(flags, every, found)]

@@ -1,4 +1,4 @@
-"""A simulated `nvidia-smi` and `nvidia-ctk`, and the driver's files."""
+"""A simulated `nvidia-smi` and container toolkit, and the driver's files."""
 
 import json
 import re
@@ -19,6 +19,7 @@ _GENERATIONS = {
     "A10": ("Ampere", "8.6"),
     "H200": ("Hopper", "9.0"),
 }
+_TOOLKIT_VERSION = "1.18.0"
 _CUDA_VERSIONS = {470: "11.4", 535: "12.2", 570: "12.8", 580: "13.0"}
 
 
@@ -118,8 +119,18 @@ def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
     return Answer(2, "Invalid combination of input arguments.\n")
 
 
+def run_container_cli(state: State, arguments: Sequence[str], stdin: str) -> Answer:
+    """Answers only `--version`."""
+    if "--version" not in arguments:
+        return Answer(64, "", "nvidia-container-cli: unknown command\n")
+    version = state.get("toolkit", _TOOLKIT_VERSION)
+    return Answer(0, f"cli-version: {version}\nlib-version: {version}\n")
+
+
 def run_toolkit(state: State, arguments: Sequence[str], stdin: str) -> Answer:
     """Its devices only set a variable, so a real runtime can inject them on any machine."""
+    if "--version" in arguments:
+        return Answer(0, f"NVIDIA Container Toolkit CLI version {state.get('toolkit', _TOOLKIT_VERSION)}\ncommit: 0\n")
     given = dict(argument.partition("=")[::2] for argument in arguments)
     by_index = given.get("--device-name-strategy") == "index"
     names = ["all"]

@@ -27,7 +27,11 @@ SIMULATED = {
         {"neuron-ls": neuron_ls.run}, neuron_ls.files, neuron_ls.FAULTS, (), neuron_ls.LOGGED_FAULTS, neuron_ls.log_line
     ),
     "nvidia": Simulated(
-        {"nvidia-smi": nvidia_smi.run, "nvidia-ctk": nvidia_smi.run_toolkit},
+        {
+            "nvidia-smi": nvidia_smi.run,
+            "nvidia-ctk": nvidia_smi.run_toolkit,
+            "nvidia-container-cli": nvidia_smi.run_container_cli,
+        },
         nvidia_smi.files,
         nvidia_smi.FAULTS,
         ("libvgpu.so",),

@@ -1,11 +1,15 @@
-"""Whether the container runtime will act on the variable that names a container's devices."""
+"""What the container runtime's config says, and whether it will act on a grant."""
 
+import functools
 import re
-from typing import NamedTuple
+import tomllib
+from typing import Any, NamedTuple
 
 from hami_plugin.host import SYSTEM_PATH, Host
 from hami_plugin.model import Problem
 
+CONFIG_LIMIT = 1 << 20
+_HOOK_FOLDERS = ("/run/containers/oci/hooks.d", "/usr/share/containers/oci/hooks.d")
 _CONFIG_FILES = (
     "/etc/containerd/config.toml",
     "/etc/crio/crio.conf",
@@ -20,9 +24,9 @@ _CONFIG_FOLDERS = (
     "/etc/crio/crio.conf.d",
     "/etc/cri/conf.d",
     "/etc/k0s/containerd.d",
-    "/run/containers/oci/hooks.d",
-    "/usr/share/containers/oci/hooks.d",
+    *_HOOK_FOLDERS,
 )
+_CRI_PLUGINS = ("cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime")  # in config versions 1 to 3
 
 
 class Runtime(NamedTuple):
@@ -33,20 +37,62 @@ class Runtime(NamedTuple):
     alternative: str = ""  # a way to do without it
 
 
-def _configs(host: Host) -> str:
+class Config(NamedTuple):
+    """The runtime's config files taken together. A drop-in file overrides a main one."""
+
+    text: str
+    default_program: str  # what runs a pod that names no RuntimeClass; empty if the files do not say
+    enable_cdi: bool | None
+
+
+@functools.lru_cache(maxsize=64)
+def parse_toml(text: str) -> dict[str, Any]:
+    """Text that is not TOML gives an empty table. The result is cached, since every poll reads the same files."""
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+
+
+def lookup(table: object, *keys: str) -> object:
+    """The value under nested keys, or None."""
+    for key in keys:
+        table = table.get(key) if isinstance(table, dict) else None
+    return table
+
+
+def read_config(host: Host) -> Config:
     files = [*_CONFIG_FILES, *(f"{folder}/{name}" for folder in _CONFIG_FOLDERS for name in host.list(folder))]
-    return "\n".join(host.read(file, limit=1 << 20) or "" for file in files)
+    texts = [text for file in files if (text := host.read(file, CONFIG_LIMIT))]
+    documents = [parse_toml(text) for text in reversed(texts)]
+    containerd = [lookup(document, "plugins", plugin) for document in documents for plugin in _CRI_PLUGINS]
+    crio = [lookup(document, "crio", "runtime") for document in documents]
+
+    def setting(tables: list[object], *keys: str) -> object:
+        return next((value for table in tables if (value := lookup(table, *keys)) is not None), None)
+
+    containerd_default = str(setting(containerd, "containerd", "default_runtime_name") or "runc")
+    program = setting(containerd, "containerd", "runtimes", containerd_default, "options", "BinaryName")
+    program = program or setting(crio, "runtimes", str(setting(crio, "default_runtime")), "runtime_path")
+    text = "\n".join(texts)
+    switches = re.findall(r"^[ \t]*enable_cdi\s*=\s*(true|false)", text, re.MULTILINE)
+    return Config(text, str(program or ""), switches[-1] == "true" if switches else None)
+
+
+def has_crio_hook(host: Host, name: str) -> bool:
+    """Whether CRI-O runs this OCI hook. A package may leave one on a containerd node, where nothing reads it."""
+    return host.exists("/etc/crio") and any(host.exists(f"{folder}/{name}") for folder in _HOOK_FOLDERS)
 
 
 def why_no_cdi(host: Host) -> str | None:
     """Only a config that says so tells: containerd has CDI on by default from 2.0, and off before."""
-    if re.search(r"^\s*enable_cdi\s*=\s*false", _configs(host), re.MULTILINE):
+    if read_config(host).enable_cdi is False:
         return "containerd's config has enable_cdi = false, so pods would start without their devices; set it to true"
     return None
 
 
 def problems(host: Host, vendor: str, runtime: Runtime) -> list[Problem]:
-    if runtime.program in _configs(host):
+    if runtime.program in read_config(host).text:
         return []
     if any(host.exists(f"{folder}/{runtime.program}") for folder in (*SYSTEM_PATH, *runtime.homes)):
         message = (

@@ -10,10 +10,8 @@ from hami_plugin.files import locked, write_atomically
 from hami_plugin.host import CDI_FOLDER, SYSTEM_PATH, Host, Tool
 from hami_plugin.pods import Json
 from hami_plugin.text import load_json
-from hami_plugin.vendors.nvidia.driver import TOOLKIT_HOMES
 
 KIND_VENDOR = "k8s.device-plugin.nvidia.com"
-_TOOLKIT = Tool("nvidia-ctk", homes=TOOLKIT_HOMES)
 _RETRY_SECONDS = 60
 
 
@@ -31,8 +29,9 @@ def _host_files(part: Json) -> list[str]:
 class CdiSpecs:
     """Keeps one spec for each class of device, and knows which names they hold."""
 
-    def __init__(self, host: Host, arguments: Sequence[str], modes: dict[str, str], hook: str = "") -> None:
+    def __init__(self, host: Host, tool: Tool, arguments: Sequence[str], modes: dict[str, str], hook: str = "") -> None:
         self._host = host
+        self.tool = tool
         self._arguments = arguments
         self._modes = modes
         self._hook = hook
@@ -42,7 +41,7 @@ class CdiSpecs:
         self.errors: dict[str, str] = {}
 
     def toolkit_path(self) -> str | None:
-        paths = (f"{folder}/{_TOOLKIT.name}" for folder in (*SYSTEM_PATH, *TOOLKIT_HOMES))
+        paths = (f"{folder}/{self.tool.name}" for folder in (*SYSTEM_PATH, *self.tool.homes))
         return next(filter(self._host.exists, paths), None)
 
     def has(self, device_class: str, name: str) -> bool:
@@ -82,7 +81,7 @@ class CdiSpecs:
     async def _generate(self, device_class: str, mode: str) -> None:
         kind = (f"--vendor={KIND_VENDOR}", f"--class={device_class}", f"--mode={mode}")
         hook = f"--nvidia-cdi-hook-path={self._hook or self.toolkit_path() or '/usr/bin/nvidia-ctk'}"
-        text = await self._host.output(_TOOLKIT, "cdi", "generate", "--format=json", *kind, *self._arguments, hook)
+        text = await self._host.output(self.tool, "cdi", "generate", "--format=json", *kind, *self._arguments, hook)
         try:
             spec = load_json(text, "the output of nvidia-ctk")
             files = {str(device["name"]): _host_files(spec) + _host_files(device) for device in spec["devices"]}

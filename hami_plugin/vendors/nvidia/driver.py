@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hami_plugin.host import SYSTEM_PATH, Host, Tool
+from hami_plugin.vendors import runtimes
+from hami_plugin.vendors.nvidia import toolkit
 
 AUTO = "auto"
 OPERATOR_ROOT = "/run/nvidia/driver"
-TOOLKIT_HOMES = ("/usr/local/nvidia/toolkit", "/home/kubernetes/bin/nvidia/toolkit", "/opt/bin")
 _VALIDATIONS = "/run/nvidia/validations"
 _PROGRAM = "nvidia-smi"
 _USUAL_PLACES = ("/", OPERATOR_ROOT, "/home/kubernetes/bin/nvidia", "/opt/nvidia")
@@ -24,11 +25,12 @@ _SIGNS_OF_A_ROOT = ("/bin/sh", "/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aar
 
 
 class Location(NamedTuple):
-    """The driver's files, as the host names them."""
+    """The driver's files, as the host names them, and how containers get them."""
 
     root: str
     dev_root: str  # empty for the host's own /dev
     tool: Tool
+    setup: toolkit.Setup = toolkit.Setup()
 
 
 class Driver:
@@ -36,7 +38,7 @@ class Driver:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._was_ready = False
+        self._ready_root: str | None = None
         self.location = Location("/", "", Tool(_PROGRAM, _HOMES))
         self.patience = 1.0
 
@@ -53,7 +55,8 @@ class Driver:
         root, tool = found or (places[0], Tool(_PROGRAM, _HOMES, roots=places))
         told_dev_root = told.get("NVIDIA_DEV_ROOT") if told.get("NVIDIA_DRIVER_ROOT") == root else None
         own_dev_root = root if self._host.exists(f"{root}/dev/nvidiactl") or not found else "/"
-        self.location = Location(root, (given_dev_root or told_dev_root or own_dev_root).rstrip("/"), tool)
+        dev_root = (given_dev_root or told_dev_root or own_dev_root).rstrip("/")
+        self.location = Location(root, dev_root, tool, toolkit.detect(self._host))
 
     def _tool_in(self, place: str) -> Tool | None:
         """A root is entered. A folder has no loader, so its tool runs on the host's with the folder's libraries."""
@@ -68,9 +71,18 @@ class Driver:
         return Tool(_PROGRAM, (place + folder,), (f"{place}/lib64", f"{place}/lib"))
 
     def why_not_ready(self) -> str | None:
-        """The GPU Operator's driver answers before containers can use it. Its validator's restarts do not count."""
-        managed = self.location.root == OPERATOR_ROOT and self._host.exists(_VALIDATIONS)
-        self._was_ready = managed and (self._was_ready or self._host.exists(f"{_VALIDATIONS}/toolkit-ready"))
-        if managed and not self._was_ready:
-            return f"the GPU Operator has not written {_VALIDATIONS}/toolkit-ready yet (see its validator pod)"
-        return None
+        """Says what is awaited while the GPU Operator has yet to make the driver usable in containers.
+
+        A driver on the host waits too, unless a runtime for it is set up. The validator's restarts do not count.
+        """
+        root = self.location.root
+        if not self._host.exists(_VALIDATIONS):
+            self._ready_root = None
+            return None
+        if self._ready_root == root or self._host.exists(f"{_VALIDATIONS}/toolkit-ready"):
+            self._ready_root = root
+            return None
+        self._ready_root = None
+        if root != OPERATOR_ROOT and toolkit.RUNTIME in runtimes.read_config(self._host).text:
+            return None
+        return f"the GPU Operator has not written {_VALIDATIONS}/toolkit-ready yet (see its validator pod)"

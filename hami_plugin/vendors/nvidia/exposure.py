@@ -1,24 +1,27 @@
 """Tells the container runtime which GPUs a container gets, in each way that upstream can."""
 
+import asyncio
 import contextlib
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hami_plugin.errors import Refusal
-from hami_plugin.host import Host
+from hami_plugin.host import Host, Tool
 from hami_plugin.model import Device, Grant, Mount, Problem
 from hami_plugin.vendors import runtimes
-from hami_plugin.vendors.nvidia import flags
+from hami_plugin.vendors.nvidia import flags, toolkit
 from hami_plugin.vendors.nvidia.cdi import KIND_VENDOR, CdiSpecs
-from hami_plugin.vendors.nvidia.driver import TOOLKIT_HOMES, Location
+from hami_plugin.vendors.nvidia.driver import AUTO, Location
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice
 from hami_plugin.vendors.nvidia.plugin_file import PluginFile
 
 _AS_MOUNTS = "/var/run/nvidia-container-devices"
 _WSL_DEVICE = "/dev/dxg"  # one file for all cards, and one CDI device
 _CONTROL_FILES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset", _WSL_DEVICE)
-_RUNTIME = runtimes.Runtime("nvidia-container-runtime", TOOLKIT_HOMES, ", or set --device-list-strategy cdi-cri")
+_LEAST_TOOLKIT = (1, 7, 0)
+_LEAST_FOR_CDI = (1, 16, 0)  # the first with --nvidia-cdi-hook-path
+_LEAST_FOR_IMEX_AND_GDRCOPY = (1, 18, 0)  # the first with those modes of `nvidia-ctk cdi generate`
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,10 @@ class Exposure:
     def __init__(self, host: Host, delivery: Delivery, location: Location) -> None:
         self._host = host
         self._delivery = delivery
+        self._setup = location.setup
         self._strategies = delivery.strategies
+        if AUTO in delivery.strategies:
+            self._strategies = (*location.setup.strategies, *(name for name in delivery.strategies if name != AUTO))
         self._features = delivery.features
         self._dev_root = location.dev_root
         self._on_wsl = host.exists(_WSL_DEVICE)
@@ -72,15 +78,57 @@ class Exposure:
             )
             modes = {"gpu": "wsl" if self._on_wsl else "nvml"} | {name: name for name in self._features}
             modes |= {"imex-channel": "imex"} if delivery.imex_channels else {}
-            self.cdi = CdiSpecs(host, arguments, modes, delivery.cdi_hook)
+            self.cdi = CdiSpecs(host, Tool("nvidia-ctk", location.setup.homes), arguments, modes, delivery.cdi_hook)
+
+    def choice(self) -> tuple[tuple[str, ...], str]:
+        """The device list strategies in force, and why."""
+        return self._strategies, self._setup.reason if AUTO in self._delivery.strategies else "set explicitly"
 
     def runtime_problems(self, vendor: str) -> list[Problem]:
-        if not self.cdi:
-            return runtimes.problems(self._host, vendor, _RUNTIME)
-        if self.cdi.toolkit_path():
-            return []
-        message = "no CDI spec can be made, because nvidia-ctk is not installed; install NVIDIA's container toolkit"
-        return [Problem("CdiSpecMissing", message, vendor, blocking=True)]
+        """What the runtime and the toolkit lack for these strategies. It runs the toolkit, so it blocks."""
+        if self.cdi and not self.cdi.toolkit_path():
+            message = "no CDI spec can be made, because nvidia-ctk is not installed; install NVIDIA's container toolkit"
+            return [Problem("CdiSpecMissing", message, vendor, blocking=True)]
+        return self._config_problems(vendor) + self._version_problems(vendor)
+
+    def _config_problems(self, vendor: str) -> list[Problem]:
+        if self.cdi:
+            cause = runtimes.why_no_cdi(self._host)
+            return [Problem("RuntimeNotConfigured", cause, vendor)] if cause else []
+        if "envvar" not in self._setup.strategies:
+            message = (
+                f"{self._setup.reason}, so pods would get no GPU through {', '.join(self._strategies)}; "
+                "set --device-list-strategy to auto"
+            )
+            return [Problem("RuntimeNotConfigured", message, vendor)]
+        runtime = runtimes.Runtime(toolkit.RUNTIME, self._setup.homes, ", or set --device-list-strategy cdi-cri")
+        return runtimes.problems(self._host, vendor, runtime)
+
+    def _version_problems(self, vendor: str) -> list[Problem]:
+        needs = [(_LEAST_TOOLKIT, "this plugin", True)]
+        tool = Tool("nvidia-container-cli", self._setup.homes)  # the oldest toolkits have no nvidia-ctk
+        if self.cdi:
+            tool = self.cdi.tool
+            needs = [(_LEAST_FOR_CDI, "CDI", True)]
+            if self._delivery.imex_channels:
+                needs.append((_LEAST_FOR_IMEX_AND_GDRCOPY, "IMEX through CDI", True))
+            if "gdrcopy" in self._features:
+                needs.append((_LEAST_FOR_IMEX_AND_GDRCOPY, "GDRCopy through CDI", False))
+        version = asyncio.run(toolkit.version(self._host, tool))
+        if version is None:
+            message = f"`{tool.name} --version` gave no version; check that it is {_dotted(needs[0][0])} or later"
+            return [Problem("ToolkitVersion", message, vendor)] if self.cdi else []
+        return [
+            Problem(
+                "ToolkitVersion",
+                f"{purpose} needs NVIDIA's container toolkit {_dotted(least)} or later, "
+                f"and {tool.name} is from {_dotted(version)}; upgrade the toolkit",
+                vendor,
+                blocking=blocking,
+            )
+            for least, purpose, blocking in needs
+            if version < least
+        ]
 
     async def require_files(self, names: Iterable[str]) -> None:
         """A spec outlives the driver upgrade that removes its libraries, and then no container can be created."""
@@ -171,3 +219,7 @@ class Exposure:
 
 def _channel_file(channel: str) -> str:
     return f"/dev/nvidia-caps-imex-channels/channel{channel}"
+
+
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))

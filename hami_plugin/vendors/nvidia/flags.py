@@ -31,9 +31,9 @@ MIG_STRATEGY = _upstream(
 )
 LIST_STRATEGY: Option[tuple[str, ...]] = _upstream(
     "device-list-strategy",
-    listed(one_of("envvar", "volume-mounts", "cdi-annotations", "cdi-cri")),
-    ("envvar",),
-    "how the runtime learns of a container's GPUs; repeatable",
+    listed(one_of(AUTO, "envvar", "volume-mounts", "cdi-annotations", "cdi-cri")),
+    (AUTO,),
+    "how the runtime learns of a container's GPUs; auto: CDI where the GPU Operator uses it, else envvar; repeatable",
 )
 ID_STRATEGY = _upstream("device-id-strategy", one_of("uuid", "index"), "uuid", "how GPUs are named to the runtime")
 PASS_DEVICE_SPECS: Option[bool | None] = _upstream(
