@@ -7,7 +7,7 @@ import contextlib
 from hami_plugin import description
 from hami_plugin.claims import ResourceSlice
 from hami_plugin.cli import machine
-from hami_plugin.cluster.api import SLICES, STRATEGIC_PATCH, Api, node_path
+from hami_plugin.cluster.api import SLICES, STRATEGIC_PATCH, Api, CommandApi, node_path
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags, Option, boolean, text
 from hami_plugin.config.view import ConfigView
@@ -42,7 +42,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     if flags[FORGET]:
         _forget(flags)
         return 0
-    api = Api(flags[options.KUBECONFIG])
+    api = CommandApi(flags[options.KUBECONFIG])
     with machine.open_host(flags) as host:
         every = machine.configured(flags, host)
         offers = machine.survey(flags, every).offers

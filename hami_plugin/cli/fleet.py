@@ -1,5 +1,7 @@
 """What the commands that look at a whole cluster have in common."""
 
+import functools
+import logging
 import os
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -7,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hami_plugin.cli.output import OUTPUT
-from hami_plugin.cluster.api import Api
+from hami_plugin.cluster.api import Api, CommandApi
 from hami_plugin.config import options, selectors
 from hami_plugin.config.flags import Flags, Option, listed, text
 from hami_plugin.config.sources import read_sources
@@ -18,6 +20,8 @@ from hami_plugin.inspection.report import NodeReport
 from hami_plugin.inspection.schemes import Scheme, schemes
 from hami_plugin.inspection.sources import Objects
 from hami_plugin.text import excerpt
+
+log = logging.getLogger(__name__)
 
 FILE: Option[tuple[str, ...]] = Option(
     "file", listed(text), (), "output of `kubectl get nodes,pods -A -o json|yaml`, or -; repeatable", (), ("-f",), True
@@ -44,13 +48,15 @@ def kubeconfig(flags: Flags) -> str:
     return flags[options.KUBECONFIG] or (str(usual) if usual.exists() else "")
 
 
+@functools.lru_cache(maxsize=1)
 def connect(flags: Flags) -> Api:
+    """Returns the command's one client, so that it logs in once and stays with one cluster."""
     if not kubeconfig(flags) and "KUBERNETES_SERVICE_HOST" not in os.environ:
         raise ConfigError(
             "there is no kubeconfig: neither $KUBECONFIG nor ~/.kube/config exists. Set up access to the cluster as "
             "for kubectl, or pass --kubeconfig"
         )
-    return Api(kubeconfig(flags), flags[CONTEXT] or None)
+    return CommandApi(kubeconfig(flags), flags[CONTEXT] or None)
 
 
 def read(flags: Flags, names: Sequence[str] = (), with_causes: bool = False) -> Fleet:
@@ -62,4 +68,9 @@ def read(flags: Flags, names: Sequence[str] = (), with_causes: bool = False) -> 
     objects.nodes = [node for node in named if selectors.match_all(flags[SELECTOR], node.labels)]
     known = schemes(ConfigView([source for source in read_sources(flags) if not source.per_node], flags, "", {}))
     has_pods = bool(objects.pods) or not files
-    return Fleet(objects, known, summary.reports(objects, known, datetime.now(UTC), has_pods))
+    reports = summary.reports(objects, known, datetime.now(UTC), has_pods)
+    if files and any(finding.code == "ClaimsUnread" for report in reports for finding in report.findings):
+        log.warning("the input lacks some resourceclaims, so devices that show as free may be held; save them too")
+    if not has_pods:
+        log.warning("the input has no pods, so devices that show as free may be held; save them too")
+    return Fleet(objects, known, reports)

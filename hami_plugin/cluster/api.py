@@ -7,7 +7,9 @@ registration does not need it, and pods that arrive before registration fail.
 import asyncio
 import contextlib
 import functools
+import ipaddress
 import json
+import logging
 import os
 import ssl
 import threading
@@ -16,12 +18,16 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import SplitResult, quote, unquote, urlencode, urlsplit
 
 from hami_plugin import __version__, metrics
-from hami_plugin.errors import ApiError, SilentWatch
+from hami_plugin.cluster import kubeconfig
+from hami_plugin.cluster.credentials import Credentials, basic_authorization, log_in
+from hami_plugin.errors import ApiError, ConfigError, SilentWatch
 from hami_plugin.pods import Json
 from hami_plugin.text import integer, printable
+
+log = logging.getLogger(__name__)
 
 MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
@@ -32,6 +38,9 @@ CONNECT_SECONDS = 4.0
 READ_SECONDS = 10.0
 WRITE_SECONDS = 35.0  # an admission webhook may take 30, and the API server gives up just before this
 _LONGEST_RETRY_AFTER = 60
+_MOST_RETRIES = 10  # as in kubectl
+_MOST_WAITING_SECONDS = 120
+_NOTICEABLE_SECONDS = 5
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 Body = Json | list[Json] | None
 
@@ -66,84 +75,134 @@ def tls_context(verify: bool) -> ssl.SSLContext:
     return context
 
 
+def _in_cluster_context() -> kubeconfig.Context:
+    host, port = (os.environ.get(f"KUBERNETES_SERVICE_{part}") for part in ("HOST", "PORT"))
+    if not host or not port:
+        raise ConfigError("this is not a pod; set --kubeconfig")
+    server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+    cluster = {"server": server, "certificate-authority": str(SERVICE_ACCOUNT / "ca.crt")}
+    return kubeconfig.Context(
+        cluster=kubeconfig.Cluster.model_validate(cluster),
+        user=kubeconfig.User.model_validate({"tokenFile": str(SERVICE_ACCOUNT / "token")}),
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _proxy(cluster: kubeconfig.Cluster) -> SplitResult | None:
+    """Returns the proxy that kubectl would use: `proxy-url` always, or else the one in the environment."""
+    from kubernetes.client.rest import should_bypass_proxies
+
+    def variable(name: str) -> str:
+        return os.environ.get(name.upper()) or os.environ.get(name, "")
+
+    server = urlsplit(cluster.server)
+    exempt = should_bypass_proxies(cluster.server, variable("no_proxy").replace("*.", "."))
+    url = cluster.proxy_url
+    if not url and not exempt and not _is_loopback(server.hostname or ""):
+        url = variable(f"{server.scheme}_proxy")
+    if not url:
+        return None
+    proxy = urlsplit(url if "://" in url else f"http://{url}")
+    if proxy.scheme not in ("http", "https"):
+        raise ConfigError(f"a {proxy.scheme} proxy is not supported; use an HTTP proxy")
+    return proxy
+
+
+def _new_client(cluster: kubeconfig.Cluster, credentials: Credentials) -> Any:
+    from kubernetes.client import ApiClient, Configuration
+
+    settings = Configuration(host=cluster.server.rstrip("/"), proxy="", no_proxy="")
+    if proxy := _proxy(cluster):
+        settings.proxy = f"{proxy.scheme}://{proxy.netloc.rpartition('@')[2]}"
+        if proxy.username:
+            login = basic_authorization(unquote(proxy.username), unquote(proxy.password or ""))
+            settings.proxy_headers = {"Proxy-Authorization": login}
+    settings.verify_ssl = not cluster.insecure_skip_tls_verify
+    settings.tls_server_name = cluster.tls_server_name
+    settings.retries = False
+    settings.keep_alive = True
+    settings.connection_pool_maxsize = 18
+    context = tls_context(settings.verify_ssl)
+    if cluster.certificate_authority_data:
+        settings.ca_cert_data = cluster.certificate_authority_data.decode("ascii", "ignore")
+    elif cluster.certificate_authority:
+        settings.ssl_ca_cert = cluster.certificate_authority
+    elif settings.verify_ssl and not cluster.server.startswith("http:"):
+        context.load_default_certs()
+    credentials.add_certificate_to(context)
+    client = ApiClient(settings)
+    client.rest_client.pool_manager.connection_pool_kw["ssl_context"] = context
+    return client
+
+
+class _Throttled(ApiError):
+    """The API server did not act on the request, and asks for it again later."""
+
+
 class Api:
     """Requests to the API server, blocking or from the event loop. Every failure is an ApiError."""
 
     def __init__(self, kubeconfig: str = "", context: str | None = None) -> None:
         self._kubeconfig = kubeconfig
         self._context = context
-        self._client: Any = None
+        self._connection: tuple[Any, Credentials] | None = None
         self._connecting = threading.Lock()
         self._threads = ThreadPoolExecutor(16, "api")
         self._not_before: dict[tuple[str, str], float] = {}
 
     def default_namespace(self) -> str:
         """The context's, as kubectl takes it."""
-        from kubernetes.config import list_kube_config_contexts
+        with self._configuring():
+            return self._load_context().namespace
 
-        self._connect()
+    @contextlib.contextmanager
+    def _configuring(self) -> Iterator[None]:
+        """Turns a fault in the kubeconfig or the credentials into an ApiError that names their source."""
+        try:
+            yield
+        except (ConfigError, OSError, ValueError) as error:
+            source = self._kubeconfig or "the pod's service account"
+            remedy = "" if isinstance(error, ConfigError) else "; repair it, or set --kubeconfig"
+            raise ApiError(f"cannot connect with {source}: {printable(error, 1000)}{remedy}") from None
+
+    def _load_context(self) -> kubeconfig.Context:
+        """Reads the kubeconfig. The first context is kept, so that a `use-context` cannot move work in progress."""
         if not self._kubeconfig:
-            return "default"
-        contexts, current = list_kube_config_contexts(self._kubeconfig)
-        chosen = next((each for each in contexts if each["name"] == self._context), current)
-        return str(chosen["context"].get("namespace") or "default")
+            return _in_cluster_context()
+        context = kubeconfig.load(self._kubeconfig, self._context)
+        self._context = context.name
+        return context
 
-    def _connect(self) -> Any:
-        with self._connecting:
-            if self._client is None:
-                from kubernetes.client import ApiClient, Configuration
-
-                settings = Configuration()
-                try:
-                    self._load_credentials(settings)
-                except Exception as error:  # the loader raises whatever a broken file makes it
-                    source = self._kubeconfig or "the pod's service account"
-                    cause = printable(error, 200)
-                    raise ApiError(f"no credentials from {source} ({cause}); set --kubeconfig") from None
-                settings.retries = False
-                settings.keep_alive = True
-                settings.connection_pool_maxsize = 18
-                self._client = ApiClient(settings)
-                context = tls_context(settings.verify_ssl)
-                if settings.verify_ssl and not settings.ssl_ca_cert and not settings.host.startswith("http:"):
-                    context.load_default_certs()
-                self._client.rest_client.pool_manager.connection_pool_kw["ssl_context"] = context
-            return self._client
-
-    def _load_credentials(self, settings: Any) -> None:
-        from kubernetes.config import load_kube_config
-
-        if self._kubeconfig:
-            load_kube_config(self._kubeconfig, self._context, settings, persist_config=False)
-            return
-
-        # The client's own loader keeps a rotated token for a minute.
-        def read_token(settings: Any) -> None:
-            settings.api_key["BearerToken"] = "Bearer " + (SERVICE_ACCOUNT / "token").read_text().strip()
-
-        read_token(settings)
-        host = os.environ["KUBERNETES_SERVICE_HOST"]
-        port = os.environ["KUBERNETES_SERVICE_PORT"]
-        settings.host = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
-        settings.ssl_ca_cert = str(SERVICE_ACCOUNT / "ca.crt")
-        settings.refresh_api_key_hook = read_token
+    def _connect(self) -> tuple[Any, list[tuple[str, str]]]:
+        """Returns the client and the headers that say who we are, after logging in if that is due."""
+        with self._connecting, self._configuring():
+            connection = self._connection
+            if connection is None or connection[1].expires <= time.time():
+                context = self._load_context()
+                credentials = log_in(context.user, context.cluster)
+                connection = self._connection = _new_client(context.cluster, credentials), credentials
+            return connection[0], connection[1].headers()
 
     @contextlib.contextmanager
     def _open(self, method: str, path: str, body: Body, kind: str, timeout: float) -> Iterator[Any]:
-        self._connect()  # first, since two threads that import one package at once can deadlock
+        client, identity = self._connect()  # first, since two threads that import one package at once can deadlock
         from kubernetes.client.exceptions import ApiException
+        from urllib3 import HTTPHeaderDict
         from urllib3.exceptions import HTTPError
 
         for last_try in (False, True):
-            client = self._connect()
-            headers = {
-                "Accept": "application/json, */*",
-                "Content-Type": kind,
-                "User-Agent": f"hami-plugin/{__version__}",
-            }
+            headers = HTTPHeaderDict(identity)
+            headers.update(
+                {"Accept": "application/json, */*", "Content-Type": kind, "User-Agent": f"hami-plugin/{__version__}"}
+            )
             status = 0
             try:
-                headers |= {auth["key"]: auth["value"] for auth in client.configuration.auth_settings().values()}
                 url = client.configuration.host + path
                 with client.call_api(
                     method, url, headers, body, None, (min(timeout, CONNECT_SECONDS), timeout)
@@ -153,12 +212,15 @@ class Api:
                     if status < 300:
                         yield response
                         return
-                    if status == 429 or "Retry-After" in response.headers:
+                    throttled = status == 429 or "Retry-After" in response.headers
+                    if throttled:
                         pause = min(integer(response.headers.get("Retry-After")) or 1, _LONGEST_RETRY_AFTER)
                         self._not_before[_traffic(method, path)] = time.monotonic() + pause
                     if status != 401 or last_try:
-                        raise ApiError(f"{method} {path.partition('?')[0]}: {_complaint(response.data)}", status)
-                self._client = None  # the credentials may have been rotated, so they are read again
+                        failure = _Throttled if throttled and (status == 429 or status >= 500) else ApiError
+                        raise failure(f"{method} {path.partition('?')[0]}: {_complaint(response.data)}", status)
+                self._connection = None  # the credentials may have been rotated, so they are read again
+                client, identity = self._connect()
             except (HTTPError, ApiException, OSError, ValueError) as error:
                 if not status:
                     metrics.API_REQUESTS.labels(method, 0).inc()
@@ -168,17 +230,24 @@ class Api:
         """How long the API server has asked us to stay away."""
         return max(0, self._not_before.get(_traffic(method, path), 0) - time.monotonic())
 
-    def request(self, method: str, path: str, body: Body = None, kind: str = "", timeout: float = 0) -> Json:
+    def _send(self, method: str, path: str, body: Body, kind: str, timeout: float) -> bytes:
         time.sleep(self._pause(method, path))
+        with self._open(method, path, body, kind, timeout) as response:
+            content: bytes = response.data
+            return content
+
+    def request(self, method: str, path: str, body: Body = None, kind: str = "", timeout: float = 0) -> Json:
         kind = kind or (MERGE_PATCH if method == "PATCH" else "application/json")
         timeout = timeout or (READ_SECONDS if method == "GET" else WRITE_SECONDS)
-        with self._open(method, path, body, kind, timeout) as response:
-            answer: Json = json.loads(response.data)
-            return answer
+        content = self._send(method, path, body, kind, timeout)
+        try:
+            answer: Json = json.loads(content)
+        except ValueError as error:
+            raise ApiError(f"the API server did not answer ({printable(error, 200)})") from None
+        return answer
 
     def text(self, path: str) -> str:
-        with self._open("GET", path, None, "application/json", READ_SECONDS) as response:
-            return str(response.data.decode(errors="replace"))
+        return self._send("GET", path, None, "application/json", READ_SECONDS).decode(errors="replace")
 
     async def call(self, method: str, path: str, body: Body = None, kind: str = "") -> Json:
         while pause := self._pause(method, path):
@@ -213,6 +282,27 @@ class Api:
             if not (token := page["metadata"].get("continue")):
                 return
             query["continue"] = token
+
+
+class CommandApi(Api):
+    """For a command that runs once. Like kubectl, it repeats a request that the API server was too busy for.
+
+    The daemon does not use it, because each of its callers has its own deadline and its own way to try again.
+    """
+
+    def _send(self, method: str, path: str, body: Body, kind: str, timeout: float) -> bytes:
+        waited = 0.0
+        for _ in range(_MOST_RETRIES):
+            try:
+                return super()._send(method, path, body, kind, timeout)
+            except _Throttled:
+                pause = self._pause(method, path)
+                waited += pause
+                if waited > _MOST_WAITING_SECONDS:
+                    raise
+                if pause > _NOTICEABLE_SECONDS:
+                    log.warning("the API server is busy; trying again in %.0f s", pause)
+        return super()._send(method, path, body, kind, timeout)
 
 
 def _complaint(body: bytes) -> str:
