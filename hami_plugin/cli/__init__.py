@@ -74,6 +74,10 @@ def main(arguments: Sequence[str] | None = None, program: str = "hami-plugin") -
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except MemoryError:
+        pass  # reported below, once the traceback has let go of what was read
+    print(f"{program}: out of memory; allow it more, or give it fewer nodes and pods at a time", file=sys.stderr)
+    return 2
 
 
 def kubectl_main() -> int:

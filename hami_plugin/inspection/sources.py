@@ -1,12 +1,13 @@
 """Nodes, pods, quotas and claims from the API server or from `kubectl get` output."""
 
-import contextlib
+import io
 import json
+import logging
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from hami_plugin import description
 from hami_plugin.claims import ResourceClaim, ResourceSlice
@@ -16,7 +17,11 @@ from hami_plugin.errors import ApiError, ConfigError, ParseError
 from hami_plugin.pods import Json, Node, Pod, quantity
 from hami_plugin.text import excerpt
 
+log = logging.getLogger(__name__)
+
+MAX_INPUT_MIB = 4096
 _REMEDY = "make it with `kubectl get nodes,pods -A -o json`"
+_CLAIMS = f"{RESOURCES}/resourceclaims"
 _UNPREPARED = "FailedPrepareDynamicResources"
 
 
@@ -91,24 +96,40 @@ def from_cluster(api: Api, names: Sequence[str], with_causes: bool = False) -> O
     for query in [{"fieldSelector": f"spec.nodeName={name}"} for name in names] or [{}]:
         for raw in api.pages("/api/v1/pods", **query):
             found.add("Pod", raw)
-    with contextlib.suppress(ApiError):  # the other causes can be told without the right to list them
-        for raw in api.pages("/api/v1/resourcequotas") if with_causes else ():
-            found.add("ResourceQuota", raw)
-    if any(pod.claims for pod in found.pods) or any(map(description.tells_of_claims, found.nodes)):
-        _add_claims(api, found, with_events=with_causes)
+    if with_causes:
+        _add_if_allowed(api, found, "ResourceQuota", "/api/v1/resourcequotas", "quotas were not checked")
+    serves_claims = any(map(description.tells_of_claims, found.nodes))
+    names_claims = any(pod.claims for pod in found.pods)
+    if serves_claims:
+        _add_claims_and_slices(api, found)
+    elif names_claims:  # they hold no device that is shown, but may be what a pod waits for
+        _add_if_allowed(api, found, "ResourceClaim", _CLAIMS, "pods that wait for a claim are left out")
+    if with_causes and (serves_claims or names_claims):
+        unchecked = "a failure to prepare a claim cannot be seen"
+        _add_if_allowed(api, found, "Event", "/api/v1/events", unchecked, fieldSelector=f"reason={_UNPREPARED}")
     return found
 
 
-def _add_claims(api: Api, found: Objects, with_events: bool) -> None:
-    """Each may be forbidden, and the findings then say what is missing."""
-    with contextlib.suppress(ApiError):
-        for raw in api.pages(f"{RESOURCES}/resourceclaims"):
+def _add_claims_and_slices(api: Api, found: Objects) -> None:
+    """Reads both or fails, because without them a held device would show as free."""
+    try:
+        for raw in api.pages(_CLAIMS):
             found.add("ResourceClaim", raw)
-    with contextlib.suppress(ApiError):
         found.slices = list(map(ResourceSlice.parse, api.pages(SLICES)))
-    with contextlib.suppress(ApiError):
-        for raw in api.pages("/api/v1/events", fieldSelector=f"reason={_UNPREPARED}") if with_events else ():
-            found.add("Event", raw)
+    except ApiError as error:
+        remedy = "ask for the right to list resourceclaims and resourceslices" if error.denied else "try again"
+        raise ApiError(f"cannot tell which devices are free ({error}); {remedy}", error.status) from None
+
+
+def _add_if_allowed(api: Api, found: Objects, kind: str, path: str, consequence: str, **query: str) -> None:
+    """Reads a list that only explains a waiting pod. If it is forbidden or not served, says what is unknown."""
+    try:
+        for raw in api.pages(path, **query):
+            found.add(kind, raw)
+    except ApiError as error:
+        if error.status not in (403, 404):
+            raise
+        log.warning("%s cannot be listed, so %s (%s)", path.rpartition("/")[2], consequence, error)
 
 
 def from_files(paths: Iterable[str]) -> Objects:
@@ -134,9 +155,30 @@ def _checked(item: Any) -> Any:
     return item
 
 
+def _read_within_limit(stream: BinaryIO, name: str) -> bytes:
+    """Reads to the end. A file past the limit is refused unread, and a pipe as soon as it passes the limit."""
+    limit = MAX_INPUT_MIB << 20
+    too_large = ConfigError(f"{name} is larger than {MAX_INPUT_MIB} MiB; save fewer nodes and pods, or leave out -f")
+    if stream.seekable():
+        start = stream.tell()
+        if stream.seek(0, os.SEEK_END) - start > limit:
+            raise too_large
+        stream.seek(start)
+    content = io.BytesIO()
+    while chunk := stream.read(1 << 20):
+        content.write(chunk)
+        if content.tell() > limit:
+            raise too_large
+    return content.getvalue()
+
+
 def read_documents(path: str) -> list[Any]:
     try:
-        content = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        if path == "-":
+            content = _read_within_limit(sys.stdin.buffer, "standard input")
+        else:
+            with open(path, "rb") as file:
+                content = _read_within_limit(file, path)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     try:

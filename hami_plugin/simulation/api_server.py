@@ -90,7 +90,7 @@ class Objects:
             return 201, body if "dryRun" in url.query else self.put(kind, body)
         if kind == "selfsubjectaccessreviews":
             return 201, {"status": {"allowed": True}}
-        if kind == "events":
+        if kind == "events" and method != "GET":
             self.events.append(body)
             return 201, body
         if not name:
