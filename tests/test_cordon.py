@@ -5,6 +5,7 @@ import json
 import pytest
 
 from hami_plugin.simulation.stage import wait_for
+from hami_plugin.vendors.nvidia.nvidia_smi import LOST
 from tests.support.pods import CORE, GPU, VGPU, cards, chips, gpu_pod, pod
 
 REGISTER = "hami.io/node-nvidia-register"
@@ -45,6 +46,32 @@ def test_under_hami_the_register_closes_and_a_placed_pod_is_still_served(scene, 
         assert person(node, "uncordon", "node-1", f"nvidia:{index}", "-o", "json").json["changed"]
     wait_for(lambda: counts(node) == [10] * 8)
     assert "already open" in person(node, "uncordon", "node-1", "nvidia:1").out
+
+
+def renumbered(scene, lost_fault, live_fault):
+    node = scene("t4")
+    devices = [
+        {"id": "GPU-lost", "vendor": "nvidia", "fault": lost_fault},
+        {"id": "GPU-live", "vendor": "nvidia", "fault": live_fault},
+    ]
+    node.annotate({"hami-plugin.io/devices": json.dumps(devices)})
+    return node
+
+
+@pytest.mark.parametrize("faults", [(LOST, ""), ("Xid 79", ""), (LOST, "Xid 48")])
+def test_an_index_means_the_card_that_has_it_now(scene, person, faults):
+    node = renumbered(scene, *faults)
+    for command, name in (("cordon", "0"), ("uncordon", "nvidia:0")):
+        answer = person(node, command, "node-1", name, "-o", "json").json
+        assert (answer["device"], answer["changed"]) == ("GPU-live", True)
+    assert "choose from GPU-lost (nvidia:0, faulty), nvidia:0" in person(node, "cordon", "node-1", "9").err
+    person(node, "cordon", "node-1", "GPU-lost")
+    assert "GPU-lost, which had the same index, is still cordoned" in person(node, "uncordon", "node-1", "0").out
+
+
+def test_cards_that_an_index_cannot_tell_apart_are_listed_by_id(scene, person):
+    refusal = person(renumbered(scene, LOST, LOST), "cordon", "node-1", "0").err
+    assert "choose from GPU-lost (nvidia:0, faulty), GPU-live (nvidia:0, faulty)" in refusal
 
 
 def test_under_volcano(scene, person):

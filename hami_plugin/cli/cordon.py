@@ -1,6 +1,8 @@
 """`hami-plugin cordon`. The Node keeps the list, so it outlives the daemon."""
 
 import argparse
+import re
+from collections.abc import Sequence
 
 from hami_plugin import description
 from hami_plugin.cli import fleet
@@ -8,6 +10,7 @@ from hami_plugin.cli.output import OUTPUT, paragraph, print_json
 from hami_plugin.cluster.api import Api, node_path
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
+from hami_plugin.description import Described
 from hami_plugin.errors import ApiError, ConfigError
 from hami_plugin.pods import Node
 from hami_plugin.schedulers import registry
@@ -16,6 +19,7 @@ from hami_plugin.text import excerpt
 OPTIONS = (OUTPUT, options.KUBECONFIG, fleet.CONTEXT)
 EXAMPLE = "cordon gpu-7 3"
 _ATTEMPTS = 10
+_LOST = re.compile(r"has lost it|no longer list")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,14 +38,42 @@ def _device(node: Node, name: str, close: bool) -> tuple[str, str]:
     devices = list(description.decode(node.annotations).values())
     if not devices:
         raise ConfigError(f"no hami-plugin that knows cordons describes {node.name}; install or upgrade it there")
-    found = [each for each in devices if name in (each.id, str(each.index), f"{each.vendor}:{each.index}")]
+    found = [device for device in devices if name == device.id]
+    found = found or [
+        device for device in devices if name in (str(device.index), _label(device)) and _has_index(device, devices)
+    ]
     if not found and not name.isdecimal() and len(name) >= 4:
-        found = [each for each in devices if each.id.startswith(name) or each.id.endswith(name)]
+        found = [device for device in devices if device.id.startswith(name) or device.id.endswith(name)]
     if len(found) != 1:
-        choices = ", ".join(f"{each.vendor}:{each.index}" for each in found or devices)
+        choices = ", ".join(_choice(device, devices) for device in found or devices)
         fault = "has several devices called" if found else "has no device"
         raise ConfigError(f"{node.name} {fault} {excerpt(name)}; choose from {choices}")
     return found[0].id, found[0].vendor
+
+
+def _label(device: Described) -> str:
+    return f"{device.vendor}:{device.index}"
+
+
+def _namesakes(device: Described, devices: Sequence[Described]) -> list[Described]:
+    return [other for other in devices if other.id != device.id and _label(other) == _label(device)]
+
+
+def _has_index(device: Described, devices: Sequence[Described]) -> bool:
+    """Whether the index may still be this device's. A lost one keeps its old index, which may have gone to another."""
+    return all(_absence(device) <= _absence(other) for other in _namesakes(device, devices))
+
+
+def _absence(device: Described) -> int:
+    """Ranks a sound device first, then a faulty one, and last one whose fault says that the driver has lost it."""
+    return bool(device.fault) + bool(_LOST.search(device.fault))
+
+
+def _choice(device: Described, devices: Sequence[Described]) -> str:
+    """A name that means this device and no other."""
+    if not any(_has_index(other, devices) for other in _namesakes(device, devices)):
+        return _label(device)
+    return f"{device.id} ({_label(device)}{', faulty' if device.fault else ''})"
 
 
 def _write(api: Api, node: Node, device: str, close: bool) -> bool:
@@ -72,6 +104,11 @@ def change(flags: Flags, given: argparse.Namespace, close: bool) -> int:
         return 0
     state = "cordoned; its pods run on" if close else "open to new pods"
     print(paragraph(f"{device} on {node.name} is {'now' if changed else 'already'} {state}."))
+    if vendor and not close:
+        described = description.decode(node.annotations)
+        namesakes = {other.id for other in _namesakes(described[device], list(described.values()))}
+        for other in sorted(namesakes & description.cordoned_ids(node.annotations, registry.CORDON_KEYS)):
+            print(paragraph(f"{other}, which had the same index, is still cordoned; give its id to open it."))
     for row in (make(Flags()).rows.get(vendor) for make in registry.DIALECTS.values()):
         if close and row and row.alarm and row.register in node.annotations:
             taint = row.alarm.cordon_taint
