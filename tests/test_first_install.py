@@ -35,7 +35,8 @@ def test_it_stops_also_after_a_restart_until_it_has_the_previous_plugins_files(s
     )
     node.wait_healthy(GPU, 28)
     daemon.stop()
-    node.start(node.limiters)  # from here on the operator's changes count
+    emptied = node.write("config.json", "{}")  # from here on the operator's changes count
+    node.start(node.limiters, f"--node-config-file={emptied}")
     node.wait_healthy(GPU, 80)
 
 

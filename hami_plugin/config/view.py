@@ -2,24 +2,18 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from hami_plugin.config import documents, selectors
+from hami_plugin.config import selectors
 from hami_plugin.config.flags import Flags, Option, Reader, listed, one_of, text
-from hami_plugin.config.sources import PER_NODE_NAMES, SHARED_NAMES, Source
+from hami_plugin.config.placing import place
+from hami_plugin.config.sources import EVERY_NODE, PER_NODE_LISTS, SELECTING_KEYS, Source, fold
 from hami_plugin.errors import ConfigError
 from hami_plugin.text import excerpt, printable
 
 T = TypeVar("T")
 BUILT_IN = "built-in"
-_PER_NODE_LISTS = ("nodes", "nodeconfig")
-_SELECTING_KEYS = ("name", "matchLabels", "nodelabelselector")
-_EVERY_NODE = "*"
-
-
-def _fold(key: str) -> str:
-    return key.strip().lower()
 
 
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.85) -> str | None:
@@ -38,7 +32,7 @@ class Section:
         if raw is not None and not isinstance(raw, dict):
             raise ConfigError(f"{self.where()} must hold keys with values, not {_shown(raw)}")
         self.raw: dict[str, Any] = raw or {}
-        self._values = {_fold(key): value for key, value in self.raw.items()}
+        self._values = {fold(key): value for key, value in self.raw.items()}
         if len(self._values) < len(self.raw):
             raise ConfigError(f"{self.where()} has a key twice, in different case; keep one")
 
@@ -49,10 +43,10 @@ class Section:
         return ": ".join(filter(None, [self.file, self._below(key)]))
 
     def __contains__(self, key: str) -> bool:
-        return self._values.get(_fold(key)) is not None
+        return self._values.get(fold(key)) is not None
 
     def is_list(self, key: str) -> bool:
-        return isinstance(self._values.get(_fold(key)), list)
+        return isinstance(self._values.get(fold(key)), list)
 
     def get(self, key: str, read: Reader[T], default: T) -> T:
         return self.require(key, read) if key in self else default
@@ -61,17 +55,17 @@ class Section:
         if key not in self:
             raise ConfigError(f"{self.where(key)} is missing; add it")
         try:
-            return read(self._values[_fold(key)])
+            return read(self._values[fold(key)])
         except ValueError as error:
-            raise ConfigError(f"{self.where(key)} is {_shown(self._values[_fold(key)])}, but must be {error}") from None
+            raise ConfigError(f"{self.where(key)} is {_shown(self._values[fold(key)])}, but must be {error}") from None
 
     def section(self, key: str) -> "Section":
-        return Section(self._values.get(_fold(key)), self.file, self._below(key), self._warnings)
+        return Section(self._values.get(fold(key)), self.file, self._below(key), self._warnings)
 
     def sections(self, key: str) -> list["Section"]:
         if key in self and not self.is_list(key):
             raise ConfigError(f"{self.where(key)} must be a list, with `-` before each entry")
-        items = self._values.get(_fold(key)) or []
+        items = self._values.get(fold(key)) or []
         return [Section(item, self.file, f"{self._below(key)}[{i}]", self._warnings) for i, item in enumerate(items)]
 
     def warn(self, key: str, complaint: str) -> None:
@@ -83,9 +77,9 @@ class Section:
 
         It is an error where it may be meant to hide a device, which holds for every key of a `closed` section.
         """
-        known = {_fold(key) for key in (*ours, *theirs)}
+        known = {fold(key) for key in (*ours, *theirs)}
         for key, value in self.raw.items():
-            if _fold(key) in known:
+            if fold(key) in known:
                 continue
             meant = closest(key, (*ours, *theirs), 0.6 if closed else 0.8)
             guess = f"; did you mean {meant}?" if meant else ""
@@ -105,7 +99,7 @@ def _may_hide_devices(key: str, value: object) -> bool:
     named_so = bool(re.search("filter|hid[ed]|exclud", key.lower()) or closest(key, ["filterDevices"], 0.75))
     if not isinstance(value, dict):
         return named_so and bool(value) and value not in ("true", "false")
-    if any(value.values()) and (named_so or {"uuid", "index"} & set(map(_fold, value))):
+    if any(value.values()) and (named_so or {"uuid", "index"} & set(map(fold, value))):
         return True
     return any(_may_hide_devices(below, each) for below, each in value.items())
 
@@ -131,7 +125,7 @@ class _Unreadable(NamedTuple):
     has_an_owner: bool  # one of the keys is some vendor's
 
     def may_hold(self, key: str) -> bool:
-        return _fold(key) in self.keys or not self.has_an_owner
+        return fold(key) in self.keys or not self.has_an_owner
 
 
 class ConfigView:
@@ -156,17 +150,24 @@ class ConfigView:
         self._unreadable: list[_Unreadable] = []
         self._shared: list[Section] = []
         self._per_node: list[Section] = []
-        for source in sources:
+        self._blocks = blocks
+        self.lists_read: set[str] = set()  # the keys that `entries` was asked for
+        for source in place(sources, blocks, earlier):
+            if source.fault and source.expected:
+                raise ConfigError(source.fault)
+            if source.fault:
+                self.warnings.append(printable(source.fault))
+                continue
             try:
-                roots = list(_roots(source, self.warnings))
+                root = Section(source.document(), source.path, "", self.warnings)
             except ConfigError as error:
-                versions = [source, *(each for each in earlier if each.path == source.path)]
+                versions = [source, *(each for each in earlier if each.is_within(source.path))]
                 keys = frozenset(key for version in versions for key in version.apparent_keys())
-                owned = not keys.isdisjoint(_PER_NODE_LISTS if source.per_node else blocks)
+                owned = not keys.isdisjoint(PER_NODE_LISTS if source.per_node else blocks)
                 self._unreadable.append(_Unreadable(error, source.per_node, keys, owned))
                 continue
             self.readable.append(source)
-            (self._per_node if source.per_node else self._shared).extend(roots)
+            (self._per_node if source.per_node else self._shared).append(root)
 
     def _require_readable(self, key: str, per_node: bool) -> None:
         for file in self._unreadable:
@@ -187,7 +188,7 @@ class ConfigView:
         if found := self.find_shared(key):
             return found
         for root in self._shared:
-            for near in (other for other in root.raw if _fold(other) != _fold(key) and closest(other, [key], 0.8)):
+            for near in (other for other in root.raw if fold(other) != fold(key) and closest(other, [key], 0.8)):
                 root.warn(near, f"is not a known key and has no effect; did you mean {key}?")
         self.note(key, "no config file has this block", BUILT_IN)
         return Section(None, BUILT_IN)
@@ -198,32 +199,46 @@ class ConfigView:
         As upstream has it, a `nodelabelselector` counts only where there is none of these, and `*` only after that.
         """
         self._require_readable(key, per_node=True)
+        self.lists_read.add(fold(key))
         every = []
         for root in self._per_node:
-            root.check_keys(_PER_NODE_LISTS, closed=not any(name in root for name in _PER_NODE_LISTS))
+            has_list = any(name in root for name in PER_NODE_LISTS)
+            root.check_keys(PER_NODE_LISTS, self._blocks if has_list else (), closed=not has_list)
             every += root.sections(key)
         fitting = [entry for entry in every if self._applies(entry)]
-        named = [entry for entry in fitting if entry.get("name", text, "") == self._node_name]
-        labelled = [entry for entry in fitting if entry.section("matchLabels").raw and entry not in named]
-        selected = [entry for entry in fitting if entry.section("nodelabelselector").raw]
-        matched = named + labelled or selected or fitting
-        in_force = {_fold(name) for entry in matched for name in entry.raw} | set(map(_fold, _SELECTING_KEYS))
+        matched = self._foremost(fitting)
+        # What a vanished file hid stays hidden, even where a newer file has an entry that takes precedence.
+        kept_files = {source.path for source in self.readable if source.kept}
+        kept = self._foremost([entry for entry in fitting if entry.file in kept_files])
+        matched = matched + [entry for entry in kept if entry not in matched and entry.hides_devices()]
+        in_force = {fold(name) for entry in matched for name in entry.raw} | set(map(fold, SELECTING_KEYS))
         for entry in fitting:
             if entry in matched:
-                entry.check_keys((*_SELECTING_KEYS, *keys), ignored)
+                entry.check_keys((*SELECTING_KEYS, *keys), ignored)
                 continue
-            for name in (name for name in entry.raw if _fold(name) not in in_force):
+            for name in (name for name in entry.raw if fold(name) not in in_force):
                 entry.warn(name, f"has no effect on this node, which takes only {matched[0].where()}; repeat it there")
         self.note(key, ", ".join(entry.where() for entry in matched) or "no entry matches this node", "per-node files")
         names = [entry.get("name", text, "") for entry in every]
         near = next((name for name in names if _resembles(name, self._node_name)), None)
-        if near and not named:
+        if near and self._node_name not in names:
             self.warnings.append(f"no `{key}` entry is named {self._node_name}; was {excerpt(near)} meant for it?")
         return matched
 
+    def _foremost(self, fitting: list[Section]) -> list[Section]:
+        named = [entry for entry in fitting if entry.get("name", text, "") == self._node_name]
+        labelled = [entry for entry in fitting if entry.section("matchLabels").raw and entry not in named]
+        selected = [entry for entry in fitting if entry.section("nodelabelselector").raw]
+        return named + labelled or selected or fitting
+
     def _applies(self, entry: Section) -> bool:
         name = entry.get("name", text, "")
-        if name not in ("", _EVERY_NODE, self._node_name):
+        if name not in ("", EVERY_NODE, self._node_name):
+            if _garbles(name, self._node_name):
+                complaint = f"is {excerpt(name)}, which no node can be called; write just {self._node_name}"
+                if entry.hides_devices():
+                    raise ConfigError(f"{entry.where('name')} {complaint}")
+                entry.warn("name", complaint)
             return False
         selector = entry.section("nodelabelselector")
         selector.check_keys(("matchLabels", "matchExpressions"), closed=entry.hides_devices())
@@ -268,20 +283,12 @@ def _expression(section: Section) -> selectors.Term:
     )
 
 
+def _garbles(name: str, node_name: str) -> bool:
+    """Whether it is the node's name with something that no name can hold: markup, unseen characters, a second name."""
+    words = re.findall(r"[A-Za-z0-9.-]+", re.sub(r"\x1b\[[0-9;]*m", "", name))
+    return node_name in (*words, "".join(words))
+
+
 def _resembles(name: str, node_name: str) -> bool:
     """Another case or domain. A differing digit is no slip, since that is how nodes are told apart."""
     return bool(name) and name != node_name and name.lower().split(".")[0] == node_name.lower().split(".")[0]
-
-
-def _roots(source: Source, warnings: list[str]) -> Iterator[Section]:
-    document = source.document() or {}
-    root = Section(document, source.path, "", warnings)
-    if document.get("kind") != "ConfigMap":
-        yield root
-        return
-    data = root.section("data")  # saved with `kubectl get configmap -o yaml`
-    names = [name for name in (PER_NODE_NAMES if source.per_node else SHARED_NAMES) if name in data]
-    if not names:
-        raise ConfigError(f"{source.path} is a ConfigMap without the expected key; pass the file that it holds")
-    for name in names:
-        yield Section(documents.parse(data.require(name, text), source.path), source.path, "", warnings)

@@ -1,11 +1,13 @@
 """One vendor together with its config: reloading it, and falling back when it is broken."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
-from hami_plugin.config.sources import Source, read_sources
+from hami_plugin.config.keeping import Keeper
+from hami_plugin.config.placing import place
+from hami_plugin.config.sources import Source, given_paths, read_sources
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import ConfigError
 from hami_plugin.host import Host
@@ -20,7 +22,9 @@ from hami_plugin.vendors.registry import VENDORS
 class _LastGood:
     """The schema of VENDOR-config.json."""
 
-    sources: tuple[Source, ...] | None = None
+    sources: tuple[tuple[str, bool, str], ...] | None = None  # path, whether it is per-node, and text
+    kept: tuple[str, ...] = ()  # the paths of those that have vanished
+    scheduler: str = ""  # how it accounts for shares, which is all that the node core knows of it
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,9 @@ class ConfiguredVendor:
         self.vendor = vendor
         self.name = vendor.name
         self._last_good = vendor.context.state.file(f"{vendor.name}-config")
+        self._blocks = [block for known in VENDORS.values() for block in known.config_blocks]
+        terms = vendor.context.terms
+        self._scheduler = f"scheduled={terms.scheduled} tallied={terms.tallied}"
         self.has_served = self._stored() is not None  # before this run
         self._tried: object = None
         self.sources: tuple[Source, ...] | None = None  # in force; None while nothing may be offered
@@ -53,9 +60,8 @@ class ConfiguredVendor:
         self.view = self._view((), {})  # so that the hardware can be described whatever the files say
 
     def _view(self, sources: tuple[Source, ...], labels: Mapping[str, str]) -> ConfigView:
-        earlier = self.sources or self._stored() or ()
-        blocks = [block for vendor in VENDORS.values() for block in vendor.config_blocks]
-        view = ConfigView(sources, self.vendor.flags, self.vendor.context.node_name, labels, earlier, blocks)
+        node_name = self.vendor.context.node_name
+        view = ConfigView(sources, self.vendor.flags, node_name, labels, self._earlier(), self._blocks)
         self.vendor.configure(view)
         return view
 
@@ -73,8 +79,7 @@ class ConfiguredVendor:
             self._tried = sources, labels
             if self._tried == tried:
                 return False
-            self._check_not_emptied(sources)
-            self._put_in_force(sources, labels)
+            self._take(sources, labels)
             self.error = None
         except ConfigError as error:
             self.error = str(error)
@@ -82,15 +87,36 @@ class ConfiguredVendor:
                 self._fall_back(labels)
         return (self.sources, self.view.effective, self.view.warnings, self.error) != before
 
-    def _stored(self) -> tuple[Source, ...] | None:
-        return self._last_good.load_as(_LastGood, _LastGood()).sources
+    def _take(self, sources: tuple[Source, ...], labels: Mapping[str, str]) -> None:
+        """Puts the files in force, together with the last good copy of those that have vanished."""
+        earlier = self._earlier()
+        found = place(sources, self._blocks, earlier)
+        _check_not_emptied(found, earlier)
+        keeper = Keeper(
+            node_name=self.vendor.context.node_name,
+            blocks=self.vendor.config_blocks,
+            lists=self.view.lists_read,
+            watched=[path for path, _ in given_paths(self.vendor.flags)],
+        )
+        merged = keeper.merge(earlier, found)
+        self._put_in_force(tuple(merged), labels)
+        self.view.warnings += {source.path: keeper.warning(source) for source in merged if source.kept}.values()
 
-    def _check_not_emptied(self, sources: tuple[Source, ...]) -> None:
-        """A file that has lost all of its content is a failed write far more often than a wish for defaults."""
-        filled = {source.path for source in self.sources or self._stored() or () if source.text.strip()}
-        for source in sources:
-            if source.path in filled and not source.text.strip():
-                raise ConfigError(f"{source.path} has become empty; write {{}} in it if that is meant")
+    def _earlier(self) -> tuple[Source, ...]:
+        return (self._stored() or ()) if self.sources is None else self.sources
+
+    def _stored(self) -> tuple[Source, ...] | None:
+        """The last good files of an earlier run.
+
+        Another scheduler's device config is left out: its shares would be offered with nothing to account for them.
+        """
+        stored = self._last_good.load_as(_LastGood, _LastGood())
+        if stored.sources is None:
+            return None
+        files = [Source(*file, kept=file[0] in stored.kept) for file in stored.sources]
+        is_same = stored.scheduler in ("", self._scheduler)
+        placed = place([file for file in files if is_same or file.per_node], self._blocks)
+        return tuple(source for source in placed if not source.fault)
 
     def _fall_back(self, labels: Mapping[str, str]) -> None:
         if (stored := self._stored()) is not None:
@@ -119,8 +145,21 @@ class ConfiguredVendor:
             return Inventory(self.name, devices, (), (problem("ConfigInvalid", message, blocking=True),))
         if self.error:
             problems.append(problem("ConfigInvalid", f"the last good config stays in force: {self.error}"))
-        self._last_good.save({"sources": self.sources})
+        stored = [(source.path, source.per_node, source.text) for source in self.sources]
+        kept = [source.path for source in self.sources if source.kept]
+        self._last_good.save({"sources": stored, "kept": kept, "scheduler": self._scheduler})
         return replace(found, problems=(*problems, *found.problems))
+
+
+def _check_not_emptied(found: Sequence[Source], earlier: Sequence[Source]) -> None:
+    """A file that has lost all of its content is a failed write far more often than a wish for defaults."""
+    for source in found:
+        if (
+            not source.text
+            and not source.fault
+            and any(old.is_within(source.path) and old.document() for old in earlier)
+        ):
+            raise ConfigError(f"{source.path} has become empty; write {{}} in it if that is meant")
 
 
 def wanted_vendors(
