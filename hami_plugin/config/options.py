@@ -28,6 +28,13 @@ def _address(value: object) -> str:
     return text(value)
 
 
+def _socket_path(value: object) -> str:
+    path = Path(text(value))
+    if len(bytes(path)) > 107 or (path.exists() and not path.is_socket()):
+        raise ValueError("a path of at most 107 bytes that no other kind of file has")
+    return str(path)
+
+
 def _node_name(value: object) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}", text(value)):
         raise ValueError("a node's name")
@@ -81,6 +88,9 @@ ALLOW_WIDENING = Option(
     "allow-widening", boolean, False, "on a new node, serve even if that offers more than the previous plugin did"
 )
 LISTEN = Option("listen", _address, ":9396", "address of /metrics, /healthz and /readyz, or off")
+PROBE_SOCKET = Option(
+    "probe-socket", _socket_path, "", "a Unix socket that serves the same routes, for probes on the host's network"
+)
 LEGACY_METRICS = Option("legacy-metrics", boolean, False, "also export the names of HAMi's monitor before 2.9")
 SIMULATE = Option(
     "simulate", text, "", "simulated hardware: profile names joined by +, or a simulated machine's folder"
@@ -108,6 +118,7 @@ OF_A_NODE = (
     CLEANUP_GRACE,
     ALLOW_WIDENING,
     LISTEN,
+    PROBE_SOCKET,
     LEGACY_METRICS,
     SIMULATE,
     LOG_FORMAT,

@@ -1,90 +1,93 @@
 """/metrics, /usage, /healthz and /readyz. The pages are made on the main loop, so an answer proves that it turns."""
 
 import asyncio
-import functools
 import logging
 import socket
-import sys
 from collections.abc import Awaitable, Callable, Mapping
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from pathlib import Path
 
+from aiohttp import web
+
+from hami_plugin import clock
+from hami_plugin.daemon import connections
 from hami_plugin.text import printable
 
 log = logging.getLogger(__name__)
 Check = Callable[[], list[str]]  # what is wrong
-Page = tuple[int, bytes]  # the status and the body
+Report = Callable[[], Awaitable[bytes]]
+_BACKLOG = 4096  # a connection that does not fit the kernel's queue waits a second or more for its next try
 
 
-class _Handler(BaseHTTPRequestHandler):
-    """Answers one request, in a thread of its own."""
+class SharedReport:
+    """Makes one report for all the requests that overlap, and then rests for as long as that took.
 
-    timeout = 5
+    So no number of clients can keep the loop from probes and pods.
+    """
 
-    def __init__(self, page: Callable[[str], Page], *arguments: Any) -> None:
-        self._page = page
-        super().__init__(*arguments)
+    def __init__(self, make: Report) -> None:
+        self._make = make
+        self._making: asyncio.Task[bytes] | None = None
+        self._rested_at = clock.now()
 
-    def _answer(self) -> None:
-        status, body = self._page(self.path.partition("?")[0])
-        self.send_response(status)
-        self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
+    async def get(self) -> bytes:
+        if self._making is None or self._making.done():
+            self._making = asyncio.create_task(self._rest_and_make())
+        return await asyncio.shield(self._making)
 
-    do_GET = do_HEAD = do_POST = _answer
-
-    def log_message(self, format: str, *arguments: Any) -> None:
-        return
-
-
-class _Server(ThreadingHTTPServer):
-    """Logs a failed request as one line, where the base class prints a traceback."""
-
-    def handle_error(self, request: object, client_address: object) -> None:
-        error = sys.exception()
-        log.log(logging.DEBUG if isinstance(error, OSError) else logging.ERROR, "an HTTP request failed: %r", error)
+    async def _rest_and_make(self) -> bytes:
+        await asyncio.sleep(self._rested_at - clock.now())
+        began = clock.now()
+        report = await self._make()
+        self._rested_at = clock.now() + (clock.now() - began)
+        return report
 
 
-async def serve(
-    address: str, unhealthy: Check, unready: Check, reports: Mapping[str, Callable[[], Awaitable[bytes]]]
-) -> None:
-    loop = asyncio.get_running_loop()
-    checks = {"/healthz": unhealthy, "/readyz": unready}
+class Routes:
+    """Answers a request from the check or the report that has its path."""
 
-    async def make_page(path: str) -> Page:
-        if path in reports:
-            return 200, await reports[path]()
-        if path not in checks:
-            return 404, b"try /metrics, /usage, /healthz or /readyz\n"
-        reasons = checks[path]()
-        return 503 if reasons else 200, "".join(printable(reason) + "\n" for reason in reasons or ["ok"]).encode()
+    def __init__(self, checks: Mapping[str, Check], reports: Mapping[str, Report]) -> None:
+        self._checks = checks
+        self._reports = {path: SharedReport(make) for path, make in reports.items()}
 
-    def page(path: str) -> Page:
-        return asyncio.run_coroutine_threadsafe(make_page(path), loop).result()
+    async def answer(self, request: web.BaseRequest) -> web.Response:
+        if request.method not in ("GET", "HEAD", "POST"):
+            return _page(501, b"use GET, HEAD or POST\n")
+        if request.path in self._reports:
+            return _page(200, await self._reports[request.path].get())
+        if request.path not in self._checks:
+            return _page(404, b"try /metrics, /usage, /healthz or /readyz\n")
+        reasons = self._checks[request.path]()
+        lines = "".join(printable(reason) + "\n" for reason in reasons or ["ok"])
+        return _page(503 if reasons else 200, lines.encode())
 
-    with await _listen(address) as listener, _Server(("", 0), functools.partial(_Handler, page), False) as server:
-        server.socket.close()
-        server.socket = listener
-        listener.setblocking(False)
-        loop.add_reader(listener, server.handle_request)
-        try:
-            await asyncio.Event().wait()
-        finally:
-            loop.remove_reader(listener)
+
+def _page(status: int, body: bytes) -> web.Response:
+    return web.Response(status=status, body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+
+async def serve_port(address: str, routes: Routes) -> None:
+    with await _listen(address) as listener:
+        await connections.serve(listener, routes.answer)
+
+
+async def serve_socket(path: str, routes: Routes) -> None:
+    """Serve on a Unix socket, in place of the one that a killed daemon may have left."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).unlink(missing_ok=True)
+    with socket.create_server(path, family=socket.AF_UNIX) as listener:
+        await connections.serve(listener, routes.answer)
 
 
 async def _listen(address: str) -> socket.socket:
-    """On the host's network an earlier instance holds the port during an upgrade, so a failure is retried."""
+    """Bind the port, and keep trying, since on the host's network an earlier daemon holds it during an upgrade."""
     host, _, port = address.rpartition(":")
     both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    place = host.strip("[]"), int(port)
     warned = False
     while True:
         try:
-            return socket.create_server((host.strip("[]"), int(port)), family=family, dualstack_ipv6=both)
+            return socket.create_server(place, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
         except OSError as error:
             if not warned:
                 log.warning("cannot listen on %s yet (%s); if this lasts, change --listen", address, error.strerror)

@@ -33,6 +33,7 @@ class Daemon:
         host.observe = metrics.observe_command
         state = StateDirectory(flags[options.STATE_DIR], host.identity())
         self._listen = flags[options.LISTEN]
+        self._probe_socket = flags[options.PROBE_SOCKET]
         self._dialect = registry.chosen(flags)
         self._tasks = Tasks()
         self._cluster = ClusterLink(Api(flags[options.KUBECONFIG]), flags[options.NODE_NAME])
@@ -53,16 +54,21 @@ class Daemon:
         self._front_end.start()
         self._cluster.start()
         self._tasks.start("sending events", self._cluster.events.run)
-        if self._listen != "off":
-            reports = {"/metrics": self._scrape, "/usage": self._usage}
-            serve = functools.partial(http.serve, self._listen, self._core.unhealthy, self._unready, reports)
-            self._tasks.start("sampling use", self._meter.run)
-            self._tasks.start("the HTTP endpoints", serve)
+        self._start_http()
         await stop.wait()
         await self._front_end.stop()
         await self._tasks.stop()
         await self._core.stop()
         log.info("stopped")
+
+    def _start_http(self) -> None:
+        checks = {"/healthz": self._core.unhealthy, "/readyz": self._unready}
+        routes = http.Routes(checks, {"/metrics": self._scrape, "/usage": self._usage})
+        if self._listen != "off":
+            self._tasks.start("sampling use", self._meter.run)
+            self._tasks.start("the HTTP endpoints", functools.partial(http.serve_port, self._listen, routes))
+        if self._probe_socket:
+            self._tasks.start("the probe socket", functools.partial(http.serve_socket, self._probe_socket, routes))
 
     def _unready(self) -> list[str]:
         return list(dict.fromkeys([*self._core.unready(), *self._front_end.unready()]))
