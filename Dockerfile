@@ -1,6 +1,6 @@
 # One image for amd64 and arm64. It holds no vendor software: the host's own CLIs run through --host-root.
 # The base needs python3 (3.11 or later, with venv and pip), libstdc++ and chroot.
-ARG BASE_IMAGE=python:3.13-slim
+ARG BASE_IMAGE=docker.io/library/python:3.13-slim
 
 FROM ${BASE_IMAGE} AS build
 WORKDIR /src

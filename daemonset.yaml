@@ -91,7 +91,7 @@ spec:
       hostPID: true
       containers:
         - name: hami-plugin
-          image: hami-plugin:0.2.0
+          image: localhost/hami-plugin:0.2.0
           imagePullPolicy: IfNotPresent
           # Variables rather than flags, so that `kubectl exec ... hami-plugin doctor` sees the same settings.
           env:
@@ -176,7 +176,7 @@ spec:
       terminationGracePeriodSeconds: 1
       containers:
         - name: copy
-          image: projecthami/ascend-device-plugin:v1.4.0
+          image: docker.io/projecthami/ascend-device-plugin:v1.4.0
           command:
             - sh
             - -ec
@@ -232,7 +232,7 @@ spec:
       terminationGracePeriodSeconds: 1
       containers:
         - name: copy
-          image: projecthami/hami:v2.10.0
+          image: docker.io/projecthami/hami:v2.10.0
           command:
             - sh
             - -ec

@@ -1,6 +1,7 @@
 image:
-  repository: hami-plugin
-  tag: ""  # the chart's appVersion
+  # No image is published. Build one as docs/install.md says, and name it here with its registry.
+  repository: localhost/hami-plugin
+  tag: ""  # in quotes; without one, the chart's appVersion
   digest: ""  # sha256:..., which beats the tag
   pullPolicy: IfNotPresent
 imagePullSecrets: []
@@ -48,12 +49,12 @@ resources:
 limiters:
   nvidia:
     enabled: true
-    image: projecthami/hami:v2.10.0
+    image: docker.io/projecthami/hami:v2.10.0
     files: /k8s-vgpu/lib/nvidia/libvgpu.so*
     nodeSelector: {gpu: "on"}
   ascend:
     enabled: true
-    image: projecthami/ascend-device-plugin:v1.4.0
+    image: docker.io/projecthami/ascend-device-plugin:v1.4.0
     files: /usr/local/hami-vnpu-core-assets/libvnpu.so
     nodeSelector: {hami-plugin.io/soft-slicing: "true"}
 
@@ -75,7 +76,7 @@ podMonitor:
 # Upstream's monitor. Leave it off: the daemon does its job, and under recent limiters it ends core limits.
 vgpuMonitor:
   enabled: false
-  image: projecthami/hami:v2.10.0
+  image: docker.io/projecthami/hami:v2.10.0
   hookPath: /usr/local/vgpu
   runtimeClassName: ""
   nodeSelector: {gpu: "on"}

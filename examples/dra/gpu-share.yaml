@@ -22,7 +22,7 @@ spec:
     - {name: devices, resourceClaimTemplateName: gpu-share}
   containers:
     - name: main
-      image: debian:stable-slim
+      image: docker.io/library/debian:stable-slim
       command: [sh, -c, "env | grep -e HAMI -e CUDA; sleep infinity"]
       resources:
         claims: [{name: devices}]

@@ -23,7 +23,7 @@ spec:
     - {name: devices, resourceClaimTemplateName: neuron-quad}
   containers:
     - name: main
-      image: debian:stable-slim
+      image: docker.io/library/debian:stable-slim
       command: [sh, -c, "env | grep -e HAMI -e NEURON; sleep infinity"]
       resources:
         claims: [{name: devices}]

@@ -22,7 +22,7 @@ spec:
     - {name: devices, resourceClaimTemplateName: npu-slice}
   containers:
     - name: main
-      image: debian:stable-slim
+      image: docker.io/library/debian:stable-slim
       command: [sh, -c, "env | grep -e HAMI -e ASCEND; sleep infinity"]
       resources:
         claims: [{name: devices}]

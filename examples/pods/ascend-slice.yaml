@@ -6,7 +6,7 @@ metadata:
 spec:
   containers:
     - name: main
-      image: debian:stable-slim
+      image: docker.io/library/debian:stable-slim
       command: [sh, -c, "env | grep ASCEND; sleep infinity"]
       resources:
         limits:

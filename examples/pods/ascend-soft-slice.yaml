@@ -8,7 +8,7 @@ metadata:
 spec:
   containers:
     - name: main
-      image: debian:stable-slim
+      image: docker.io/library/debian:stable-slim
       command: [sh, -c, "env | grep NPU_; sleep infinity"]
       resources:
         limits:

@@ -7,7 +7,7 @@ spec:
   schedulerName: volcano
   containers:
     - name: main
-      image: debian:stable-slim
+      image: docker.io/library/debian:stable-slim
       command: [sh, -c, "env | grep -e NVIDIA -e CUDA; sleep infinity"]
       resources:
         limits:

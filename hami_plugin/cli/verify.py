@@ -21,7 +21,7 @@ from hami_plugin.vendors.registry import VENDORS
 from hami_plugin.verification import evidence, judging, plan
 from hami_plugin.verification.pods import CanaryPod, CanaryPods
 
-_USUAL_IMAGE = "debian:12-slim"
+_USUAL_IMAGE = "docker.io/library/debian:12-slim"
 _BOOKING_SECONDS = 10
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 IMAGE: Option[tuple[str, ...]] = Option(

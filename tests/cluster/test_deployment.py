@@ -28,7 +28,7 @@ def localised(text):
             spec = each["spec"]["template"]["spec"] if each["kind"] == "DaemonSet" else each["spec"]
             spec["hostNetwork"] = True
             for container in spec["containers"]:
-                container["image"] = IMAGE if container["image"].startswith("hami-plugin") else LIMITER_IMAGE
+                container["image"] = IMAGE if "/hami-plugin:" in container["image"] else LIMITER_IMAGE
                 container.pop("ports", None)  # on the host's network they would be host ports, and forbid a surge
     return objects
 

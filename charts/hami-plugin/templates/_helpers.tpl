@@ -81,13 +81,41 @@ The ConfigMaps to mount, as JSON with the lists `device` and `node`.
 {{- toJson $maps }}
 {{- end }}
 
+{{/*
+The tag of our image. An integer from --set is exact. Any other number has become a float, from which the text cannot be
+recovered: 1.10 is 1.1, 1.0 is 1, and 0123456 is 42798.
+*/}}
+{{- define "hami-plugin.tag" -}}
+{{- $tag := .Values.image.tag }}
+{{- if kindIs "float64" $tag }}
+{{- fail (printf "image.tag was read as the number %v, which may not be the tag that you wrote; put it in quotes in the values file, or pass --set-string image.tag=TAG" $tag) }}
+{{- end }}
+{{- kindIs "int64" $tag | ternary $tag ($tag | default .Chart.AppVersion) }}
+{{- end }}
+
+{{/* Adds the registry to HAMi's short image names, which CRI-O can refuse and `helm upgrade --reuse-values` keeps. */}}
+{{- define "hami-plugin.upstreamImage" -}}
+{{ if hasPrefix "projecthami/" . }}docker.io/{{ end }}{{ . }}
+{{- end }}
+
+{{/* On the host's network the old daemon holds the port during an upgrade, so probes use a socket in the pod's own /tmp. */}}
+{{- define "hami-plugin.probeSocket" -}}/tmp/probe.sock{{- end }}
+
+{{- define "hami-plugin.probe" -}}
+{{- if .root.Values.hostNetwork -}}
+exec: {command: [python3, -m, hami_plugin.daemon.probe, {{ include "hami-plugin.probeSocket" . }}, {{ .path }}]}
+{{- else -}}
+httpGet: {path: {{ .path }}, port: {{ .root.Values.port }}}
+{{- end }}
+{{- end }}
+
 {{/* What the daemon's container and the clean-up's have in common. */}}
 {{- define "hami-plugin.container" -}}
 {{- $root := .root }}
 {{- $values := $root.Values }}
 {{- $maps := .maps -}}
 {{- $image := $values.image -}}
-image: {{ $image.repository }}{{ if $image.digest }}@{{ $image.digest }}{{ else }}:{{ $image.tag | default $root.Chart.AppVersion }}{{ end }}
+image: {{ $image.repository }}{{ if $image.digest }}@{{ $image.digest }}{{ else }}:{{ include "hami-plugin.tag" $root }}{{ end }}
 imagePullPolicy: {{ $image.pullPolicy }}
 # Variables rather than flags, so that `kubectl exec ... hami-plugin doctor` sees the same settings.
 env:
@@ -97,6 +125,7 @@ env:
   {{- if $values.taskPriorities }}{{ $_ := set $env "HAMI_PLUGIN_TASK_PRIORITIES" "true" }}{{ end }}
   {{- $_ := set $env "HAMI_PLUGIN_HOST_ROOT" "/host" }}
   {{- $_ := set $env "HAMI_PLUGIN_LISTEN" (printf ":%v" $values.port) }}
+  {{- if $values.hostNetwork }}{{ $_ := set $env "HAMI_PLUGIN_PROBE_SOCKET" (include "hami-plugin.probeSocket" .) }}{{ end }}
   {{- $_ := set $env "HAMI_PLUGIN_LIMITER_SOURCE" "/var/lib/hami-plugin/limiters" }}
   {{- range $name, $names := dict "HAMI_PLUGIN_CONFIG_FILE" $maps.device "HAMI_PLUGIN_NODE_CONFIG_FILE" $maps.node }}
   {{- if $names }}{{ $_ := set $env $name (printf "/etc/hami-plugin/%s" (join ",/etc/hami-plugin/" $names)) }}{{ end }}

@@ -24,11 +24,11 @@ spec:
             - {name: metrics, containerPort: {{ .Values.port }}}
           {{- end }}
           readinessProbe:
-            httpGet: {path: /readyz, port: {{ .Values.port }}}
+            {{ include "hami-plugin.probe" (dict "root" . "path" "/readyz") }}
             periodSeconds: 5
             timeoutSeconds: 3
           livenessProbe:
-            httpGet: {path: /healthz, port: {{ .Values.port }}}
+            {{ include "hami-plugin.probe" (dict "root" . "path" "/healthz") }}
             periodSeconds: 20
             timeoutSeconds: 5
             failureThreshold: 3

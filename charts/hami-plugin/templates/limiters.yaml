@@ -13,7 +13,7 @@ spec:
       terminationGracePeriodSeconds: 1
       containers:
         - name: copy
-          image: {{ $limiter.image }}
+          image: {{ include "hami-plugin.upstreamImage" $limiter.image }}
           command:
             - sh
             - -ec

@@ -14,7 +14,7 @@ spec:
       {{- end }}
       containers:
         - name: vgpu-monitor
-          image: {{ .Values.vgpuMonitor.image }}
+          image: {{ include "hami-plugin.upstreamImage" .Values.vgpuMonitor.image }}
           command: [vGPUmonitor]
           env:
             - name: NODE_NAME
