@@ -105,7 +105,7 @@ def test_forty_requests_with_huge_headers_are_dropped(scene, connect):
     node = scene("a100")
     daemon = node.start(node.limiters, launcher=patched(PATIENT))
     huge = UNFINISHED + b"".join(b"H%d: %s\r\n" % (number, b"x" * 65000) for number in range(98))
-    clients = [connect(daemon, huge) for _ in range(40)]
+    clients = [connect(daemon, huge + b"\r\n") for _ in range(40)]
     assert_at_work(node, daemon)
     assert not [client for client in clients if b" 200 " in answer(client)]
 
