@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -244,6 +244,7 @@ class Claim:
     folder: str  # a file name that is this container's alone
     pod: Pod | None = None  # unknown at times when no scheduler is involved
     container: Container | None = None
+    users: tuple[Container, ...] = ()  # every container that gets the grant, as far as they are known
 
 
 class Mount(NamedTuple):
@@ -264,6 +265,14 @@ class Grant:
     annotations: dict[str, str] = field(default_factory=dict)
     cdi_devices: list[str] = field(default_factory=list)
     made: list[Mapping[str, Any]] = field(default_factory=list)  # per share: the partition made for it
+
+
+class ProtectedVariable(NamedTuple):
+    """An environment variable by which a container could leave its share."""
+
+    name: str
+    safe_value: str | None  # what to force it to; None where only leaving it out is safe
+    is_harmless: Callable[[str], bool] = lambda value: False  # for other values than the granted one
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from hami_plugin.text import integer
 
 Json = dict[str, Any]
 
+UNKNOWN_VALUE = "(from valueFrom)"  # of a variable that the kubelet fills in
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
@@ -55,6 +56,8 @@ class Container:
     env: Mapping[str, str] = field(default_factory=dict)
     done: bool = False  # a plain init container that has completed
     rerun: bool = False  # one that had completed and runs again, as after a reboot
+    privileged: bool = False
+    has_env_from: bool = False  # it takes variables from a ConfigMap or a Secret, which the daemon cannot read
 
 
 class ClaimUse(NamedTuple):
@@ -82,13 +85,17 @@ def _claims_of(entry: Json, spec: Json, status: Json) -> list[tuple[str, str]]:
 
 
 def _container(entry: Json, limits: dict[str, int], role: Role, status: Json) -> Container:
-    env = {item["name"]: item.get("value") or "" for item in entry.get("env") or ()}
+    env = {
+        item["name"]: UNKNOWN_VALUE if item.get("valueFrom") else item.get("value") or ""
+        for item in entry.get("env") or ()
+    }
+    privileged = (entry.get("securityContext") or {}).get("privileged") in (True, "true")
     statuses = status.get("initContainerStatuses") if role is Role.INIT else None
     progress: Json = next((each for each in statuses or () if each.get("name") == entry["name"]), {})
     done = _exit_code(progress.get("state")) == 0
     # The record of the earlier run may have been collected; that of a failed one is always kept.
     rerun = bool(integer(str(progress.get("restartCount")))) and not _exit_code(progress.get("lastState"))
-    return Container(entry["name"], role, limits, env, done, rerun and not done)
+    return Container(entry["name"], role, limits, env, done, rerun and not done, privileged, bool(entry.get("envFrom")))
 
 
 def _has_sandbox(status: Json) -> bool:
@@ -178,6 +185,7 @@ class Node:
     taints: tuple[Json, ...]
     has_allocatable: bool  # false for an excerpt of a Node, or one whose kubelet has never reported
     uid: str = ""
+    container_runtime: str = ""  # such as containerd://2.1.4
 
     @property
     def key(self) -> str:
@@ -198,4 +206,5 @@ class Node:
             taints=tuple((raw.get("spec") or {}).get("taints") or ()),
             has_allocatable=bool(status.get("allocatable")),
             uid=metadata.get("uid") or "",
+            container_runtime=(status.get("nodeInfo") or {}).get("containerRuntimeVersion") or "",
         )

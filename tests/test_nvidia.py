@@ -186,6 +186,8 @@ def test_the_limiters_variables_and_mounts(bench):
         "CUDA_DEVICE_MEMORY_LIMIT_0": "3000m",
         "CUDA_DEVICE_MEMORY_LIMIT_1": "4000m",
         "CUDA_DEVICE_SM_LIMIT": "30",
+        "CUDA_DEVICE_SM_LIMIT_0": "30",
+        "CUDA_DEVICE_SM_LIMIT_1": "30",
         "LIBCUDA_LOG_LEVEL": "3",
         "GPU_CORE_UTILIZATION_POLICY": "disable",
     }
@@ -215,11 +217,17 @@ def test_volcanos_response_differs_as_its_plugins_does(bench):
 
 
 @pytest.mark.parametrize(
-    ("value", "allowed", "preloaded"), [("true", True, False), ("false", True, True), ("true", False, True)]
+    ("value", "allowed", "preloaded"), [("true", True, False), ("false", True, True), ("true", None, True)]
 )
 def test_the_opt_out_and_forbidding_it(bench, value, allowed, preloaded):
     grant = share(bench("t4", allow_limiter_opt_out=allowed), env={"CUDA_DISABLE_CONTROL": value})
     assert ("/etc/ld.so.preload" in mounts(grant)) == preloaded
+
+
+def test_a_container_that_holds_a_whole_card_may_opt_out(bench):
+    gpu = bench("t4")
+    whole = gpu_pod("p", (cards(gpu.machine)[0], 15360, 100), env={"CUDA_DISABLE_CONTROL": "true"})
+    assert "/etc/ld.so.preload" not in mounts(gpu.grant(whole))
 
 
 def test_device_specs_use_minor_numbers_and_features_are_passed_on(bench):

@@ -6,20 +6,23 @@ import functools
 import logging
 import math
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from hami_plugin import clock, metrics
 from hami_plugin.cluster.link import ClusterLink
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
-from hami_plugin.device_plugin import assignments, steering
+from hami_plugin.device_plugin import assignments, capacity, steering
+from hami_plugin.device_plugin.forced_env import ForcedEnv, runtime_reads_cdi
 from hami_plugin.device_plugin.holds import CheckpointHolds
 from hami_plugin.device_plugin.identify import Identifier, Unidentified
 from hami_plugin.device_plugin.matching import Candidate
 from hami_plugin.device_plugin.outcomes import Outcomes
+from hami_plugin.device_plugin.start_check import StartCheck
 from hami_plugin.errors import ApiError, PluginError, Refusal
 from hami_plugin.model import Claim, Grain, Grant, Offer, Share
-from hami_plugin.node import checks
+from hami_plugin.node import checks, environment
 from hami_plugin.node.owner import NodeCore
 from hami_plugin.schedulers.dialect import Dialect
 from hami_plugin.schedulers.segments import Segment
@@ -52,6 +55,7 @@ class Allocator:
         holds: CheckpointHolds,
         identifier: Identifier,
         outcomes: Outcomes,
+        forced_env: ForcedEnv,
         on_faulty_device: Callable[[str], Awaitable[None]],
     ) -> None:
         self._core = core
@@ -60,6 +64,8 @@ class Allocator:
         self._holds = holds
         self._identifier = identifier
         self._outcomes = outcomes
+        self._forced_env = forced_env
+        self._start_check = StartCheck(core, cluster, holds, forced_env)
         self._on_faulty_device = on_faulty_device
         self._budget = flags[options.ALLOCATE_TIMEOUT]
         self._pack = flags[options.SHARE_POLICY] == "pack"
@@ -112,10 +118,6 @@ class Allocator:
             self._expected = Expected(resource, size, frozenset(ids), who)
         return ids
 
-    def _needs_identity(self, offer: Offer) -> bool:
-        """A whole device that nothing else overlaps goes to whoever the kubelet gives it to."""
-        return any(device.shares > 1 for device in offer.devices)
-
     async def _preferred(
         self, offer: Offer, who: Candidate | None, available: Sequence[str], required: Sequence[str], size: int
     ) -> list[str]:
@@ -156,6 +158,7 @@ class Allocator:
                     claim, grant = await self._core.grant(
                         offer.vendor, make_claim, began + self._budget * _WAITING_PART
                     )
+                self._protect_environment(claim, grant)
                 self._holds.record(claim)
                 if who and offer.scheduled:
                     await self._outcomes.served(offer, who.pod, self._segment(offer, who), grant)
@@ -167,6 +170,18 @@ class Allocator:
             finally:
                 metrics.ALLOCATIONS.labels(resource, outcome).inc()
                 metrics.ALLOCATION_SECONDS.labels(resource).observe(clock.now() - began)
+
+    def _protect_environment(self, claim: Claim, grant: Grant) -> None:
+        """Makes our variables beat the container's own where the runtime reads CDI, and otherwise raises Refusal."""
+        if not any(container.env or container.has_env_from for container in claim.users):
+            return
+        node = self._cluster.node
+        has_cdi = bool(grant.cdi_devices) or runtime_reads_cdi(self._core.host, node.container_runtime if node else "")
+        variables = self._core.runners[claim.offer.vendor].vendor.protected_variables(claim, grant)
+        self._forced_env.add_to(grant, environment.values_to_force(variables, grant, claim.users, has_cdi))
+
+    async def pre_start(self, resource: str, ids: Sequence[str]) -> None:
+        await self._start_check.check(resource, ids)
 
     async def _whose(self, offer: Offer, ids: Sequence[str]) -> Candidate | None:
         """Without a scheduler the ids are the devices themselves, and a name is only a help."""
@@ -190,7 +205,7 @@ class Allocator:
         now = clock.now()
         if offer.scheduled:
             return await self._identifier.identify(offer.resource, count, now + self._budget * _WAITING_PART)
-        if not self._needs_identity(offer) or self._cluster.trouble:
+        if self._cluster.trouble:
             return None
         deadline = now + min(_OPTIONAL_SECONDS, self._budget / 4)
         return await self._identifier.identify(
@@ -206,9 +221,13 @@ class Allocator:
         else:
             shares = assignments.chosen(self._core.runners[offer.vendor].vendor, offer, ids)
         devices = tuple(device for share in shares for device in offer.devices if device.id == share.device)
+        claim = Claim(offer, shares, devices, assignments.nameless_folder(ids))
+        if capacity.applies_to(offer):
+            capacity.check_room(claim, ids, self._holds.shares_by_id(offer))
         if who is None:
-            return Claim(offer, shares, devices, assignments.nameless_folder(ids))
-        return Claim(offer, shares, devices, assignments.named_folder(who.pod.uid, who.container.name), *who)
+            return claim
+        folder = assignments.named_folder(who.pod.uid, who.container.name)
+        return replace(claim, folder=folder, pod=who.pod, container=who.container, users=(who.container,))
 
     def _report(self, claim: Claim) -> None:
         offer = claim.offer

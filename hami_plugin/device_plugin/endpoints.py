@@ -46,14 +46,21 @@ class Endpoints:
         del self._open[resource]
         del self._listed[resource]
 
-    def show(self, offers: Sequence[Offer], held: Mapping[str, frozenset[str]], everyone: Sequence[Device]) -> None:
+    def show(
+        self,
+        offers: Sequence[Offer],
+        held: Mapping[str, frozenset[str]],
+        everyone: Sequence[Device],
+        without_room: Mapping[str, frozenset[str]],
+    ) -> None:
         for offer in offers:
             in_use = held.get(offer.resource, frozenset())
             follows_pods = any(device.cordoned for device in offer.devices) or device_list.strays(offer, in_use)
-            basis = (offer, in_use, everyone) if follows_pods else offer
+            closed = without_room.get(offer.resource, frozenset())
+            basis = (offer, closed, in_use, everyone) if follows_pods else (offer, closed)
             if self._listed.get(offer.resource) != basis:  # building a list of 60,000 ids is slow
                 self._listed[offer.resource] = basis
-                self._open[offer.resource].update(device_list.entries(offer, in_use, everyone))
+                self._open[offer.resource].update(device_list.entries(offer, in_use, everyone, closed))
 
     def yield_only(self, resources: Collection[str]) -> None:
         self._yielded = resources

@@ -8,9 +8,11 @@ from hami_plugin import clock, description
 from hami_plugin.cluster.link import ClusterLink
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
+from hami_plugin.device_plugin import capacity
 from hami_plugin.device_plugin.allocator import Allocator
 from hami_plugin.device_plugin.endpoints import Endpoints
 from hami_plugin.device_plugin.first_install import FirstInstall
+from hami_plugin.device_plugin.forced_env import ForcedEnv
 from hami_plugin.device_plugin.holds import CheckpointHolds
 from hami_plugin.device_plugin.identify import Identifier
 from hami_plugin.device_plugin.locks import Locks
@@ -18,6 +20,7 @@ from hami_plugin.device_plugin.outcomes import Outcomes
 from hami_plugin.device_plugin.ownership import Ownership
 from hami_plugin.device_plugin.publisher import Publisher
 from hami_plugin.device_plugin.status_resources import StatusResources
+from hami_plugin.host import CDI_FOLDER
 from hami_plugin.kubelet.checkpoint import CheckpointReader
 from hami_plugin.kubelet.folders import plugin_folder
 from hami_plugin.kubelet.pod_resources import PodResources
@@ -71,8 +74,17 @@ class DevicePlugin:
         self._status_resources = StatusResources(state)
         self._first_install = FirstInstall(flags, state, cluster, core, dialect)
         identifier = Identifier(cluster, self._kubelet, self._checkpoint, core.ledger, self._holds)
+        self._forced_env = ForcedEnv(core.host.path(CDI_FOLDER))
         self._allocator = Allocator(
-            flags, core, dialect, cluster, self._holds, identifier, self._outcomes, self._fault_cost_a_pod
+            flags,
+            core,
+            dialect,
+            cluster,
+            self._holds,
+            identifier,
+            self._outcomes,
+            self._forced_env,
+            self._fault_cost_a_pod,
         )
         self.standing = self._ownership.standing
         self.registered = self._endpoints.registered
@@ -105,6 +117,7 @@ class DevicePlugin:
         while True:
             await clock.wait(changed, None)
             self._holds.prune()
+            self._forced_env.remove_unused(self._holds.stored_grants())
             self._stale.set()  # held ids are part of the kubelet's lists
             if not self._cluster.trouble and self._holds.has_strangers():
                 await self._cluster.pods.news(clock.now() + _BURST_SECONDS)
@@ -139,7 +152,7 @@ class DevicePlugin:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._publisher.until_tried(), _ANNOTATION_HEAD_START)
             self._endpoints.keep_open(listed, self._allocator, self._ownership.may_register)
-            self._endpoints.show(listed, held_ids, state.devices)
+            self._endpoints.show(listed, held_ids, state.devices, self._ids_without_room(listed))
             problems = [*obstacles, *self._ownership.problems(), *self._publisher.problems]
             problems += self._held_back.values()
             self._core.reporter.update("device plugin", problems)
@@ -147,6 +160,16 @@ class DevicePlugin:
             if self._ownership.scheduled() and state.informed:
                 self._outcomes.resume()
             return [*obstacles, *claimed.values()]
+
+    def _ids_without_room(self, offers: list[Offer]) -> dict[str, frozenset[str]]:
+        return {
+            offer.resource: frozenset(
+                capacity.ids_without_room(
+                    self._core.runners[offer.vendor].vendor, offer, self._holds.shares_by_id(offer)
+                )
+            )
+            for offer in filter(capacity.applies_to, offers)
+        }
 
     def _shown(self, state: NodeState) -> list[Offer]:
         hidden = state.withheld | self._held_back.keys()

@@ -5,16 +5,18 @@ A uid that the copy lacks has ended only if the watch saw it go, or a list young
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from hami_plugin import clock
 from hami_plugin.cluster.mirror import Mirror
-from hami_plugin.device_plugin import assignments
+from hami_plugin.device_plugin import assignments, capacity
 from hami_plugin.errors import Refusal
 from hami_plugin.kubelet.checkpoint import CheckpointReader, Entry
-from hami_plugin.model import Claim, Grain, Hold, Offer, Share
+from hami_plugin.kubelet.device_list import device_of
+from hami_plugin.kubelet.service import stored_grant
+from hami_plugin.model import Claim, Device, Grain, Grant, Hold, Offer, Share, Unit
 from hami_plugin.pods import Container, Pod
 from hami_plugin.schedulers.dialect import Dialect
 from hami_plugin.vendors.base import Vendor
@@ -97,6 +99,38 @@ class CheckpointHolds:
             ids.setdefault(entry.resource, set()).update(entry.ids)
         return {resource: frozenset(each) for resource, each in ids.items()}
 
+    def stored_grants(self) -> Iterator[Grant]:
+        """Lists the grants that the kubelet keeps for live containers."""
+        return filter(None, (stored_grant(entry.response) for entry, _ in self._live_entries()))
+
+    def using(self, offers: Mapping[str, Offer], resource: str, ids: Sequence[str]) -> list[tuple[Hold, Grant]]:
+        """Returns the live containers that have exactly these ids, each with its stored grant."""
+        return [
+            (self._hold(entry[:3], offers, pod, entry), grant)
+            for entry, pod in self._live_entries()
+            if entry.resource == resource and set(entry.ids) == set(ids) and (grant := stored_grant(entry.response))
+        ]
+
+    def shares_by_id(self, offer: Offer) -> dict[str, Share]:
+        """Returns what each held id on the offer's devices was given, under whichever resource name that was."""
+        return {
+            unit_id: share
+            for entry, _ in self._live_entries()
+            for unit_id, share in self._as_granted(offer, entry).items()
+        }
+
+    def _as_granted(self, offer: Offer, entry: Entry) -> dict[str, Share]:
+        """Reads an entry's shares from its stored grant, since the settings may have changed since then."""
+        vendor = self._vendors[offer.vendor]
+        by_name: dict[str, Device] = {name: d for d in offer.devices if d.shares for name in (d.id, *d.aliases)}
+        units = [Unit(unit_id, device, 0) for unit_id in entry.ids if (device := device_of(unit_id, by_name))]
+        units.sort(key=lambda unit: unit.device.index)
+        grant = (stored_grant(entry.response) if units else None) or Grant()
+        return {
+            unit.id: vendor.granted_share(unit, position, grant) or vendor.shares_of(offer, [unit])[0]
+            for position, unit in enumerate(units)
+        }
+
     def ids_in_use(self, offers: Mapping[str, Offer]) -> set[str]:
         tallied = {offer.resource for offer in offers.values() if offer.grain is Grain.TALLY}
         ids = {each for resource, group in self.kubelet_ids().items() if resource not in tallied for each in group}
@@ -147,7 +181,9 @@ class CheckpointHolds:
         vendor = self._vendors[offer.vendor]
         shares: tuple[Share, ...] = ()
         with contextlib.suppress(Refusal):
-            if entry and not offer.scheduled:
+            if entry and capacity.applies_to(offer):
+                shares = tuple({share.device: share for share in self._as_granted(offer, entry).values()}.values())
+            elif entry and not offer.scheduled:
                 shares = assignments.chosen(vendor, offer, entry.ids)
             elif key in self._granted:
                 shares = self._granted[key]

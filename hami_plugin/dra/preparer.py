@@ -88,6 +88,7 @@ class Preparer:
         while True:
             try:
                 read = read or await self._read(ref)
+                await self._core.runners[driver.vendor].until_numbers_are_current(deadline)
                 async with self._alone():
                     return await self._prepare(driver, *read)
             except (Conflict, ApiError) as error:
@@ -140,7 +141,8 @@ class Preparer:
 
         def claim_for(request: str, members: Sequence[Result]) -> Claim:
             chosen = [shares[each.position] for each in members]
-            return parts.claim_of(driver, vendor, offer, chosen, parts.folder_name(claim.uid, request))
+            made = parts.claim_of(driver, vendor, offer, chosen, parts.folder_name(claim.uid, request))
+            return replace(made, users=tuple(use.container for _, use in users if use.request in ("", request)))
 
         claims = {request: claim_for(request, members) for request, members in requests.items()}
         if len(requests) > 1:

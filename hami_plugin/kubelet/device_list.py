@@ -1,7 +1,7 @@
 """The list of ids that the kubelet is given for one resource."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hami_plugin.model import Device, Grain, Offer
@@ -39,22 +39,32 @@ def strays(offer: Offer, held: Collection[str]) -> set[str]:
     return {each for each, stem in split if each == stem or int(each[len(stem) :][:18]) >= counts.get(stem, 0)}
 
 
-def entries(offer: Offer, held: Collection[str], everyone: Sequence[Device]) -> Iterator[Listed]:
+def device_of(unit_id: str, by_name: Mapping[str, Device]) -> Device | None:
+    """Finds the device that a kubelet id lies on, also for an id that was made under other settings."""
+    return by_name.get(unit_id) or by_name.get(re.sub(r"(-|::)[0-9]+$", "", unit_id))
+
+
+def entries(
+    offer: Offer, held: Collection[str], everyone: Sequence[Device], without_room: Collection[str] = ()
+) -> Iterator[Listed]:
     """The offer's ids, plus those that pods hold: the kubelet kills a pod whose id is missing after a reboot.
 
-    A held id that the offer no longer has takes the place of a free one, so that the count stays right.
+    A held id that the offer no longer has takes the place of a free one, so that the count stays right. The ids
+    `without_room` are listed as unhealthy, so that the kubelet gives them to nobody.
     """
 
     def listed(unit_id: str, device: Device | None) -> Listed:
         # Under a scheduler the ids are only tokens, and a pod that was placed before a cordon still needs one.
         closed = device and device.cordoned and not offer.scheduled and offer.grain is not Grain.TALLY
-        healthy = (not device or device.healthy) and not (closed and unit_id not in held)
+        healthy = (
+            (not device or device.healthy) and not (closed and unit_id not in held) and unit_id not in without_room
+        )
         return Listed(unit_id, healthy, device.numa_node if device and offer.numa_hints else None)
 
     displaced: set[str] = set()
     by_name = {name: device for device in everyone for name in (device.id, *device.aliases)}
     for stray in sorted(strays(offer, held)):
-        device = by_name.get(stray) or by_name.get(re.sub(r"(-|::)[0-9]+$", "", stray))
+        device = device_of(stray, by_name)
         if offer.grain is not Grain.TALLY and (device or offer.scheduled):
             alike = (u for u in offer.units() if (u.device.id == device.id if device else u.device.healthy))
             displaced.update([unit.id for unit in alike if unit.id not in held and unit.id not in displaced][-1:])

@@ -5,21 +5,25 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Protocol
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from hami_plugin.errors import Refusal
 from hami_plugin.kubelet.device_list import Listed
 from hami_plugin.kubelet.stubs import deviceplugin_pb2 as messages
-from hami_plugin.model import Grant
+from hami_plugin.model import Grant, Mount
 
 
 class Handler(Protocol):
-    """Whoever answers the two calls that need a decision."""
+    """Whoever answers the calls that need a decision."""
 
     async def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
         """Never raises: an error here would fail the pod."""
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> Grant:
         """Raises Refusal."""
+
+    async def pre_start(self, resource: str, ids: Sequence[str]) -> None:
+        """Raises Refusal to keep a container from starting. The kubelet asks again."""
 
 
 def list_message(entries: Iterable[Listed]) -> messages.ListAndWatchResponse:
@@ -44,6 +48,22 @@ def _response(grant: Grant) -> messages.ContainerAllocateResponse:
     )
 
 
+def stored_grant(stored: bytes) -> Grant | None:
+    """Decodes the response that the kubelet's checkpoint keeps for a container. None if it is damaged or empty."""
+    try:
+        response = messages.ContainerAllocateResponse.FromString(stored)
+    except DecodeError:
+        return None
+    grant = Grant(
+        env=dict(response.envs),
+        mounts=[Mount(mount.container_path, mount.host_path, mount.read_only) for mount in response.mounts],
+        device_files={device.container_path: device.host_path for device in response.devices},
+        annotations=dict(response.annotations),
+        cdi_devices=[device.name for device in response.cdi_devices],
+    )
+    return grant if stored else None
+
+
 class Service:
     """Lives for one registration. Method names are the API's."""
 
@@ -51,7 +71,9 @@ class Service:
         self._resource = resource
         self._handler = handler
         self._devices = devices
-        self.options = messages.DevicePluginOptions(get_preferred_allocation_available=steers)
+        self.options = messages.DevicePluginOptions(
+            get_preferred_allocation_available=steers, pre_start_required=steers
+        )
         self._streams: set[asyncio.Event] = set()
         self.opened = asyncio.Event()
         self.ended = asyncio.Event()
@@ -101,5 +123,11 @@ class Service:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal))
         return response
 
-    async def PreStartContainer(self, request: object, context: Any) -> messages.PreStartContainerResponse:
+    async def PreStartContainer(
+        self, request: messages.PreStartContainerRequest, context: Any
+    ) -> messages.PreStartContainerResponse:
+        try:
+            await self._handler.pre_start(self._resource, list(request.devices_ids))
+        except Refusal as refusal:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal))
         return messages.PreStartContainerResponse()

@@ -14,7 +14,7 @@ from hami_plugin.description import CORDON, cordoned_ids
 from hami_plugin.errors import Conflict
 from hami_plugin.host import Host
 from hami_plugin.model import Claim, Grant, Held, Hold, Terms
-from hami_plugin.node import checks
+from hami_plugin.node import checks, environment
 from hami_plugin.node.configured import remembered_cordons, remembered_labels, wanted_vendors
 from hami_plugin.node.ledger import Ledger
 from hami_plugin.node.problems import Reporter, absences
@@ -41,6 +41,7 @@ class NodeCore:
         cordon_keys: Sequence[str] = (CORDON,),
     ) -> None:
         self._flags = flags
+        self.host = host
         self._cluster = cluster
         self.reporter = Reporter(cluster.events)
         self.store = Store()
@@ -160,16 +161,18 @@ class NodeCore:
         A conflict counts only once a list of the pods that is younger than the conflict still shows it.
         """
         runner = self.runners[vendor]
+        await runner.until_numbers_are_current(deadline)
         await runner.until_prepared()
         fresh_from = None
         while True:
-            claim = make_claim()
+            claim = None
             try:
+                claim = make_claim()
                 checks.check_devices(claim)
                 checks.check_free(claim, self.ledger.holds(vendor))
                 grant = await runner.vendor.grant(claim, self.ledger)
             except Conflict as conflict:
-                fresh_from = fresh_from or clock.now() + (0 if claim.offer.scheduled else _STATUS_LAG)
+                fresh_from = fresh_from or clock.now() + (0 if claim and claim.offer.scheduled else _STATUS_LAG)
                 confirmed = self._cluster.pods.listed_at >= fresh_from
                 if clock.now() >= deadline or (confirmed and not conflict.passing):
                     raise
@@ -199,7 +202,11 @@ class NodeCore:
         for claim in claims:
             checks.check_devices(claim)
         checks.check_bookings(claims, self.ledger.holds(vendor))
-        return [await runner.vendor.grant(claim, self.ledger) for claim in claims]
+        grants = [await runner.vendor.grant(claim, self.ledger) for claim in claims]
+        for claim, grant in zip(claims, grants, strict=True):
+            variables = runner.vendor.protected_variables(claim, grant)
+            grant.env |= environment.values_to_force(variables, grant, claim.users, can_force=True)
+        return grants
 
     def why_unfit(self, vendor: str) -> str | None:
         """What would keep this daemon from serving a vendor's pods, as far as the node goes."""

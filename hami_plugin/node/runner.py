@@ -3,6 +3,7 @@
 import asyncio
 import enum
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
@@ -125,6 +126,20 @@ class Runner:
         if self._preparing is None or self._preparing.done():
             self._preparing = asyncio.create_task(self._prepare())
         return self._preparing
+
+    async def until_numbers_are_current(self, deadline: float) -> None:
+        """Waits for a probe that is younger than the driver's last load, since a reload can renumber the devices."""
+        asked_at = -math.inf
+        while not self.vendor.numbers_are_current():
+            if clock.now() >= deadline:
+                raise Refusal(
+                    "the node or its driver was restarted, and the devices' new numbers have not been read yet; "
+                    "create the pod again when the node is ready"
+                )
+            if clock.now() - asked_at >= _CONFIRM_SECONDS:
+                asked_at = clock.now()
+                self._hurried.set()
+            await asyncio.sleep(0.02)
 
     async def until_prepared(self) -> None:
         while not self.prepared:

@@ -170,6 +170,14 @@ class Kubelet:
         self.write_checkpoint()
         return served
 
+    def pre_start(self, served: Served) -> None:
+        """Asks the plugin whether a container may start, as before each of its starts. Raises Rejected."""
+        try:
+            request = plugin.PreStartContainerRequest(devices_ids=served.ids)
+            self.connections[served.resource].stub.PreStartContainer(request, timeout=30)
+        except grpc.RpcError as error:
+            raise Rejected(error.details()) from None
+
     def release(self, uid: str) -> None:
         self.pods.pop(uid, None)
         with contextlib.suppress(FileNotFoundError):

@@ -94,6 +94,12 @@ class Machine:
         with self.edit() as state:
             state[vendor]["devices"][index]["fault"] = fault
 
+    def reload_driver(self, vendor: str) -> None:
+        """Makes the vendor's files under /dev, /proc and /sys anew, as unloading and loading its driver does."""
+        with self.edit() as state:
+            for path, text in SIMULATED[vendor].files(state[vendor]).items():
+                write_atomically(self.root / path, f"{text}\n".encode())
+
     def set_mood(self, tool: str, mood: str) -> None:
         with self.edit() as state:
             state["moods"][tool] = mood

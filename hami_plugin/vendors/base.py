@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import logging
 import re
+import zlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ from hami_plugin.config import options
 from hami_plugin.config.flags import Flags, Option
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import CommandError, NotFound, ParseError, Refusal
+from hami_plugin.files import signature
 from hami_plugin.host import Host
 from hami_plugin.model import (
     Census,
@@ -22,6 +24,7 @@ from hami_plugin.model import (
     Inventory,
     Offer,
     Problem,
+    ProtectedVariable,
     Share,
     Terms,
     Unit,
@@ -92,6 +95,7 @@ class _Memory:
 
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
     faults: dict[str, str] = dataclasses.field(default_factory=dict)
+    driver_load: int | None = None  # the one in which the facts were read
 
 
 class Vendor(abc.ABC):
@@ -121,6 +125,8 @@ class Vendor(abc.ABC):
         self._memory = context.state.file(self.name)
         stored = self._memory.load_as(_Memory, _Memory())
         self.health = Health(stored.faults)
+        self._probed_load = stored.driver_load
+        self.driver_reloaded = False  # since the last good probe, so every device number must be read again
         try:
             self.recall(stored.facts)
         except (ValueError, TypeError, KeyError) as error:
@@ -181,6 +187,22 @@ class Vendor(abc.ABC):
             for device in devices
         )
 
+    def driver_files(self) -> Sequence[str]:
+        """Returns the files that the driver makes anew when it is loaded. When they change, numbers may have too."""
+        return [self.version_file] if self.version_file else []
+
+    def protected_variables(self, claim: Claim, grant: Grant) -> Sequence[ProtectedVariable]:
+        """Returns the environment variables by which a container could get more than this grant."""
+        return ()
+
+    def granted_share(self, unit: Unit, position: int, grant: Grant) -> Share | None:
+        """Reads from an earlier grant what a kubelet id stood for then, which the settings of today may not tell."""
+        return None
+
+    async def check_replay(self, claim: Claim, grant: Grant) -> None:
+        """Raises Refusal if an earlier grant, which the kubelet reuses for a restart, now leads to other devices."""
+        return
+
     def clear_fault(self, device_id: str) -> None:
         """Drops faults that are held although the hardware no longer shows them."""
         return
@@ -233,8 +255,11 @@ class Vendor(abc.ABC):
             self.forget(device_id)
         for device_id in self.context.state.take_requests(self.name, "clear"):
             self.clear_fault(device_id)
+        load = self._driver_load()
+        self.driver_reloaded = self._probed_load not in (None, load)
         try:
             self.health.observe(await self.probe())
+            self._probed_load = load
             self._driver_version = self._read_driver_version()
             self._failure = None
         except (CommandError, ParseError) as error:
@@ -242,6 +267,15 @@ class Vendor(abc.ABC):
             self._failure = error
         finally:
             self.settling = False
+
+    def _driver_load(self) -> int:
+        """Returns a number that changes with each boot and each load of the driver. It runs no command."""
+        files = [signature(self.host.hardware_path(path)) for path in self.driver_files()]
+        return zlib.crc32(repr((self.host.boot_id(), files)).encode())
+
+    def numbers_are_current(self) -> bool:
+        """Whether the device numbers were read after the driver was last loaded."""
+        return self._probed_load == self._driver_load()
 
     def inventory(self, held: Held) -> Inventory:
         found = self.describe(held)
@@ -252,7 +286,7 @@ class Vendor(abc.ABC):
             if device.fault
         ]
         if found.devices or self._failure is None:
-            self._memory.save({"facts": self.facts(), "faults": self.health.faults})
+            self._memory.save({"facts": self.facts(), "faults": self.health.faults, "driver_load": self._probed_load})
         if self._failure:
             expected = bool(found.devices) or self._hardware_on_bus()
             if not expected and isinstance(self._failure, NotFound):

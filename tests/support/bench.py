@@ -84,7 +84,15 @@ class Bench:
         offer = offers[next(name for name in container.limits if name in offers)]
         segment = assignments.segment_of(self.dialect, offers.values(), offer, pod, container)
         shares = assignments.assigned(self.vendor, offer, segment, container.limits[offer.resource])
-        claim = Claim(offer, shares, tuple(offer.find(share.device) for share in shares), f"{uid}_main", pod, container)
+        claim = Claim(
+            offer,
+            shares,
+            tuple(offer.find(share.device) for share in shares),
+            f"{uid}_main",
+            pod,
+            container,
+            (container,),
+        )
         checks.check_devices(claim)
         return claim
 

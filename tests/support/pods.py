@@ -110,6 +110,18 @@ def neuron_pod(name, resource, count, masks, **spec):
     return pod(name, {resource: count}, annotations=neuron_assignment(masks), **spec)
 
 
+def with_container(made, **fields):
+    """Sets fields of a pod's first container. `env` may be a mapping."""
+    if isinstance(fields.get("env"), dict):
+        fields["env"] = [{"name": name, "value": value} for name, value in fields["env"].items()]
+    made["spec"]["containers"][0] |= fields
+    return made
+
+
+def privileged(made):
+    return with_container(made, securityContext={"privileged": True})
+
+
 def chips(machine):
     return [chip["die"].replace(" ", "-") for chip in machine.read()["ascend"]["devices"]]
 

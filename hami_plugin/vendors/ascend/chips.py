@@ -79,12 +79,22 @@ class Chips:
     def _with(self, changed: Iterable[Chip]) -> "Chips":
         return replace(self, by_key={**self.by_key, **{chip.key: chip for chip in changed}})
 
-    def after_listing(self, listing: Sequence[Row]) -> "Chips":
+    def after_listing(self, listing: Sequence[Row], reloaded: bool = False) -> "Chips":
+        """Takes in the main listing. After a driver reload a listed chip's old numbers may be another's, so they go."""
         rows = {f"{row.card}/{row.chip or 0}": row for row in listing}
-        listed = (
-            _listed(self.by_key.get(key) or Chip(row.card, row.chip or 0, row.name), row) for key, row in rows.items()
-        )
+        listed = []
+        for key, row in rows.items():
+            chip = self.by_key.get(key)
+            if chip is None or (chip.bus_id and row.bus_id and chip.bus_id != row.bus_id):
+                chip = Chip(row.card, row.chip or 0, row.name)
+            elif reloaded:
+                chip = replace(chip, logic=None, physical=None, assumed=False)
+            listed.append(_listed(chip, row))
         return replace(self._with(listed), rows=rows)
+
+    def places(self) -> set[tuple[str, str | None]]:
+        """Returns the key and bus address of each listed chip."""
+        return {(key, self.by_key[key].bus_id) for key in self.rows}
 
     def after_answers(self, answers: Answers, device_files: Sequence[int]) -> "Chips":
         chips = replace(self, templates={**self.templates, **answers.templates})
@@ -96,7 +106,13 @@ class Chips:
             chips = chips._with_die_id(key, answers.die_ids[key])
         if answers.links:
             chips = chips._with_links(*answers.links)
-        return chips._with_assumed_physical_ids(device_files)
+        return chips._with_assumed_physical_ids(device_files)._without_reused_physical_ids()
+
+    def _without_reused_physical_ids(self) -> "Chips":
+        """Takes from a lost chip the physical id that a listed one has now."""
+        in_use = {self.by_key[key].physical for key in self.rows}
+        lost = (chip for key, chip in self.by_key.items() if key not in self.rows)
+        return self._with(replace(chip, physical=None, assumed=False) for chip in lost if chip.physical in in_use)
 
     def _with_die_id(self, key: str, die_id: str) -> "Chips":
         chips = self

@@ -20,13 +20,19 @@ class ChipProbe:
         self._answers = Answers()
         self._die_owners: dict[str, str] = {}  # keys of listed chips, by die id
 
-    async def run(self, known: Chips) -> Chips:
+    def driver_files(self) -> list[str]:
+        return ["/dev/davinci_manager", *(f"/dev/davinci{number}" for number in self._device_files())]
+
+    async def run(self, known: Chips, reloaded: bool) -> Chips:
         answer = await self._host.run(npu_smi.TOOL, "info")
-        found = known.after_listing(npu_smi.parse_info(answer.stdout or answer.stderr))
+        found = known.after_listing(npu_smi.parse_info(answer.stdout or answer.stderr), reloaded)
         for key in known.rows.keys() - found.rows.keys():
             self._queries.drop(f"board {key}")
-        self._die_owners = {die: key for die, key in self._die_owners.items() if key in found.rows}
-        if arrived := [found.by_key[key] for key in found.rows if key not in known.rows]:
+        if reloaded:
+            self._answers = Answers()
+        settled = set() if reloaded else {key for key, _ in found.places() & known.places()}
+        self._die_owners = {die: key for die, key in self._die_owners.items() if key in settled}
+        if arrived := [found.by_key[key] for key in found.rows if key not in settled]:
             await self._read_fixed_facts(arrived, several=len(found.by_key) > 1)
         answers = self._answers
         self._answers = Answers()

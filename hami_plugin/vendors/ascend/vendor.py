@@ -21,6 +21,7 @@ from hami_plugin.model import (
     Link,
     Offer,
     Problem,
+    ProtectedVariable,
     Shape,
     Share,
     Slice,
@@ -31,7 +32,7 @@ from hami_plugin.model import (
 from hami_plugin.state import conform
 from hami_plugin.text import excerpt
 from hami_plugin.vendors import runtimes
-from hami_plugin.vendors.ascend import slices, table
+from hami_plugin.vendors.ascend import slices, table, variables
 from hami_plugin.vendors.ascend.canary import NpuCanary
 from hami_plugin.vendors.ascend.chips import Chip, Chips
 from hami_plugin.vendors.ascend.config import SOFT_SHARES, ChipSpec, read_chips, read_settings
@@ -40,6 +41,7 @@ from hami_plugin.vendors.ascend.probe import ChipProbe
 from hami_plugin.vendors.ascend.soft import SoftSlicing
 from hami_plugin.vendors.ascend.vnpus import VnpuSweeper
 from hami_plugin.vendors.base import Context, Monitor, PciMatch, Tenants, Vendor
+from hami_plugin.vendors.filters import Candidate, HiddenDevices
 
 LINK_SCORES = {**topology.PCIE_SCORES, "HCCS_SW": 200, "HCCS": 200, "UB": 200, "SIO": 400}
 SOFT_MODE = "hami-core"
@@ -64,6 +66,8 @@ class Ascend(Vendor):
         self._probe = ChipProbe(self.host, self.queries)
         self._soft = SoftSlicing(self.name, context)
         self._sweeper = VnpuSweeper(self.name, context)
+        self._filter = HiddenDevices(context.state.file("ascend-pins"))
+        self._hidden: frozenset[str] = frozenset()
         self._described: dict[str, tuple[Chip, Device]] = {}
 
     @classmethod
@@ -96,8 +100,11 @@ class Ascend(Vendor):
         self._settings = read_settings(config)
 
     async def probe(self) -> Mapping[str, str | None]:
-        self._chips = await self._probe.run(self._chips)
+        self._chips = await self._probe.run(self._chips, self.driver_reloaded)
         return {key: self._chips.fault(key) for key in self._chips.by_key}
+
+    def driver_files(self) -> Sequence[str]:
+        return [self.version_file, *self._probe.driver_files()]
 
     def forget(self, device_id: str) -> None:
         for chip in self._chips.in_order():
@@ -137,12 +144,19 @@ class Ascend(Vendor):
         number = f"{chip.card}.{chip.chip}" if physical is None else physical
         return f"{spec.word if spec else 'Ascend'}-{number}"
 
+    def _names(self, chip: Chip) -> tuple[str, ...]:
+        return (chip.die_id, self._early_id(chip)) if chip.die_id else (self._early_id(chip),)
+
     def describe(self, held: Held) -> Inventory:
         chips = self._chips.in_order()
         early_ids = {chip.key: self._early_id(chip) for chip in chips}
         self._forms = settle_forms(chips, self._forms, early_ids, held)
         ids = early_ids | {chip.key: chip.die_id for chip in chips if chip.die_id and not self._forms[chip.key].early}
-        problems: list[Problem] = []
+        candidates = [
+            Candidate(self._names(chip), chip.card, chip.bus_id, chip.key in self._chips.rows) for chip in chips
+        ]
+        self._hidden, complaints = self._filter.resolve(self._settings.hidden, candidates)
+        problems = [self.problem("ConfigWarning", complaint) for complaint in complaints]
         devices = [self._device(chip, index, ids, problems) for chip, index in zip(chips, _indexes(chips), strict=True)]
         measured = any(device.links for device in devices)
         groups = {d.id: number for number, group in enumerate(topology.link_groups(devices)) for d in group}
@@ -170,7 +184,7 @@ class Ascend(Vendor):
         settings = self._settings
         spec = self._spec_of(chip.name)
         physical = self._physical(chip)
-        names = (chip.die_id or ids[chip.key], self._early_id(chip))
+        names = self._names(chip)
         device = Device(
             vendor=self.name,
             id=ids[chip.key],
@@ -188,7 +202,7 @@ class Ascend(Vendor):
             usage=self._chips.usage(chip.key),
             traits={} if chip.logic is None else {"logic_id": str(chip.logic)},
         )
-        if any(settings.hidden.hides(name, chip.card) for name in names):
+        if names[0] in self._hidden:
             code = "DeviceFiltered"
             reason = "filterDevices hides it"
         elif spec is None:
@@ -298,16 +312,25 @@ class Ascend(Vendor):
         return self.vet(offer, shares, len(units))
 
     async def grant(self, claim: Claim, tenants: Tenants) -> Grant:
-        grant = Grant(env={"ASCEND_VISIBLE_DEVICES": ",".join(str(device.minor) for device in claim.devices)})
+        grant = Grant(env={variables.VISIBLE_DEVICES: variables.physical_ids(claim.devices)})
         details = claim.shares[0].details
         if details["soft"]:
             self._soft.add_to(grant, claim)
         elif details["template"]:
-            grant.env["ASCEND_VNPU_SPECS"] = details["template"]
+            grant.env[variables.TEMPLATE] = details["template"]
             for chip in self._chips.by_key.values():
                 if self._physical(chip) == claim.devices[0].minor:
                     self._sweeper.note_grant(chip, details["template"])
         return grant
+
+    def protected_variables(self, claim: Claim, grant: Grant) -> Sequence[ProtectedVariable]:
+        return list(variables.protected(grant))
+
+    def granted_share(self, unit: Unit, position: int, grant: Grant) -> Share:
+        return variables.granted_share(unit.device, self._spec_of(unit.device.model), grant)
+
+    async def check_replay(self, claim: Claim, grant: Grant) -> None:
+        variables.check_replay(grant, claim.devices)
 
     async def prepare(self) -> bool:
         before = self._soft.problems, dict(self._soft.refusals)

@@ -1,5 +1,6 @@
 """From a scheduler's core masks to the cores that a container gets."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -58,10 +59,16 @@ def take_cores(shares: Sequence[Share], stride: int, count: int) -> tuple[Share,
     return tuple(taken)
 
 
-def visible_cores(masks: dict[int, int], stride: int, relative: bool) -> str | None:
-    """The value of NEURON_RT_VISIBLE_CORES, from masks by device index. None when the devices are held whole."""
+def visible_cores(masks: dict[int, int], stride: int, relative: bool) -> str:
+    """Returns the value of NEURON_RT_VISIBLE_CORES, from masks by device index."""
     cores = sorted(index * stride + core for index, mask in masks.items() for core in bits(mask))
-    if len(cores) == len(masks) * stride:
-        return None
     shift = min(masks) * stride if relative else 0
     return str(cores[0] - shift) if len(cores) == 1 else f"{cores[0] - shift}-{cores[-1] - shift}"
+
+
+def lies_within(granted: str, value: str) -> bool:
+    """Whether a value of NEURON_RT_VISIBLE_CORES names only cores of the granted range."""
+    if not re.fullmatch(r"[0-9]{1,4}([,-][0-9]{1,4})*", value):
+        return False
+    first, _, last = granted.partition("-")
+    return all(int(first) <= int(core) <= int(last or first) for core in re.split("[,-]", value))

@@ -1,5 +1,6 @@
 """Neuron devices and their cores, as two resources over one set of hardware."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,7 @@ from hami_plugin.model import (
     Link,
     Offer,
     Problem,
+    ProtectedVariable,
     Share,
     Terms,
     Unit,
@@ -39,8 +41,9 @@ VISIBLE_CORES = Option(
     "neuron-visible-cores",
     one_of("relative", "host"),
     "relative",
-    "whether NEURON_RT_VISIBLE_CORES counts from the container's first device or from the host's",
+    "whether NEURON_RT_VISIBLE_CORES of an unprivileged container counts from its own first device or from the host's",
 )
+_VARIABLE = "NEURON_RT_VISIBLE_CORES"
 _LINK = Link("NeuronLink", FABRIC_SCORE)
 
 
@@ -236,13 +239,41 @@ class Neuron(Vendor):
         grant = Grant()
         for device in claim.devices:
             grant.device_files[f"/dev/neuron{device.index}"] = self.host.device_file(f"/dev/neuron{device.index}")
-        masks = {device.index: share.cores for device, share in zip(claim.devices, claim.shares, strict=True)}
-        if visible := cores.visible_cores(masks, claim.devices[0].shares, self.flags[VISIBLE_CORES] == "relative"):
-            grant.env["NEURON_RT_VISIBLE_CORES"] = visible
+        if visible := self._visible_cores(claim):
+            grant.env[_VARIABLE] = visible
         counts_cores = claim.offer.grain is Grain.CORE or self.context.terms.by_claims
         if counts_cores and self._entries and self._entries[0].logical_config:
             grant.env["NEURON_LOGICAL_NC_CONFIG"] = str(self._entries[0].logical_config)
         return grant
+
+    def _visible_cores(self, claim: Claim) -> str | None:
+        """Numbers the granted cores as the container sees them, or returns None if it owns every core that it sees.
+
+        A privileged container sees every device of the node, so its numbers count from the node's first core.
+        """
+        masks = {device.index: share.cores for device, share in zip(claim.devices, claim.shares, strict=True)}
+        stride = claim.devices[0].shares
+        values = set()
+        for privileged in {container.privileged for container in claim.users} or {False}:
+            seen = len(self._entries) if privileged else len(masks)
+            owns_all = sum(mask.bit_count() for mask in masks.values()) == seen * stride
+            relative = not privileged and self.flags[VISIBLE_CORES] == "relative"
+            values.add(None if owns_all else cores.visible_cores(masks, stride, relative))
+        if len(values) > 1:
+            raise Refusal(
+                "privileged and unprivileged containers number Neuron cores differently, so they cannot use one "
+                "claim; give each kind a claim of its own"
+            )
+        return values.pop()
+
+    def protected_variables(self, claim: Claim, grant: Grant) -> Sequence[ProtectedVariable]:
+        granted = grant.env.get(_VARIABLE)
+        return [ProtectedVariable(_VARIABLE, granted, functools.partial(cores.lies_within, granted))] if granted else []
+
+    async def check_replay(self, claim: Claim, grant: Grant) -> None:
+        is_privileged = any(container.privileged for container in claim.users)
+        if is_privileged and grant.env.get(_VARIABLE) not in (None, self._visible_cores(claim)):
+            raise Refusal(f"it is privileged, so the {_VARIABLE} that it was given points at other pods' cores")
 
     async def usage(self, holds: Sequence[Hold]) -> Sequence[Use]:
         """The driver counts memory by physical core, and a core has one holder."""

@@ -70,6 +70,7 @@ class Settings:
     log_level: str
     numa_hints: bool
     core_limit: bool
+    core_policy: str  # what HAMi's webhook tells every container
     reports_capacity: bool
     mode: str
     hidden: DeviceFilter
@@ -129,6 +130,7 @@ def read_settings(config: ConfigView, terms: Terms) -> Settings:
         log_level=pick("libCudaLogLevel", one_of("", "0", "1", "2", "3", "4"), "1"),
         numa_hints=pick("enableNumaTopology", boolean, not terms.scheduled) or not terms.scheduled,
         core_limit=not pick("disableCoreLimit", boolean, False, flags.DISABLE_CORE_LIMIT),
+        core_policy=block.get("gpuCorePolicy", text, "").lower() or "default",
         reports_capacity=pick("reportNodeCapacity", boolean, False, flags.REPORT_CAPACITY),
         mode=config.pick("operatingmode", one_of("", "hami-core", "mig", "mps"), "", *entries) or "hami-core",
         hidden=read_filter(config, entries),

@@ -86,6 +86,15 @@ class Gpus:
     def unpersisted(self) -> bool:
         return any(row.get(_PERSISTENCE) == "Disabled" for row in self.rows.values())
 
+    def places(self) -> set[tuple[str, int, str | None]]:
+        """Returns the UUID, index and bus address of each card that answered."""
+        return {(uuid, self.by_uuid[uuid].index, self.by_uuid[uuid].bus_id) for uuid in self.rows}
+
+    def without_minors(self) -> "Gpus":
+        """Forgets the minor numbers of the cards that answered, since a stale one is another card's device file."""
+        fresh = {uuid: replace(self.by_uuid[uuid], minor=None) for uuid in self.rows}
+        return replace(self, by_uuid={**self.by_uuid, **fresh})
+
     def without(self, uuid: str) -> "Gpus":
         by_uuid = {key: gpu for key, gpu in self.by_uuid.items() if key != uuid}
         return replace(self, by_uuid=by_uuid, rows={key: row for key, row in self.rows.items() if key != uuid})

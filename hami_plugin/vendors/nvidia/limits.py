@@ -13,10 +13,11 @@ from hami_plugin.vendors.base import Context
 from hami_plugin.vendors.caches import Caches
 from hami_plugin.vendors.folders import Place, make_shared_folder
 from hami_plugin.vendors.limiter import Limiter
-from hami_plugin.vendors.nvidia import flags, region
+from hami_plugin.vendors.nvidia import flags, region, variables
 from hami_plugin.vendors.nvidia.config import Settings
 
 _LIBRARY = "libvgpu.so"
+_PRELOAD = "/etc/ld.so.preload"
 _LOCK_FOLDER = "/tmp/vgpulock"
 _DEFAULT_HOME = "/usr/local/vgpu"
 _MOST_DEVICES = 16  # the limiter's own maximum
@@ -67,22 +68,24 @@ class Limits:
         make_shared_folder(self._host, self._lock_folder.path)
         cache = self._cache_mounted_at
         for position, share in enumerate(claim.shares):
-            grant.env[f"CUDA_DEVICE_MEMORY_LIMIT_{position}"] = f"{share.memory_mib}m"
+            grant.env[variables.memory_limit(position)] = f"{share.memory_mib}m"
+            grant.env[variables.core_limit(position)] = str(share.cores or 100)  # 0 would count as not set
         grant.env["CUDA_DEVICE_SM_LIMIT"] = str(claim.shares[0].cores)
-        grant.env["CUDA_DEVICE_MEMORY_SHARED_CACHE"] = f"{cache}/{'claim' if booked else uuid.uuid4()}.cache"
+        grant.env[variables.SHARED_CACHE] = f"{cache}/{'claim' if booked else uuid.uuid4()}.cache"
         if (settings.core_scaling if self._layout.oversubscribes_by_cores else settings.memory_scaling) > 1:
             grant.env["CUDA_OVERSUBSCRIBE"] = "true"
         if settings.log_level and self._layout.sets_log_level:
             grant.env["LIBCUDA_LOG_LEVEL"] = settings.log_level
         if not settings.core_limit:
-            grant.env["GPU_CORE_UTILIZATION_POLICY"] = "disable"
+            grant.env[variables.CORE_POLICY] = "disable"
         grant.mounts += [
             Mount(f"{self._mounted_at}/{_LIBRARY}", installed.library),
             Mount(cache, self.caches.fresh_folder(claim), read_only=False),
             Mount(_LOCK_FOLDER, self._lock_folder.path, read_only=False),
         ]
-        if not self._opts_out(claim.container):
-            grant.mounts.append(Mount("/etc/ld.so.preload", installed.preload))
+        may_opt_out = self._flags[flags.ALLOW_OPT_OUT] or not is_partial(claim)
+        if not (may_opt_out and self._asks_to_opt_out(claim.container)):
+            grant.mounts.append(Mount(_PRELOAD, installed.preload))
         if self._layout.mounts_licence and self._host.path(f"{self._home}/license").exists():
             grant.mounts.append(Mount("/tmp/license", f"{self._home}/license"))
             grant.mounts.append(Mount("/usr/bin/vgpuvalidator", f"{self._home}/vgpuvalidator"))
@@ -101,7 +104,8 @@ class Limits:
                 cards = region.card_uses(file, controls.slot_count, {share.device for share in hold.shares})
         except FileNotFoundError:
             # The library makes its region at the first CUDA call, so this container has made none.
-            since = None if self._opts_out(hold.container) else os.lstat(folder).st_mtime
+            opted_out = self._asks_to_opt_out(hold.container) and _PRELOAD.encode() not in hold.response
+            since = None if opted_out else os.lstat(folder).st_mtime
             return [Use(hold, position, active_at=since) for position in range(len(hold.shares))]
         return [
             Use(hold, position, card.total, card.busy_percent, controls.last_kernel_time or None, card.parts)
@@ -109,11 +113,8 @@ class Limits:
             if (card := cards.get(share.device))
         ]
 
-    def _opts_out(self, container: Container | None) -> bool:
+    def _asks_to_opt_out(self, container: Container | None) -> bool:
         value = container.env.get("CUDA_DISABLE_CONTROL") if container else None
-        asked = (
-            value is not None
-            if self._layout.opts_out_by_any_value
-            else value in ("1", "t", "T", "true", "True", "TRUE")
-        )
-        return asked and self._flags[flags.ALLOW_OPT_OUT]
+        if self._layout.opts_out_by_any_value:
+            return value is not None
+        return value in ("1", "t", "T", "true", "True", "TRUE")

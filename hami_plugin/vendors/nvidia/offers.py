@@ -36,6 +36,7 @@ class OfferMaker:
     capabilities: Mapping[str, Capabilities]
     foreign: Mapping[str, Sequence[Instance]]
     traits: Mapping[str, Mapping[str, str]]
+    hidden: frozenset[str]
 
     @property
     def strategy(self) -> str:
@@ -112,7 +113,7 @@ class OfferMaker:
             traits=self.traits.get(gpu.uuid, {}),
         )
         memory = gpu.memory_mib or settings.fallback_memory_mib
-        if settings.hidden.hides(gpu.uuid, gpu.index):
+        if gpu.uuid in self.hidden:
             code = "DeviceFiltered"
             reason = "filterdevices hides it"
         elif not memory and (terms.scheduled or settings.split_count > 1):
@@ -157,7 +158,7 @@ class OfferMaker:
         found: list[tuple[MigDevice, Device]] = []
         for instance in self.instances if self.strategy != "none" else ():
             card = cards.get(instance.gpu)
-            if card and self.gpus.by_uuid[card.id].mig_enabled and not self.settings.hidden.hides(card.id, card.index):
+            if card and self.gpus.by_uuid[card.id].mig_enabled and self.hidden.isdisjoint((card.id, instance.uuid)):
                 device = replace(
                     card,
                     id=instance.uuid,

@@ -32,10 +32,17 @@ class GpuProbe:
         self._minors: dict[str, int] = {}
         self._links: dict[str, dict[str, str]] = {}
 
-    async def run(self, known: Gpus, contained: Collection[str]) -> Gpus:
+    def driver_files(self) -> list[str]:
+        return ["/dev/nvidiactl", *(f"{_PROC}/{address}/information" for address in self._host.list(_PROC))]
+
+    async def run(self, known: Gpus, contained: Collection[str], reloaded: bool) -> Gpus:
+        """Reads the cards' state, and their minor numbers and links whenever those may have changed."""
         table = await self._read_table(known)
         found = known.after(table, contained)
-        reads = [self._read_fixed_facts(found)] if found.rows.keys() - known.rows.keys() else []
+        if reloaded:
+            self._minors = {}
+            found = found.without_minors()
+        reads = [self._read_fixed_facts(found)] if reloaded or found.places() - known.places() else []
         remap_failed, *_ = await asyncio.gather(self._read_remapping(table), *reads)
         return replace(
             found,

@@ -20,6 +20,7 @@ from hami_plugin.model import (
     Inventory,
     Offer,
     Problem,
+    ProtectedVariable,
     Share,
     Terms,
     Unit,
@@ -27,14 +28,15 @@ from hami_plugin.model import (
 )
 from hami_plugin.state import conform
 from hami_plugin.vendors.base import Context, Monitor, PciMatch, Tenants, Vendor
-from hami_plugin.vendors.nvidia import feedback, flags, mig_profiles
+from hami_plugin.vendors.filters import Candidate, HiddenDevices
+from hami_plugin.vendors.nvidia import feedback, flags, mig_profiles, variables
 from hami_plugin.vendors.nvidia.canary import GpuCanary
 from hami_plugin.vendors.nvidia.config import read_family, read_settings
 from hami_plugin.vendors.nvidia.driver import Driver
 from hami_plugin.vendors.nvidia.dynamic_mig import Capabilities, DynamicMig
 from hami_plugin.vendors.nvidia.exposure import Exposure
 from hami_plugin.vendors.nvidia.gpus import Gpu, Gpus
-from hami_plugin.vendors.nvidia.limits import Limits
+from hami_plugin.vendors.nvidia.limits import Limits, is_partial
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice, MigDevices
 from hami_plugin.vendors.nvidia.offers import WORD, OfferMaker
 from hami_plugin.vendors.nvidia.probe import GpuProbe
@@ -76,6 +78,9 @@ class Nvidia(Vendor):
         self._feedback = feedback.Feedback(self.flags[flags.TASK_PRIORITIES])
         self.regulating_seconds = self._feedback.period(self.flags[POLL_INTERVAL])
         self._cards: dict[str, Device] = {}
+        self._filter = HiddenDevices(context.state.file("nvidia-pins"))
+        self._hidden: frozenset[str] = frozenset()
+        self._reloads = 0
         self._lacking: list[Problem] = []  # as of the last preparation
 
     @classmethod
@@ -135,9 +140,13 @@ class Nvidia(Vendor):
         may_be_slow = (self._gpus.unpersisted or not self._gpus.rows) and not self.flags.origin(COMMAND_TIMEOUT)
         self._driver.patience = _PATIENCE_WITHOUT_PERSISTENCE if may_be_slow else 1
         began = clock.now()
-        found = await self._probe.run(self._gpus, self._xids.contained)
+        found = await self._probe.run(self._gpus, self._xids.contained, self.driver_reloaded)
+        self._reloads += self.driver_reloaded
         self.least_pause = 2 * (clock.now() - began) if found.unpersisted else 0
         return found
+
+    def driver_files(self) -> Sequence[str]:
+        return [self.version_file, *self._probe.driver_files()]
 
     def _locate_driver(self) -> None:
         self._driver.find(self._settings.delivery.driver_root, self._settings.delivery.dev_root)
@@ -187,6 +196,11 @@ class Nvidia(Vendor):
                 await self.read_detail(f"placements {gpu}", f"new MIG instances of {gpu} are not offered", read)
 
     def describe(self, held: Held) -> Inventory:
+        candidates = [
+            Candidate((gpu.uuid,), gpu.index, gpu.bus_id, gpu.uuid in self._gpus.rows) for gpu in self._gpus.in_order()
+        ]
+        candidates += [Candidate((instance.uuid,)) for instance in self._instances.known]
+        self._hidden, complaints = self._filter.resolve(self._settings.hidden, candidates)
         found = OfferMaker(
             self.name,
             self.context.terms,
@@ -197,9 +211,11 @@ class Nvidia(Vendor):
             self._dynamic.capabilities,
             self._dynamic.foreign,
             self._traits.by_uuid,
+            self._hidden,
         ).inventory()
         self._cards = {device.id: device for device in found.devices if device.id in self._gpus.by_uuid}
-        return replace(found, problems=(*found.problems, *self._other_problems()))
+        warnings = [self.problem("ConfigWarning", complaint) for complaint in complaints]
+        return replace(found, problems=(*found.problems, *warnings, *self._other_problems()))
 
     def _other_problems(self) -> list[Problem]:
         problems = [
@@ -257,9 +273,8 @@ class Nvidia(Vendor):
                 for each in made
             ]
             return grant
-        if self.context.terms.by_claims:
-            await self._refresh_cdi()
-            await self._exposure.require_files(device.id for device in claim.devices)
+        await self._refresh_cdi()
+        await self._exposure.require_files(device.id for device in claim.devices)
         known = {instance.uuid: instance for instance in self._instances.known}
         instances = [known.get(device.id) for device in claim.devices]
         cards = [self._cards[mig.gpu] if mig else device for mig, device in zip(instances, claim.devices, strict=True)]
@@ -268,10 +283,22 @@ class Nvidia(Vendor):
             self._limits.add_to(grant, claim, self._settings)
         return grant
 
+    def protected_variables(self, claim: Claim, grant: Grant) -> Sequence[ProtectedVariable]:
+        is_limited = variables.SHARED_CACHE in grant.env and is_partial(claim)
+        policy = self._settings.core_policy if self._settings.core_limit else "disable"
+        return list(variables.protected(claim, grant, is_limited, policy))
+
+    def granted_share(self, unit: Unit, position: int, grant: Grant) -> Share:
+        return variables.granted_share(unit, position, grant)
+
+    async def check_replay(self, claim: Claim, grant: Grant) -> None:
+        await self._refresh_cdi()
+        variables.check_replay(grant, [self._cards.get(device.parent or "", device) for device in claim.devices])
+
     async def _refresh_cdi(self) -> None:
         if self._exposure.cdi and self._cards:
-            cards = [(card.id, card.index, card.healthy) for card in self._cards.values()]
-            await self._exposure.cdi.refresh((cards, self._instances.known))
+            cards = [(card.id, card.index, card.minor, card.healthy) for card in self._cards.values()]
+            await self._exposure.cdi.refresh((cards, self._instances.known, self._reloads))
 
     async def prepare(self) -> bool:
         before = self._other_problems()
@@ -317,7 +344,7 @@ class Nvidia(Vendor):
                 gpu
                 for gpu in self._gpus.in_order()
                 if not self.health.fault(gpu.uuid)
-                and not self._settings.hidden.hides(gpu.uuid, gpu.index)
+                and gpu.uuid not in self._hidden
                 and self._settings.may_partition(gpu.name)
                 and self._gpus.can_partition(gpu.uuid)
             ]

@@ -1,0 +1,40 @@
+"""Keeps a pod's own environment variables from widening its share. Pure functions.
+
+From weakest to strongest, a variable comes from the image, the Allocate response, the pod's `envFrom`, the pod's `env`
+and a CDI spec. So our value wins only through CDI, and without it a pod that sets such a variable must be refused.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from hami_plugin.errors import Refusal
+from hami_plugin.model import Grant, ProtectedVariable
+from hami_plugin.pods import UNKNOWN_VALUE, Container
+from hami_plugin.text import excerpt
+
+
+def _widens(variable: ProtectedVariable, value: str, grant: Grant) -> bool:
+    is_known = value != UNKNOWN_VALUE and "$(" not in value
+    return not is_known or not (value == grant.env.get(variable.name) or variable.is_harmless(value))
+
+
+def values_to_force(
+    variables: Iterable[ProtectedVariable], grant: Grant, containers: Sequence[Container], can_force: bool
+) -> dict[str, str]:
+    """Returns the values that must reach these containers through CDI. Raises Refusal where that cannot help."""
+    forced = {}
+    offending = {}
+    for variable in variables:
+        for container in containers:
+            value = container.env.get(variable.name)
+            widens = value is not None and _widens(variable, value, grant)
+            may_be_imported = value is None and container.has_env_from
+            if can_force and variable.safe_value is not None and (widens or may_be_imported):
+                forced[variable.name] = variable.safe_value
+            elif widens:
+                offending[variable.name] = f"{variable.name} to {excerpt(value)}"
+    if offending:
+        raise Refusal(
+            f"it sets {' and '.join(offending.values())}, which could take it outside its share; "
+            f"remove {' and '.join(offending)} from the container's env and create the pod again"
+        )
+    return forced
