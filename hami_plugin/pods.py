@@ -56,6 +56,7 @@ class Container:
     env: Mapping[str, str] = field(default_factory=dict)
     done: bool = False  # a plain init container that has completed
     rerun: bool = False  # one that had completed and runs again, as after a reboot
+    stopped: bool = False  # its status says that it waits or has ended
     privileged: bool = False
     has_env_from: bool = False  # it takes variables from a ConfigMap or a Secret, which the daemon cannot read
 
@@ -90,12 +91,14 @@ def _container(entry: Json, limits: dict[str, int], role: Role, status: Json) ->
         for item in entry.get("env") or ()
     }
     privileged = (entry.get("securityContext") or {}).get("privileged") in (True, "true")
-    statuses = status.get("initContainerStatuses") if role is Role.INIT else None
-    progress: Json = next((each for each in statuses or () if each.get("name") == entry["name"]), {})
+    statuses = status.get("containerStatuses" if role is Role.REGULAR else "initContainerStatuses")
+    current: Json = next((each for each in statuses or () if each.get("name") == entry["name"]), {})
+    stopped = bool(current) and "running" not in (current.get("state") or {})
+    progress = current if role is Role.INIT else {}
     done = _exit_code(progress.get("state")) == 0
     # The record of the earlier run may have been collected; that of a failed one is always kept.
     rerun = bool(integer(str(progress.get("restartCount")))) and not _exit_code(progress.get("lastState"))
-    return Container(entry["name"], role, limits, env, done, rerun and not done, privileged, bool(entry.get("envFrom")))
+    return Container(entry["name"], role, limits, env, done, rerun and not done, stopped=stopped, privileged, bool(entry.get("envFrom")))
 
 
 def _has_sandbox(status: Json) -> bool:

@@ -147,3 +147,21 @@ def test_doctor_says_once_that_cdi_is_off(bench, cli, scheduler):
     lay_out(gpu.machine, operator() | {DROP_IN: None})
     said = cli("doctor", "-o", "json", f"--simulate={gpu.machine.folder}", f"--scheduler={scheduler}").out
     assert said.count("enable_cdi = false") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "value", "reason"),
+    [
+        ([], ["cdi-annotations", "cdi-cri"], "the GPU Operator has set this node up for CDI"),
+        (["--device-list-strategy=envvar"], ["envvar"], "set explicitly"),
+        (["--scheduler=dra"], ["cdi-cri"], "DRA"),
+    ],
+)
+def test_config_and_doctor_show_the_choice_and_its_reason(bench, cli, arguments, value, reason):
+    gpu = bench("t4")
+    lay_out(gpu.machine, operator())
+    arguments = ["-o", "json", f"--simulate={gpu.machine.folder}", *arguments]
+    setting = {"scope": "nvidia", "key": "device list strategy", "value": value, "origin": reason}
+    assert setting in json.loads(cli("config", *arguments).out)["settings"]
+    check = {"name": "nvidia device list strategy", "status": "ok", "message": f"{', '.join(value)} ({reason})"}
+    assert check in json.loads(cli("doctor", *arguments).out)["checks"]

@@ -10,11 +10,11 @@ from tests.support.pods import B3, ascend_pod, chips
 from tests.support.vnpus import ATTACHED, DETACHED, add_vnpu, change_vnpu, left, recorded_as_ours, remove_vnpu
 
 
-def admit(npu, name="p", phase="Running"):
+def admit(npu, name="p", phase="Running", **status):
     """Gives a pod a slice of chip 0."""
     raw = ascend_pod(name, chips(npu.machine)[0])
     npu.grant(raw, uid=name)
-    pod = Pod.parse(raw | {"status": {"phase": phase}})
+    pod = Pod.parse(raw | {"status": {"phase": phase, **status}})
     npu.holds[-1] = replace(npu.holds[-1], pod=pod, container=pod.containers[0])
 
 
@@ -100,6 +100,13 @@ def test_a_vnpu_that_was_attached_before_the_pod_came_neither_goes_nor_hides_a_l
 def test_a_hand_made_vnpu_is_not_taken_for_that_of_a_pod_which_has_none(empty, phase, container):
     admit(empty, phase=phase)
     add_vnpu(empty.machine, 100, container)
+    empty.tidy()
+    assert_only_hand_made_remain(empty, 100)
+
+
+def test_a_container_that_waits_to_restart_proves_nothing(empty):
+    admit(empty, containerStatuses=[{"name": "main", "state": {"waiting": {"reason": "CrashLoopBackOff"}}}])
+    add_vnpu(empty.machine, 100, ATTACHED)
     empty.tidy()
     assert_only_hand_made_remain(empty, 100)
 

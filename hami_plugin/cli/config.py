@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from hami_plugin.cli import machine
-from hami_plugin.cli.output import OUTPUT, print_json, table
+from hami_plugin.cli.output import OUTPUT, print_json, shown, table
 from hami_plugin.config.flags import Flags
 from hami_plugin.text import printable
 
@@ -16,9 +16,12 @@ EXAMPLE = "config --config-file device-config.yaml"
 def main(flags: Flags, given: argparse.Namespace) -> int:
     with machine.open_host(flags) as host:
         every = machine.configured(flags, host)
-        machine.survey(flags, every)
+        found = machine.survey(flags, every)
+        present = [configured for configured in every if found.inventories[configured.name].devices]
+        detected = [(configured.name, *setting) for configured in present for setting in configured.vendor.detected()]
     additions = {each.name: text for each in every if (text := each.vendor.config_to_add())}
     settings = [(s.name, *effective) for s in every if s.sources is not None for effective in s.view.effective]
+    settings += detected
     settings += [("flag", option.name, flags[option], flags.origin(option) or "default") for option in machine.OPTIONS]
     errors = [f"{configured.name}: {configured.error}" for configured in every if configured.error]
     warnings = [f"{configured.name}: {warning}" for configured in every for warning in configured.view.warnings]
@@ -29,7 +32,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         print(
             table(
                 ("SCOPE", "KEY", "ORIGIN", "VALUE"),
-                ((s, key, origin, _shown(v)) for s, key, v, origin in settings),
+                ((s, key, origin, shown(v)) for s, key, v, origin in settings),
                 wide=flags[OUTPUT] == "wide",
             )
         )
@@ -39,9 +42,3 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         for line in (*(f"warning: {each}" for each in warnings), *(f"error: {each}" for each in errors)):
             print(printable(line), file=sys.stderr)
     return 1 if errors else 0
-
-
-def _shown(value: object) -> str:
-    if isinstance(value, list | tuple):
-        return ", ".join(map(str, value))
-    return str(value).lower() if isinstance(value, bool) else str(value)

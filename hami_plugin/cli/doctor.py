@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hami_plugin.cli import machine
-from hami_plugin.cli.output import OUTPUT, paragraph, print_json
-from hami_plugin.cluster.api import Api, node_path
+from hami_plugin.cli.output import OUTPUT, paragraph, print_json, shown
+from hami_plugin.cluster.api import Api, CommandApi, node_path
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.device_plugin import widening
@@ -90,6 +90,8 @@ def _vendors(every: list[ConfiguredVendor], found: machine.Survey) -> Iterator[C
             problems += [*configured.vendor.prerequisites(), *configured.vendor.runtime_problems()]
         if inventory.devices and not configured.error:
             yield Check(f"{configured.name} config", "ok", configured.summary())
+            for key, value, reason in configured.vendor.detected():
+                yield Check(f"{configured.name} {key}", "ok", f"{shown(value)} ({reason})")
     for problem in problems:
         grave = problem.blocking or problem.code == "ConfigInvalid"
         yield Check(f"{problem.vendor} {problem.code}", "fault" if grave else "warning", problem.message)
@@ -129,7 +131,7 @@ def _dra(flags: Flags, host: Host, found: machine.Survey) -> Iterator[Check]:
         yield Check("kubelet", "fault", f"{path} does not answer; start the kubelet, run as root, or set --kubelet-dir")
     if cause := runtimes.why_no_cdi(host):
         yield Check("CDI", "warning", cause)
-    api = Api(flags[options.KUBECONFIG])
+    api = CommandApi(flags[options.KUBECONFIG])
     try:
         name = machine.node_name(flags)
         abilities = asyncio.run(learn_abilities(api, name))
@@ -157,7 +159,7 @@ def _folders(flags: Flags, more: dict[str, Path]) -> Iterator[Check]:
 
 
 def _cluster(flags: Flags, permissions: Mapping[str, Sequence[str]]) -> Iterator[Check]:
-    api = Api(flags[options.KUBECONFIG])
+    api = CommandApi(flags[options.KUBECONFIG])
     dialect = registry.chosen(flags)
     severity = "fault" if dialect.rows or dialect.by_claims else "warning"
     try:
@@ -185,7 +187,7 @@ def _first_install(flags: Flags, every: list[ConfiguredVendor], found: machine.S
     dialect = registry.chosen(flags)
     if flags[options.ALLOW_WIDENING] or not dialect.rows:
         return
-    api = Api(flags[options.KUBECONFIG])
+    api = CommandApi(flags[options.KUBECONFIG])
     try:
         annotations = Node.parse(api.request("GET", node_path(machine.node_name(flags)))).annotations
         config_maps = scheduler_config_maps(api, dialect)

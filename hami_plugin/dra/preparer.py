@@ -88,7 +88,8 @@ class Preparer:
         while True:
             try:
                 read = read or await self._read(ref)
-                await self._core.runners[driver.vendor].until_numbers_are_current(deadline)
+                if driver.offer(list(self._core.state.offers.values())):
+                    await self._core.runners[driver.vendor].until_numbers_are_current(deadline)
                 async with self._alone():
                     return await self._prepare(driver, *read)
             except (Conflict, ApiError) as error:

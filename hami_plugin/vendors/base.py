@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags, Option
-from hami_plugin.config.view import ConfigView
+from hami_plugin.config.view import ConfigView, Effective
 from hami_plugin.errors import CommandError, NotFound, ParseError, Refusal
 from hami_plugin.files import signature
 from hami_plugin.host import Host
@@ -220,6 +220,10 @@ class Vendor(abc.ABC):
 
     def runtime_problems(self) -> list[Problem]:
         """What the container runtime lacks to act on a grant. Only `doctor` asks, since this is guesswork."""
+        return []
+
+    def detected(self) -> list[Effective]:
+        """Settings that depend on how the host is set up, each with the reason as its origin."""
         return []
 
     def config_to_add(self) -> str | None:

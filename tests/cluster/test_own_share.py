@@ -42,7 +42,7 @@ def test_a_higher_split_count_applies_only_to_what_is_free(node):
     node.wait_allocatable(GPU, 3)
     given += [node.run(pod(name, {GPU: 1})) for name in ("a", "b")]
     assert [seen.env["CUDA_DEVICE_MEMORY_LIMIT_0"] for seen in given] == ["7680m", "3840m", "3840m"]
-    assert "OutOf" in node.refusal(pod("c", {GPU: 1}))
+    assert "Requested: 1, Available: 0" in node.refusal(pod("c", {GPU: 1}))
     node.delete("half")
     node.wait_allocatable(GPU, 4)
 

@@ -21,7 +21,7 @@ class Slow(Allocator):
     def __init__(self, seconds):
         self.seconds, self.offer = seconds, Offer("nvidia", GPU, "NVIDIA", (), False)
         core = SimpleNamespace(state=SimpleNamespace(offers={GPU: self.offer}), grant=self.grant)
-        super().__init__(Flags(), core, None, None, SimpleNamespace(record=id), None, None, None)
+        super().__init__(Flags(), core, None, None, SimpleNamespace(record=id), None, None, None, None)
 
     async def _identify(self, offer, count, in_preference):
         return await asyncio.sleep(self.seconds, Candidate(None, None))

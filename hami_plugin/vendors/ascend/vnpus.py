@@ -37,7 +37,7 @@ def holders(census: Census, vendor: str, device: Device, template: str) -> tuple
 
 def _is_running(hold: Hold) -> bool:
     """Whether the holder is past its start and short of its end, so that the runtime keeps a vNPU for it."""
-    if hold.pod is None or hold.container is None:
+    if hold.pod is None or hold.container is None or hold.container.stopped:
         return False
     return hold.pod.phase == "Running" and not hold.pod.terminating and hold.container.role is not Role.INIT
 

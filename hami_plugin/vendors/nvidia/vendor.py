@@ -8,7 +8,7 @@ from typing import Any
 
 from hami_plugin import clock
 from hami_plugin.config.options import COMMAND_TIMEOUT, POLL_INTERVAL
-from hami_plugin.config.view import ConfigView
+from hami_plugin.config.view import ConfigView, Effective
 from hami_plugin.errors import CommandError, Refusal
 from hami_plugin.model import (
     Claim,
@@ -315,6 +315,10 @@ class Nvidia(Vendor):
 
     def runtime_problems(self) -> list[Problem]:
         return self._exposure.runtime_problems(self.name)
+
+    def detected(self) -> list[Effective]:
+        strategies, reason = self._exposure.choice()
+        return [Effective("device list strategy", strategies, "DRA" if self.context.terms.by_claims else reason)]
 
     def _shortcomings(self, has_limiter: bool) -> list[Problem]:
         problems = []
