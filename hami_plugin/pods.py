@@ -98,7 +98,9 @@ def _container(entry: Json, limits: dict[str, int], role: Role, status: Json) ->
     done = _exit_code(progress.get("state")) == 0
     # The record of the earlier run may have been collected; that of a failed one is always kept.
     rerun = bool(integer(str(progress.get("restartCount")))) and not _exit_code(progress.get("lastState"))
-    return Container(entry["name"], role, limits, env, done, rerun and not done, stopped=stopped, privileged, bool(entry.get("envFrom")))
+    return Container(
+        entry["name"], role, limits, env, done, rerun and not done, stopped, privileged, bool(entry.get("envFrom"))
+    )
 
 
 def _has_sandbox(status: Json) -> bool:

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.support.pods import cards, chips
+from hami_plugin.simulation.stage import wait_for
+from tests.support.pods import GPU, cards, chips
 
 
 def hiding(**rule):
@@ -130,3 +131,15 @@ def test_a_short_id_that_fits_two_cards_hides_both_and_says_so(bench):
     gpu = bench("pcie", node=hiding(uuid=["GPU-aaaaaaaa"]))
     assert hidden(gpu.scan()) == cards(gpu.machine)[:2]
     assert "so all of them are hidden" in warnings(gpu.inventory)[0]
+
+
+def test_nothing_is_offered_before_the_labels_that_a_filter_goes_by_are_known(scene):
+    node = scene("pcie")
+    node.api.patch("nodes", "node-1", {"metadata": {"labels": {"pool": "lab"}}})
+    config = {"nodeconfig": [{"matchLabels": {"pool": "lab"}, "filterdevices": {"index": [2]}}]}
+    node.api.intercept = lambda method, path, token: 503
+    daemon = node.start("--scheduler=none", f"--node-config-file={node.write('config.json', config)}", ready=False)
+    wait_for(lambda: "labels, which its config goes by" in daemon.get("/readyz")[1])
+    assert not node.kubelet.registrations
+    node.api.intercept = lambda method, path, token: None
+    node.wait_healthy(GPU, 7)

@@ -6,7 +6,7 @@ from hami_plugin.device_plugin import capacity
 from hami_plugin.errors import Conflict
 from hami_plugin.model import Claim, Device, Share
 from hami_plugin.simulation.kubelet import Rejected
-from tests.support.pods import GPU, pod
+from tests.support.pods import CORE, GPU, NEURON, pod
 
 NPU = "huawei.com/Ascend310P"
 
@@ -75,3 +75,16 @@ def test_a_call_that_overtakes_the_new_list_is_refused_unless_it_reuses_its_own_
     with pytest.raises(Conflict, match="under earlier settings"):
         capacity.check_room(claim, ["card-1"], held)
     capacity.check_room(claim, ["card-0"], held)
+
+
+def test_cores_that_another_plugin_gave_out_under_its_own_ids_stay_held(scene):
+    node = scene("inf2.24xlarge")
+    daemon = node.start("--scheduler=none")
+    (served,) = node.run(pod("earlier", {CORE: 1}))
+    daemon.stop()
+    node.kubelet.served = [served._replace(ids=["their-core-0"])]
+    node.kubelet.write_checkpoint()
+    node.start("--scheduler=none")
+    (whole,) = node.run(pod("five", {NEURON: 5}))
+    assert served.response.devices[0].container_path not in [device.container_path for device in whole.response.devices]
+    assert "is held by default/earlier" in node.refusal(pod("sixth", {NEURON: 1}))

@@ -151,6 +151,7 @@ class ConfigView:
         self._shared: list[Section] = []
         self._per_node: list[Section] = []
         self._blocks = blocks
+        self.goes_by_labels = False  # an entry may or may not apply, depending on the node's labels
         self.lists_read: set[str] = set()  # the keys that `entries` was asked for
         for source in place(sources, blocks, earlier):
             if source.fault and source.expected:
@@ -247,6 +248,7 @@ class ConfigView:
             *selectors.equalities(selector.section("matchLabels").raw),
             *map(_expression, selector.sections("matchExpressions")),
         ]
+        self.goes_by_labels |= bool(terms)
         if name or terms:
             return selectors.match_all(terms, self._labels)
         complaint = "applies to no node; give it a name or matchLabels, or a nodelabelselector"

@@ -5,6 +5,7 @@ A uid that the copy lacks has ended only if the watch saw it go, or a list young
 """
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from hami_plugin.kubelet.service import stored_grant
 from hami_plugin.model import Claim, Device, Grain, Grant, Hold, Offer, Share, Unit
 from hami_plugin.pods import Container, Pod
 from hami_plugin.schedulers.dialect import Dialect
+from hami_plugin.text import integer
 from hami_plugin.vendors.base import Vendor
 
 Key = tuple[str, str, str]  # pod uid, container, resource
@@ -31,6 +33,13 @@ class _Derived(NamedTuple):
     offer: Offer
     entry: Entry | None
     hold: Hold
+
+
+def _whole_devices(offer: Offer, grant: Grant) -> tuple[Share, ...]:
+    """Reads from its device files what another plugin gave a container, whose ids mean nothing to us."""
+    minors = {integer(re.sub(r"^/dev/[a-z]+", "", path)) for path in grant.device_files}
+    devices = [device for device in offer.devices if device.minor in minors]
+    return tuple(Share(d.id, cores=(1 << d.shares) - 1, slots=frozenset(range(d.shares))) for d in devices)
 
 
 class CheckpointHolds:
@@ -183,6 +192,8 @@ class CheckpointHolds:
         with contextlib.suppress(Refusal):
             if entry and capacity.applies_to(offer):
                 shares = tuple({share.device: share for share in self._as_granted(offer, entry).values()}.values())
+            elif entry and not offer.scheduled and not offer.units_by_id.keys() >= set(entry.ids):
+                shares = _whole_devices(offer, stored_grant(entry.response) or Grant())
             elif entry and not offer.scheduled:
                 shares = assignments.chosen(vendor, offer, entry.ids)
             elif key in self._granted:

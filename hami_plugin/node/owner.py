@@ -127,11 +127,16 @@ class NodeCore:
             replace(
                 state,
                 probed=frozenset(name for name, runner in self.runners.items() if runner.probed),
-                withheld=frozenset(name for name, runner in self.runners.items() if not runner.offering),
+                withheld=frozenset(name for name, runner in self.runners.items() if self._is_withheld(runner)),
                 informed=state.informed or (self._held.complete and self._is_current()),
             )
         )
         self._report()
+
+    def _is_withheld(self, runner: Runner) -> bool:
+        """Whether a vendor's devices must not be offered yet. An entry that goes by labels may hide some of them."""
+        knows_labels = bool(self._labels or self._cluster.node)
+        return not runner.offering or (runner.configured.view.goes_by_labels and not knows_labels)
 
     def _described(self, state: NodeState, runners: list[Runner]) -> NodeState:
         offered = {offer.vendor for offer in state.offers.values()}
@@ -223,7 +228,12 @@ class NodeCore:
         return [name for name in self.runners if name not in self.state.probed or name in preparing]
 
     def unready(self) -> list[str]:
-        reasons = [f"{name}: the first probe is not done" for name in self.starting()]
+        reasons = [
+            f"{name}: the node's labels, which its config goes by, have not been read yet"
+            if self.runners[name].offering and name in self.state.withheld
+            else f"{name}: the first probe is not done"
+            for name in self.starting()
+        ]
         reasons += [str(problem) for problem in self.reporter.current if problem.blocking]
         if not self.state.offers:
             reasons += ["no device is offered", *map(str, self.reporter.current)]
