@@ -6,8 +6,8 @@ import sys
 
 import grpc
 
-from hami_plugin.kubelet.stubs import deviceplugin_pb2 as messages
-from hami_plugin.kubelet.stubs import deviceplugin_pb2_grpc as services
+from hami_plugin.kube.kubelet.stubs import deviceplugin_pb2 as messages
+from hami_plugin.kube.kubelet.stubs import deviceplugin_pb2_grpc as services
 
 FOLDER = "/var/lib/kubelet/device-plugins"
 
@@ -35,7 +35,7 @@ class Floor(services.DevicePluginServicer):
 async def main():
     api = None
     if "--release" in sys.argv:
-        from hami_plugin.cluster.api import Api
+        from hami_plugin.kube.api import Api
 
         api = Api(os.environ["KUBECONFIG"])
         api.request("GET", "/version")

@@ -12,12 +12,12 @@ from pathlib import Path
 import yaml
 
 from benchmarks.report import row
-from hami_plugin import topology
-from hami_plugin.model import Shape
+from hami_plugin.model import topology
+from hami_plugin.model.devices import Shape
+from tests.model.test_topology import brute_force, graph
 from tests.support import pods
 from tests.support.bench import Bench
 from tests.support.pods import GPU, gpu_pod
-from tests.test_topology import brute_force, graph
 
 
 def choice():

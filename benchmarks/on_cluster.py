@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.report import row
-from hami_plugin.cluster.api import node_path, pod_path, tls_context
 from hami_plugin.errors import ApiError
+from hami_plugin.kube.api import node_path, pod_path, tls_context
 from hami_plugin.simulation.stage import wait_for
 from tests.cluster import upstream
 from tests.cluster.node import PODS, control

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from hami_plugin import topology
+from hami_plugin.model import topology
 from tests.support.bench import Bench
 
 LAYOUTS = {
@@ -26,23 +26,23 @@ SEEDS, JOBS, LOAD = 20, 500, 0.8
 
 def offer_of(profile):
     with tempfile.TemporaryDirectory() as folder:
-        return Bench(Path(folder), profile, scheduler="none").scan().offers[0]
+        return Bench(Path(folder), profile, scheduler="none").scan().resources[0]
 
 
-def ours(offer):
-    return lambda free, size: topology.choose(free, size, offer.shape, offer.devices)
+def ours(resource):
+    return lambda free, size: topology.choose(free, size, resource.shape, resource.devices)
 
 
-def first_fit(offer):
+def first_fit(resource):
     return lambda free, size: free[:size]
 
 
-def best_partition(offer):
+def best_partition(resource):
     """go-gpuallocator: of all splits of the free devices into groups of the size, the best one's best group."""
 
     @functools.cache
     def score(group):
-        return topology.set_score(offer.devices[i] for i in group)
+        return topology.set_score(resource.devices[i] for i in group)
 
     @functools.cache
     def split(left, size):
@@ -62,13 +62,13 @@ def best_partition(offer):
 
     def choose(free, size):
         groups = split(tuple(device.index for device in free), size)[1]
-        return [offer.devices[i] for i in max((group for group in groups if len(group) == size), key=score)]
+        return [resource.devices[i] for i in max((group for group in groups if len(group) == size), key=score)]
 
     choose.forget = split.cache_clear
     return choose
 
 
-def subtrees(offer):
+def subtrees(resource):
     """gpu-manager: the tightest subtree that has room, fullest first. The tree is aligned blocks of 2, 4, 8 and 16,
     which is the PCIe tree of the two GPU layouts and flatters it on the other two."""
 
@@ -89,22 +89,22 @@ def subtrees(offer):
 RULES = {"hami-plugin": ours, "first fit": first_fit, "go-gpuallocator": best_partition, "gpu-manager": subtrees}
 
 
-def replay(offer, sizes, choose):
+def replay(resource, sizes, choose):
     """Link quality of the multi-device jobs placed, the share of jobs refused with enough devices free, and a few
     of the questions asked. A job that finds too few free devices goes to another node and is not counted."""
-    ideal = {size: topology.set_score(topology.choose(offer.devices, size, offer.shape)) for size in set(sizes)}
+    ideal = {size: topology.set_score(topology.choose(resource.devices, size, resource.shape)) for size in set(sizes)}
     quality, refused, asked = [], 0, []
     for seed in range(SEEDS):
-        chance, now, busy_until = random.Random(seed), 0, [0] * len(offer.devices)
+        chance, now, busy_until = random.Random(seed), 0, [0] * len(resource.devices)
         for _ in range(JOBS):
-            now += chance.expovariate(LOAD * len(offer.devices) / statistics.mean(sizes))
+            now += chance.expovariate(LOAD * len(resource.devices) / statistics.mean(sizes))
             size, duration = chance.choice(sizes), chance.expovariate(1)
-            free = [device for device in offer.devices if busy_until[device.index] <= now]
+            free = [device for device in resource.devices if busy_until[device.index] <= now]
             if len(free) < size:
                 continue
             asked.append((free, size))
             chosen = choose(free, size)
-            if not chosen or not topology.allows(offer.shape, offer.devices, chosen):
+            if not chosen or not topology.allows(resource.shape, resource.devices, chosen):
                 refused += 1
                 continue
             for device in chosen:
@@ -124,11 +124,11 @@ def mean_milliseconds(choose, questions):
 
 def volcano():
     """Volcano's default takes the free cards from the end of the register."""
-    offer = offer_of("pcie-interleaved")
-    by_minor = sorted(offer.devices, key=lambda device: device.minor)
+    resource = offer_of("pcie-interleaved")
+    by_minor = sorted(resource.devices, key=lambda device: device.minor)
     for name, order in (("by minor number", by_minor), ("by links", topology.neighbourly_order(by_minor))):
         quality = replay(
-            offer, LAYOUTS["PCIe"][1], lambda free, size, order=order: [d for d in order if d in free][-size:]
+            resource, LAYOUTS["PCIe"][1], lambda free, size, order=order: [d for d in order if d in free][-size:]
         )[0]
         print(f"Volcano on interleaved minors, register ordered {name}: link quality {quality:.1f}%")
 
@@ -154,9 +154,9 @@ def main():
     results = {}
     print("| Layout | Rule | Link quality | Refused | ms a choice |\n|---|---|---|---|---|")
     for layout, (profile, sizes) in LAYOUTS.items():
-        offer = offer_of(profile)
+        resource = offer_of(profile)
         for rule, make in RULES.items():
-            quality, refused, questions = results[layout, rule] = replay(offer, sizes, choose := make(offer))
+            quality, refused, questions = results[layout, rule] = replay(resource, sizes, choose := make(resource))
             print(
                 f"| {layout} | {rule} | {quality:.1f}% | {refused:.1f}% | {mean_milliseconds(choose, questions):.2f} |",
                 flush=True,

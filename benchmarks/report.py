@@ -3,8 +3,8 @@
 missed = []
 
 
-def row(measure, value, target="", holds=None):
-    verdict = "" if holds is None else "holds" if holds else "MISSED"
-    if holds is False:
+def row(measure, value, target="", allocations=None):
+    verdict = "" if allocations is None else "holds" if allocations else "MISSED"
+    if allocations is False:
         missed.append(measure)
     print(f"| {measure} | {value} | {target} | {verdict} |", flush=True)

@@ -32,7 +32,7 @@ def start_with_real_commands(node):
     node.write("ca.crt", (node.cluster_dir / "pki/cert.pem").read_text())
     inside = {"KUBECONFIG": "", "KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "443"}
     launcher = patched(
-        "import os, pathlib, hami_plugin.cluster.api as api",
+        "import os, pathlib, hami_plugin.kube.api as api",
         f"api.SERVICE_ACCOUNT = pathlib.Path({str(node.folder)!r})",
         f"os.environ.update({inside})",
     )
@@ -73,8 +73,8 @@ def beside_the_monitor(node, daemon):
         monitor = node.spawn("monitor", os.environ["VGPU_MONITOR"], "--metrics-bind-address=127.0.0.1:9394", env=env)
         time.sleep(12)
         ours, anew, theirs = fetch_seconds(*urls, "http://127.0.0.1:9394/metrics")
-        holds = statistics.median(ours) <= statistics.median(theirs)
-        row("A scrape with 110 containers' use", milliseconds(ours), "upstream's monitor", holds)
+        allocations = statistics.median(ours) <= statistics.median(theirs)
+        row("A scrape with 110 containers' use", milliseconds(ours), "upstream's monitor", allocations)
         memory = psutil.Process(monitor.pid).memory_info().rss / 2**20
         row("... upstream's monitor", f"{milliseconds(theirs)}, {memory:.0f} MiB")
     row("... /usage, which reads every file anew", milliseconds(anew))

@@ -1,4 +1,4 @@
-"""The time that every timer goes by. It is the event loop's, so a test that moves that clock moves them all."""
+"""Time and waiting. The clock is the event loop's, so a test that moves it moves every timer."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,27 @@ def now() -> float:
 
 
 async def wait(event: asyncio.Event, seconds: float | None) -> bool:
-    """Until the event is set or the time is up. Says which, and clears the event."""
+    """Waits until the event is set or the time is up. Returns whether it was set, and clears it."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
     happened = event.is_set()
     event.clear()
     return happened
+
+
+class Backoff:
+    """The pause before a retry, which doubles from `first` up to `longest` until it is reset."""
+
+    def __init__(self, first: float, longest: float) -> None:
+        self._first = first
+        self._longest = longest
+        self._next = first
+
+    def next(self) -> float:
+        pause = self._next
+        self._next = min(2 * pause, self._longest)
+        return pause
+
+    def reset(self) -> None:
+        self._next = self._first

@@ -6,9 +6,10 @@ import os
 import sys
 from collections.abc import Collection, Sequence
 
-from hami_plugin import __version__, logs
+from hami_plugin import __version__
 from hami_plugin.config.flags import Flags
 from hami_plugin.errors import PluginError
+from hami_plugin.telemetry import logs
 from hami_plugin.text import printable
 
 COMMANDS = {

@@ -6,8 +6,8 @@ import re
 from hami_plugin.cli import fleet
 from hami_plugin.cli.output import OUTPUT, bar, of_total, print_json, ranges, short_model, table
 from hami_plugin.config.flags import Flags, Option, text, whole
-from hami_plugin.inspection import capacity
-from hami_plugin.pods import Json
+from hami_plugin.diagnostics import capacity
+from hami_plugin.model.pods import Json
 from hami_plugin.text import size
 
 _MOST_ROWS = 20

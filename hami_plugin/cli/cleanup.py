@@ -4,30 +4,30 @@ import argparse
 import asyncio
 import contextlib
 
-from hami_plugin import description
-from hami_plugin.claims import ResourceSlice
 from hami_plugin.cli import machine
-from hami_plugin.cluster.api import SLICES, STRATEGIC_PATCH, Api, CommandApi, node_path
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags, Option, boolean, text
 from hami_plugin.config.view import ConfigView
-from hami_plugin.device_plugin.status_resources import StatusResources
-from hami_plugin.dra.drivers import drivers_of
-from hami_plugin.dra.publisher import PREFIX
-from hami_plugin.dra.records import Records
+from hami_plugin.diagnostics.schemes import schemes
 from hami_plugin.errors import ConfigError, KubeletError, PluginError
-from hami_plugin.files import list_folder
-from hami_plugin.host import CDI_FOLDER
-from hami_plugin.inspection.schemes import schemes
-from hami_plugin.kubelet import sockets
-from hami_plugin.kubelet.checkpoint import CheckpointReader
-from hami_plugin.kubelet.folders import plugin_folder, registry_folder
-from hami_plugin.kubelet.pod_resources import PodResources
-from hami_plugin.model import Held, Offer
-from hami_plugin.pods import Json, Node, Pod
+from hami_plugin.frontends.device_plugin.status_resources import StatusResources
+from hami_plugin.frontends.dra.drivers import drivers_of
+from hami_plugin.frontends.dra.publisher import PREFIX
+from hami_plugin.frontends.dra.records import PreparedClaims
+from hami_plugin.host.files import list_folder
+from hami_plugin.host.state import StateDirectory
+from hami_plugin.host.system import CDI_FOLDER
+from hami_plugin.kube.api import SLICES, STRATEGIC_PATCH, Api, CommandApi, node_path
+from hami_plugin.kube.kubelet import sockets
+from hami_plugin.kube.kubelet.checkpoint import CheckpointReader
+from hami_plugin.kube.kubelet.folders import plugin_folder, registry_folder
+from hami_plugin.kube.kubelet.pod_resources import PodResources
+from hami_plugin.model import description
+from hami_plugin.model.claims import ResourceSlice
+from hami_plugin.model.devices import IdsInUse, Resource
+from hami_plugin.model.pods import Json, Node, Pod
 from hami_plugin.schedulers import registry
-from hami_plugin.schedulers.dialect import Dialect, Row
-from hami_plugin.state import StateDirectory
+from hami_plugin.schedulers.api import Scheduler, SchedulerKeys
 from hami_plugin.text import printable
 from hami_plugin.vendors.registry import VENDORS
 
@@ -45,16 +45,16 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     api = CommandApi(flags[options.KUBECONFIG])
     with machine.open_host(flags) as host:
         every = machine.configured(flags, host)
-        offers = machine.survey(flags, every).offers
-        records = Records(StateDirectory(flags[options.STATE_DIR], host.identity()), host.path(CDI_FOLDER))
+        resources = machine.survey(flags, every).resources
+        records = PreparedClaims(StateDirectory(flags[options.STATE_DIR], host.identity()), host.path(CDI_FOLDER))
     current = Node.parse(api.request("GET", node_path(machine.node_name(flags))))
-    if serving := _still_served(flags, offers, current):
+    if serving := _still_served(flags, resources, current):
         print(printable(f"Nothing was removed: {serving}. Stop that plugin on this node first."))
         return 1
     vendors = {each.name for each in every}
-    dialects = [make(flags) for make in registry.DIALECTS.values()]
-    rows = [row for dialect in dialects for vendor, row in dialect.rows.items() if vendor in vendors]
-    keys = [key for key in current.annotations if any(_belongs(key, each, vendors, offers) for each in dialects)]
+    schedulers = [make(flags) for make in registry.SCHEDULERS.values()]
+    rows = [row for scheduler in schedulers for vendor, row in scheduler.rows.items() if vendor in vendors]
+    keys = [key for key in current.annotations if any(_belongs(key, each, vendors, resources) for each in schedulers)]
     keys += current.annotations.keys() & {description.DEVICES, description.CORDON}
     labels = [key for vendor in sorted(vendors) for key in description.label_keys(vendor) if key in current.labels]
     removed = [*_clean_node(flags, api, current, rows, keys, labels), *_clean_status(flags, api, current, rows)]
@@ -67,7 +67,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
 def _forget(flags: Flags) -> None:
     vendor, device = machine.remembered(flags, flags[FORGET])
     vendor.forget(device.id)  # on a copy, to see whether it can be done
-    if any(each.id == device.id for each in vendor.describe(Held()).devices):
+    if any(each.id == device.id for each in vendor.describe(IdsInUse()).devices):
         raise ConfigError(
             f"{device.id} cannot be retired alone; the devices that it is part of or that follow it need it"
         )
@@ -78,7 +78,7 @@ def _forget(flags: Flags) -> None:
 
 
 def _clean_node(
-    flags: Flags, api: Api, current: Node, rows: list[Row], keys: list[str], labels: list[str]
+    flags: Flags, api: Api, current: Node, rows: list[SchedulerKeys], keys: list[str], labels: list[str]
 ) -> list[str]:
     present = {taint.get("key") for taint in current.taints}
     taints = [
@@ -93,7 +93,7 @@ def _clean_node(
     return keys + labels + taints
 
 
-def _clean_status(flags: Flags, api: Api, current: Node, rows: list[Row]) -> list[str]:
+def _clean_status(flags: Flags, api: Api, current: Node, rows: list[SchedulerKeys]) -> list[str]:
     conditions = [row.alarm.condition for row in rows if row.alarm and row.alarm.condition in current.conditions]
     routes = StatusResources(StateDirectory(flags[options.STATE_DIR], read_only=flags[DRY_RUN]))
     amounts = sorted(routes.names)
@@ -112,11 +112,11 @@ def _clean_status(flags: Flags, api: Api, current: Node, rows: list[Row]) -> lis
     return conditions + amounts
 
 
-def _clean_claims(flags: Flags, api: Api, current: Node, records: Records, vendors: set[str]) -> list[str]:
+def _clean_claims(flags: Flags, api: Api, current: Node, records: PreparedClaims, vendors: set[str]) -> list[str]:
     """A container that restarts needs its claim's CDI spec, so those of pods that are still there stay."""
     drivers = {driver.name for vendor in vendors for driver in drivers_of(vendor)}
     slices = []
-    if registry.chosen(flags).by_claims:  # only then has the daemon the right; the kubelet removes them too
+    if registry.chosen(flags).uses_dra:  # only then has the daemon the right; the kubelet removes them too
         listed = map(ResourceSlice.parse, api.pages(SLICES, fieldSelector=f"spec.nodeName={current.name}"))
         slices = [each.name for each in listed if each.driver in drivers and each.name.startswith(PREFIX)]
     admitted = set(list_folder(flags[options.KUBELET_DIR] / "pods"))
@@ -131,12 +131,12 @@ def _clean_claims(flags: Flags, api: Api, current: Node, records: Records, vendo
     return [*(f"the ResourceSlice {name}" for name in slices), *(f"the record of {each.key}" for each in ended)]
 
 
-def _belongs(key: str, dialect: Dialect, vendors: set[str], offers: list[Offer]) -> bool:
-    for vendor in vendors & dialect.rows.keys():
-        row = dialect.rows[vendor]
+def _belongs(key: str, scheduler: Scheduler, vendors: set[str], resources: list[Resource]) -> bool:
+    for vendor in vendors & scheduler.rows.keys():
+        row = scheduler.rows[vendor]
         for template in filter(None, (row.register, row.handshake, *row.extras)):
-            offered = [template.format(word=offer.word) for offer in offers if offer.vendor == vendor]
-            if key in offered or dialect.key_pattern(vendor, template).fullmatch(key):
+            offered = [template.format(word=resource.word) for resource in resources if resource.vendor == vendor]
+            if key in offered or scheduler.key_pattern(vendor, template).fullmatch(key):
                 return True
     return False
 
@@ -147,7 +147,7 @@ def _is_usual(resource: str) -> bool:
     return resource in names or any(resource.startswith(vendor.resource_prefixes) for vendor in VENDORS.values())
 
 
-def _still_served(flags: Flags, offers: list[Offer], current: Node) -> str | None:
+def _still_served(flags: Flags, resources: list[Resource], current: Node) -> str | None:
     root = flags[options.KUBELET_DIR]
     folder = plugin_folder(flags)
     if not folder.is_dir():
@@ -157,7 +157,7 @@ def _still_served(flags: Flags, offers: list[Offer], current: Node) -> str | Non
             return f"a DRA driver still listens on {each.name}"
     live = [each for each in sockets.others(folder) if each.live]
     for each in live:
-        if each.tag or any(each.matches(offer.rival_sockets) for offer in offers):
+        if each.tag or any(each.matches(resource.rival_sockets) for resource in resources):
             return f"a plugin still listens on {each.name}"
 
     async def ask() -> dict[str, list[str]]:
@@ -172,6 +172,6 @@ def _still_served(flags: Flags, offers: list[Offer], current: Node) -> str | Non
             name for name in (checkpoint.resources if checkpoint and live else ()) if current.allocatable.get(name)
         }
     # The hardware may be unreadable by now, so the usual resource names count as well.
-    offered = {offer.resource for offer in offers}
-    ours = sorted(served & offered if offers else filter(_is_usual, served))
+    offered = {resource.name for resource in resources}
+    ours = sorted(served & offered if resources else filter(_is_usual, served))
     return f"a plugin still serves {ours[0]}" if ours else None

@@ -5,7 +5,7 @@ import argparse
 from hami_plugin.cli import machine
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
-from hami_plugin.state import StateDirectory
+from hami_plugin.host.state import StateDirectory
 from hami_plugin.text import printable
 
 OPTIONS = machine.OPTIONS

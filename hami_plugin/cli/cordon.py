@@ -4,15 +4,15 @@ import argparse
 import re
 from collections.abc import Sequence
 
-from hami_plugin import description
 from hami_plugin.cli import fleet
 from hami_plugin.cli.output import OUTPUT, paragraph, print_json
-from hami_plugin.cluster.api import Api, node_path
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
-from hami_plugin.description import Described
 from hami_plugin.errors import ApiError, ConfigError
-from hami_plugin.pods import Node
+from hami_plugin.kube.api import Api, node_path
+from hami_plugin.model import description
+from hami_plugin.model.description import DeviceSummary
+from hami_plugin.model.pods import Node
 from hami_plugin.schedulers import registry
 from hami_plugin.text import excerpt
 
@@ -51,25 +51,25 @@ def _device(node: Node, name: str, close: bool) -> tuple[str, str]:
     return found[0].id, found[0].vendor
 
 
-def _label(device: Described) -> str:
+def _label(device: DeviceSummary) -> str:
     return f"{device.vendor}:{device.index}"
 
 
-def _namesakes(device: Described, devices: Sequence[Described]) -> list[Described]:
+def _namesakes(device: DeviceSummary, devices: Sequence[DeviceSummary]) -> list[DeviceSummary]:
     return [other for other in devices if other.id != device.id and _label(other) == _label(device)]
 
 
-def _has_index(device: Described, devices: Sequence[Described]) -> bool:
+def _has_index(device: DeviceSummary, devices: Sequence[DeviceSummary]) -> bool:
     """Whether the index may still be this device's. A lost one keeps its old index, which may have gone to another."""
     return all(_absence(device) <= _absence(other) for other in _namesakes(device, devices))
 
 
-def _absence(device: Described) -> int:
+def _absence(device: DeviceSummary) -> int:
     """Ranks a sound device first, then a faulty one, and last one whose fault says that the driver has lost it."""
     return bool(device.fault) + bool(_LOST.search(device.fault))
 
 
-def _choice(device: Described, devices: Sequence[Described]) -> str:
+def _choice(device: DeviceSummary, devices: Sequence[DeviceSummary]) -> str:
     """A name that means this device and no other."""
     if not any(_has_index(other, devices) for other in _namesakes(device, devices)):
         return _label(device)
@@ -109,7 +109,7 @@ def change(flags: Flags, given: argparse.Namespace, close: bool) -> int:
         namesakes = {other.id for other in _namesakes(described[device], list(described.values()))}
         for other in sorted(namesakes & description.cordoned_ids(node.annotations, registry.CORDON_KEYS)):
             print(paragraph(f"{other}, which had the same index, is still cordoned; give its id to open it."))
-    for row in (make(Flags()).rows.get(vendor) for make in registry.DIALECTS.values()):
+    for row in (make(Flags()).rows.get(vendor) for make in registry.SCHEDULERS.values()):
         if close and row and row.alarm and row.register in node.annotations:
             taint = row.alarm.cordon_taint
             print(paragraph(f"Its scheduler cannot avoid one such device, so the whole node gets the taint {taint}."))

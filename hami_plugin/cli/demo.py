@@ -10,7 +10,7 @@ from hami_plugin import cli
 from hami_plugin.cli.output import paragraph, short_id, table
 from hami_plugin.config.flags import Flags
 from hami_plugin.errors import PluginError
-from hami_plugin.pods import Json
+from hami_plugin.model.pods import Json
 from hami_plugin.simulation.kubelet import Rejected
 from hami_plugin.simulation.stage import Stage, wait_for
 

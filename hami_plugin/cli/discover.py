@@ -5,15 +5,15 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from hami_plugin import topology
 from hami_plugin.cli import machine
 from hami_plugin.cli.output import OUTPUT, alarming, paragraph, print_json, ranges, short_id, short_model, table
 from hami_plugin.config.flags import Flags, Option
 from hami_plugin.config.options import folder
 from hami_plugin.errors import ConfigError
-from hami_plugin.model import Device
-from hami_plugin.pods import Json
-from hami_plugin.recording import RecordingHost, ReplayHost
+from hami_plugin.host.recording import RecordingHost, ReplayHost
+from hami_plugin.model import topology
+from hami_plugin.model.devices import Device
+from hami_plugin.model.pods import Json
 from hami_plugin.text import size
 
 RECORD: Option[Path | None] = Option("record", folder, None, "save the vendor CLIs' raw answers in this folder")
@@ -40,7 +40,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         problems = [
             {"vendor": p.vendor, "device": p.device, "code": p.code, "message": p.message} for p in found.problems
         ]
-        resources = {offer.resource: sum(offer.counts()) for offer in found.offers}
+        resources = {resource.name: sum(resource.counts()) for resource in found.resources}
         print_json({"devices": list(map(_as_json, found.devices)), "resources": resources, "problems": problems})
     else:
         print("\n\n".join(_sections(found, flags[OUTPUT] == "wide")))
@@ -87,8 +87,8 @@ def _sections(found: machine.Survey, wide: bool) -> list[str]:
     for vendor, inventory in found.inventories.items():
         if linked := [device for device in inventory.devices if device.links]:
             sections.append(f"Links of {vendor}:\n{_matrix(linked)}")
-    if found.offers:
-        sections.append(table(("RESOURCE", "CAPACITY"), ((o.resource, sum(o.counts())) for o in found.offers)))
+    if found.resources:
+        sections.append(table(("RESOURCE", "CAPACITY"), ((o.name, sum(o.counts())) for o in found.resources)))
     if found.problems:
         sections.append(
             "\n".join(["Problems:", *(paragraph(f"{p.vendor}: {p.message}", "  ") for p in found.problems)])

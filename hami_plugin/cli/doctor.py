@@ -9,24 +9,24 @@ from typing import NamedTuple
 
 from hami_plugin.cli import machine
 from hami_plugin.cli.output import OUTPUT, paragraph, print_json, shown
-from hami_plugin.cluster.api import Api, CommandApi, node_path
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
-from hami_plugin.device_plugin import widening
-from hami_plugin.device_plugin.first_install import new_vendors, scheduler_config_maps
-from hami_plugin.dra.drivers import drivers_of
-from hami_plugin.dra.ownership import Neighbours, obstacle
-from hami_plugin.dra.publisher import learn_abilities
-from hami_plugin.dra.slices import NO_SHARING
 from hami_plugin.errors import PluginError
-from hami_plugin.host import CDI_FOLDER, Host
-from hami_plugin.kubelet import sockets
-from hami_plugin.kubelet.dra_socket import Registry
-from hami_plugin.kubelet.folders import plugin_folder, registry_folder
-from hami_plugin.kubelet.pod_resources import PodResources
-from hami_plugin.kubelet.rivals import Rivals
+from hami_plugin.frontends.device_plugin import widening
+from hami_plugin.frontends.device_plugin.first_install import new_vendors, scheduler_config_maps
+from hami_plugin.frontends.dra.drivers import drivers_of
+from hami_plugin.frontends.dra.ownership import Neighbours, obstacle
+from hami_plugin.frontends.dra.publisher import discover_features
+from hami_plugin.frontends.dra.slices import NO_SHARING
+from hami_plugin.host.system import CDI_FOLDER, Host
+from hami_plugin.kube.api import Api, CommandApi, node_path
+from hami_plugin.kube.kubelet import sockets
+from hami_plugin.kube.kubelet.dra_socket import Registry
+from hami_plugin.kube.kubelet.folders import plugin_folder, registry_folder
+from hami_plugin.kube.kubelet.pod_resources import PodResources
+from hami_plugin.kube.kubelet.rivals import Rivals
+from hami_plugin.model.pods import Node, Pod
 from hami_plugin.node.configured import ConfiguredVendor
-from hami_plugin.pods import Node, Pod
 from hami_plugin.schedulers import registry
 from hami_plugin.vendors import runtimes
 
@@ -60,7 +60,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         every = machine.configured(flags, host)
         found = machine.survey(flags, every)
         checks = list(_vendors(every, found))
-        if registry.chosen(flags).by_claims:
+        if registry.chosen(flags).uses_dra:
             folders = {"--kubelet-dir": registry_folder(flags), "--host-root": host.path(CDI_FOLDER)}
             of_dra = list(_dra(flags, host, found))
             checks = [check for check in checks if check.message not in {other.message for other in of_dra}]
@@ -115,14 +115,14 @@ def _kubelet(flags: Flags, found: machine.Survey) -> Iterator[Check]:
     async def find_rivals() -> Rivals:
         kubelet = PodResources(root)
         rivals = Rivals(plugin_folder(flags), 2**63, kubelet)
-        await rivals.survey(found.offers, lambda resource, ids: False)
+        await rivals.survey(found.resources, lambda resource, ids: False)
         await kubelet.aclose()
         return rivals
 
     rivals = asyncio.run(find_rivals()).current
     for resource, rival in rivals.items():
         yield Check("rival", "fault", f"another plugin ({rival.sockets}) serves {resource}; remove it from this node")
-    if not rivals and found.offers:
+    if not rivals and found.resources:
         yield Check("rival", "ok", "no other plugin serves these resources")
 
 
@@ -134,16 +134,16 @@ def _dra(flags: Flags, host: Host, found: machine.Survey) -> Iterator[Check]:
     api = CommandApi(flags[options.KUBECONFIG])
     try:
         name = machine.node_name(flags)
-        abilities = asyncio.run(learn_abilities(api, name))
+        features = asyncio.run(discover_features(api, name))
         node = Node.parse(api.request("GET", node_path(name)))
         pods = list(map(Pod.parse, api.pages("/api/v1/pods", fieldSelector=f"spec.nodeName={name}")))
     except PluginError as error:
         yield Check("DRA", "fault", str(error))
         return
-    yield Check("DRA", *(("ok", "devices can be shared") if abilities.sharing else ("warning", NO_SHARING)))
+    yield Check("DRA", *(("ok", "devices can be shared") if features.sharing else ("warning", NO_SHARING)))
     around = asyncio.run(Neighbours.look(Registry(registry_folder(flags), -1), plugin_folder(flags)))
     for vendor, inventory in found.inventories.items():
-        if inventory.offers and (problem := obstacle(drivers_of(vendor), inventory.offers, around, node, pods)):
+        if inventory.resources and (problem := obstacle(drivers_of(vendor), inventory.resources, around, node, pods)):
             yield Check(f"{vendor} {problem.code}", "fault" if problem.blocking else "warning", problem.message)
 
 
@@ -160,8 +160,8 @@ def _folders(flags: Flags, more: dict[str, Path]) -> Iterator[Check]:
 
 def _cluster(flags: Flags, permissions: Mapping[str, Sequence[str]]) -> Iterator[Check]:
     api = CommandApi(flags[options.KUBECONFIG])
-    dialect = registry.chosen(flags)
-    severity = "fault" if dialect.rows or dialect.by_claims else "warning"
+    scheduler = registry.chosen(flags)
+    severity = "fault" if scheduler.rows or scheduler.uses_dra else "warning"
     try:
         denied = [
             f"{verb} {resource}"
@@ -184,17 +184,17 @@ def _cluster(flags: Flags, permissions: Mapping[str, Sequence[str]]) -> Iterator
 
 def _first_install(flags: Flags, every: list[ConfiguredVendor], found: machine.Survey) -> Iterator[Check]:
     """A fault where the daemon holds back for it, and a warning on a node that has served regardless."""
-    dialect = registry.chosen(flags)
-    if flags[options.ALLOW_WIDENING] or not dialect.rows:
+    scheduler = registry.chosen(flags)
+    if flags[options.ALLOW_WIDENING] or not scheduler.rows:
         return
     api = CommandApi(flags[options.KUBECONFIG])
     try:
         annotations = Node.parse(api.request("GET", node_path(machine.node_name(flags)))).annotations
-        config_maps = scheduler_config_maps(api, dialect)
+        config_maps = scheduler_config_maps(api, scheduler)
     except PluginError:
         return  # the check of API access says why
     for each in every:
-        if reason := widening.objection(each, found.offers, dialect, annotations, config_maps):
+        if reason := widening.objection(each, found.resources, scheduler, annotations, config_maps):
             is_new = each.name in new_vendors(each.vendor.context.state, set() if each.has_served else {each.name})
             yield Check(f"{each.name} ConfigNotFound", "fault" if is_new else "warning", reason)
 

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hami_plugin.cli.output import OUTPUT
-from hami_plugin.cluster.api import Api, CommandApi
 from hami_plugin.config import options, selectors
 from hami_plugin.config.flags import Flags, Option, listed, text
 from hami_plugin.config.sources import read_sources
 from hami_plugin.config.view import ConfigView
+from hami_plugin.diagnostics import sources, summary
+from hami_plugin.diagnostics.report import NodeReport
+from hami_plugin.diagnostics.schemes import Scheme, schemes
+from hami_plugin.diagnostics.sources import Objects
 from hami_plugin.errors import ConfigError
-from hami_plugin.inspection import sources, summary
-from hami_plugin.inspection.report import NodeReport
-from hami_plugin.inspection.schemes import Scheme, schemes
-from hami_plugin.inspection.sources import Objects
+from hami_plugin.kube.api import Api, CommandApi
 from hami_plugin.text import excerpt
 
 log = logging.getLogger(__name__)

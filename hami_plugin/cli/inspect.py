@@ -17,9 +17,9 @@ from hami_plugin.cli.output import (
     table,
 )
 from hami_plugin.config.flags import Flags
-from hami_plugin.inspection import summary
-from hami_plugin.inspection.why import Explainer
-from hami_plugin.pods import Json
+from hami_plugin.diagnostics import summary
+from hami_plugin.diagnostics.why import Explainer
+from hami_plugin.model.pods import Json
 from hami_plugin.text import printable
 
 OPTIONS = (*fleet.OPTIONS, fleet.SELECTOR, fleet.NAMESPACE)

@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags, Option
 from hami_plugin.errors import ConfigError
-from hami_plugin.host import Host
-from hami_plugin.kubelet.checkpoint import CheckpointReader
-from hami_plugin.kubelet.folders import plugin_folder
-from hami_plugin.model import Device, Held, Inventory, Offer, Problem
+from hami_plugin.host.state import StateDirectory
+from hami_plugin.host.system import Host
+from hami_plugin.kube.kubelet.checkpoint import CheckpointReader
+from hami_plugin.kube.kubelet.folders import plugin_folder
+from hami_plugin.model.devices import Device, IdsInUse, Inventory, Problem, Resource
 from hami_plugin.node.configured import ConfiguredVendor, remembered_labels, wanted_vendors
 from hami_plugin.node.problems import absences
 from hami_plugin.schedulers import registry
 from hami_plugin.simulation.machine import Machine, SimulatedHost
-from hami_plugin.state import StateDirectory
 from hami_plugin.text import excerpt
-from hami_plugin.vendors.base import Vendor
+from hami_plugin.vendors.api import Vendor
 from hami_plugin.vendors.registry import VENDORS
 
 OPTIONS: tuple[Option[Any], ...] = (
@@ -65,7 +65,7 @@ def configured(flags: Flags, host: Host, remembering: bool = True) -> list[Confi
     folder = flags[options.STATE_DIR] if remembering else Path("/dev/null")
     state = StateDirectory(folder, host.identity(), read_only=True)
     found = wanted_vendors(
-        flags, host, state, registry.chosen(flags).terms, flags[options.NODE_NAME] or socket.gethostname()
+        flags, host, state, registry.chosen(flags).capabilities, flags[options.NODE_NAME] or socket.gethostname()
     )
     labels = remembered_labels(state)
     for each in found:
@@ -76,7 +76,7 @@ def configured(flags: Flags, host: Host, remembering: bool = True) -> list[Confi
 def remembered(flags: Flags, device_id: str) -> tuple[Vendor, Device]:
     with open_host(flags) as host:
         for each in configured(flags, host):
-            for device in each.vendor.describe(Held()).devices:
+            for device in each.vendor.describe(IdsInUse()).devices:
                 if device_id in (device.id, *device.aliases):
                     return each.vendor, device
     remedy = "take the id from `discover -o wide`, and check --state-dir"
@@ -94,8 +94,8 @@ class Survey(NamedTuple):
         return [d for found in self.inventories.values() for d in sorted(found.devices, key=lambda d: d.index)]
 
     @property
-    def offers(self) -> list[Offer]:
-        return [offer for found in self.inventories.values() for offer in found.offers]
+    def resources(self) -> list[Resource]:
+        return [resource for found in self.inventories.values() for resource in found.resources]
 
 
 def survey(flags: Flags, every: list[ConfiguredVendor], remembering: bool = True) -> Survey:
@@ -105,7 +105,9 @@ def survey(flags: Flags, every: list[ConfiguredVendor], remembering: bool = True
     asyncio.run(scan())
     checkpoint = CheckpointReader(plugin_folder(flags)).read() if remembering else None
     held = (
-        Held(frozenset(each for entry in checkpoint.entries.values() for each in entry.ids)) if checkpoint else Held()
+        IdsInUse(frozenset(each for entry in checkpoint.entries.values() for each in entry.ids))
+        if checkpoint
+        else IdsInUse()
     )
     inventories = {each.name: each.inventory(held) for each in every}
     problems = [problem for found in inventories.values() for problem in found.problems]

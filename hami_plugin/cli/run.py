@@ -6,12 +6,12 @@ import logging
 import os
 import signal
 
-from hami_plugin import logs
 from hami_plugin.cli import machine
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.daemon.wiring import Daemon
-from hami_plugin.host import Host
+from hami_plugin.host.system import Host
+from hami_plugin.telemetry import logs
 
 OPTIONS = machine.OPTIONS
 EXAMPLE = "run --node-name gpu-7 --scheduler none"

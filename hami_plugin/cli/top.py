@@ -10,9 +10,9 @@ from hami_plugin.cli import fleet
 from hami_plugin.cli.output import OUTPUT, bar, of_total, print_json, short_model, table
 from hami_plugin.config import options, selectors
 from hami_plugin.config.flags import Flags, Option, text
+from hami_plugin.diagnostics import sources, usage
 from hami_plugin.errors import ConfigError
-from hami_plugin.inspection import sources, usage
-from hami_plugin.pods import Json
+from hami_plugin.model.pods import Json
 from hami_plugin.text import excerpt, natural, printable
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -52,9 +52,11 @@ def _read(flags: Flags, names: list[str]) -> tuple[list[Json], list[str]]:
     if (listen := os.environ.get(options.LISTEN.variable)) and not fleet.kubeconfig(flags):  # in the daemon's own pod
         return [usage.from_url(f"localhost{listen}" if listen.startswith(":") else listen)], []
     api = fleet.connect(flags)
-    if terms := flags[fleet.SELECTOR]:
+    if capabilities := flags[fleet.SELECTOR]:
         every = (node["metadata"] for node in api.pages("/api/v1/nodes"))
-        return usage.from_cluster(api, {n["name"] for n in every if selectors.match_all(terms, n.get("labels", {}))})
+        return usage.from_cluster(
+            api, {n["name"] for n in every if selectors.match_all(capabilities, n.get("labels", {}))}
+        )
     return usage.from_cluster(api, names or None)
 
 

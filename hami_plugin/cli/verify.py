@@ -13,13 +13,13 @@ from hami_plugin.cli import fleet
 from hami_plugin.cli.output import OUTPUT, alarming, paragraph, print_json, table
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags, Option, boolean, listed, text, whole
+from hami_plugin.diagnostics.report import NodeReport
+from hami_plugin.diagnostics.verify import evidence, judging, plan
+from hami_plugin.diagnostics.verify.pods import CanaryPod, CanaryPods
 from hami_plugin.errors import ApiError, ConfigError
-from hami_plugin.inspection.report import NodeReport
-from hami_plugin.pods import Json
+from hami_plugin.model.pods import Json
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.registry import VENDORS
-from hami_plugin.verification import evidence, judging, plan
-from hami_plugin.verification.pods import CanaryPod, CanaryPods
 
 _USUAL_IMAGE = "docker.io/library/debian:12-slim"
 _BOOKING_SECONDS = 10

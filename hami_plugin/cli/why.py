@@ -7,9 +7,9 @@ from hami_plugin.cli import fleet
 from hami_plugin.cli.output import OUTPUT, paragraph, print_json
 from hami_plugin.config import selectors
 from hami_plugin.config.flags import Flags
+from hami_plugin.diagnostics.sources import Story
+from hami_plugin.diagnostics.why import OTHER, Answer, Explainer
 from hami_plugin.errors import ConfigError
-from hami_plugin.inspection.sources import Story
-from hami_plugin.inspection.why import OTHER, Answer, Explainer
 from hami_plugin.text import excerpt, natural
 
 POD_SELECTOR = replace(fleet.SELECTOR, help="only pods with these labels")

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from hami_plugin import __version__
-from hami_plugin.metrics import Page, label_set
-from hami_plugin.model import MIB, Device, Hold, Problem, Share
+from hami_plugin.model.devices import MIB, Allocation, Device, Problem, Share
+from hami_plugin.telemetry.metrics import Page, label_set
 from hami_plugin.text import printable
 
 _PER_DEVICE = {
@@ -21,11 +21,13 @@ _PER_DEVICE = {
 }
 
 
-def add_devices(page: Page, devices: Sequence[Device], holds: Iterable[Hold]) -> None:
+def add_devices(page: Page, devices: Sequence[Device], allocations: Iterable[Allocation]) -> None:
     booked: dict[str, dict[object, Share]] = {}
-    for hold in holds:
-        for position, share in enumerate(() if hold.container and hold.container.done else hold.shares):
-            booked.setdefault(share.device, {})[share.booking or (hold.key, position)] = share
+    for allocation in allocations:
+        for position, share in enumerate(
+            () if allocation.container and allocation.container.done else allocation.shares
+        ):
+            booked.setdefault(share.device, {})[share.booking or (allocation.key, position)] = share
     labels = [label_set(vendor=device.vendor, device=device.id) for device in devices]
     facts = [
         label_set(vendor=each.vendor, device=each.id, index=str(each.index), model=printable(each.model, 100))

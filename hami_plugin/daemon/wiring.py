@@ -5,23 +5,24 @@ import functools
 import json
 import logging
 
-from hami_plugin import __version__, metrics
-from hami_plugin.cluster.api import Api
-from hami_plugin.cluster.link import ClusterLink
+from hami_plugin import __version__
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.daemon import gauges, http
-from hami_plugin.device_plugin.front_end import DevicePlugin
-from hami_plugin.dra.front_end import DraDriver
-from hami_plugin.dra.holds import held_by_claims
-from hami_plugin.dra.records import Records
-from hami_plugin.host import CDI_FOLDER, Host
-from hami_plugin.node.owner import NodeCore
+from hami_plugin.daemon.usage_gauges import UpstreamGauges, add_ours
+from hami_plugin.frontends.device_plugin.front_end import DevicePlugin
+from hami_plugin.frontends.dra.allocations import held_by_claims
+from hami_plugin.frontends.dra.front_end import DraDriver
+from hami_plugin.frontends.dra.records import PreparedClaims
+from hami_plugin.host.state import StateDirectory
+from hami_plugin.host.system import CDI_FOLDER, Host
+from hami_plugin.kube.api import Api
+from hami_plugin.kube.client import NodeClient
+from hami_plugin.node import usage as meter
+from hami_plugin.node.core import NodeCore
 from hami_plugin.schedulers import registry
-from hami_plugin.state import StateDirectory
 from hami_plugin.tasks import Tasks
-from hami_plugin.usage import meter
-from hami_plugin.usage.gauges import UpstreamGauges, add_ours
+from hami_plugin.telemetry import metrics
 
 log = logging.getLogger(__name__)
 
@@ -34,22 +35,22 @@ class Daemon:
         state = StateDirectory(flags[options.STATE_DIR], host.identity())
         self._listen = flags[options.LISTEN]
         self._probe_socket = flags[options.PROBE_SOCKET]
-        self._dialect = registry.chosen(flags)
+        self._scheduler = registry.chosen(flags)
         self._tasks = Tasks()
-        self._cluster = ClusterLink(Api(flags[options.KUBECONFIG]), flags[options.NODE_NAME])
-        self._core = NodeCore(flags, host, state, self._cluster, self._dialect.terms, registry.CORDON_KEYS)
-        self._front_end = self._make_front_end(flags, state, Records(state, host.path(CDI_FOLDER)))
+        self._cluster = NodeClient(Api(flags[options.KUBECONFIG]), flags[options.NODE_NAME])
+        self._core = NodeCore(flags, host, state, self._cluster, self._scheduler.capabilities, registry.CORDON_KEYS)
+        self._front_end = self._make_front_end(flags, state, PreparedClaims(state, host.path(CDI_FOLDER)))
         self._meter = meter.Meter(self._core, flags[options.POLL_INTERVAL])
         self._legacy_metrics = flags[options.LEGACY_METRICS]
 
-    def _make_front_end(self, flags: Flags, state: StateDirectory, records: Records) -> DevicePlugin | DraDriver:
-        if self._dialect.by_claims:
+    def _make_front_end(self, flags: Flags, state: StateDirectory, records: PreparedClaims) -> DevicePlugin | DraDriver:
+        if self._scheduler.uses_dra:
             return DraDriver(flags, records, self._cluster, self._core, self._tasks)
         claimed = functools.partial(held_by_claims, records, self._core.ledger.admitted_uids)
-        return DevicePlugin(flags, state, self._cluster, self._core, self._dialect, self._tasks, claimed)
+        return DevicePlugin(flags, state, self._cluster, self._core, self._scheduler, self._tasks, claimed)
 
     async def run(self, stop: asyncio.Event) -> None:
-        log.info("hami-plugin %s on %s, scheduler %s", __version__, self._cluster.node_name, self._dialect.name)
+        log.info("hami-plugin %s on %s, scheduler %s", __version__, self._cluster.node_name, self._scheduler.name)
         self._core.start(self._tasks, self._front_end.standing)
         self._front_end.start()
         self._cluster.start()
@@ -76,11 +77,11 @@ class Daemon:
     async def _scrape(self) -> bytes:
         core = self._core
         devices = core.state.devices
-        holds = core.ledger.holds()
-        readings = self._meter.readings(holds)
+        allocations = core.ledger.allocations()
+        readings = self._meter.readings(allocations)
         page = metrics.Page()
         gauges.add_daemon(page, not self._unready(), self._front_end.registered(), core.reporter.current)
-        gauges.add_devices(page, devices, holds)
+        gauges.add_devices(page, devices, allocations)
         add_ours(page, readings)
         monitors = {name: runner.vendor.monitor for name, runner in core.runners.items() if runner.vendor.monitor}
         upstream = UpstreamGauges(page, monitors, self._legacy_metrics)
@@ -91,5 +92,5 @@ class Daemon:
     async def _usage(self) -> bytes:
         """A person asks, so this measures anew."""
         await self._meter.sample()
-        readings = self._meter.readings(self._core.ledger.holds())
+        readings = self._meter.readings(self._core.ledger.allocations())
         return json.dumps(meter.as_json(self._cluster.node_name, self._core.state.devices, readings)).encode()

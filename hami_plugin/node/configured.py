@@ -10,11 +10,11 @@ from hami_plugin.config.placing import place
 from hami_plugin.config.sources import Source, given_paths, read_sources
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import ConfigError
-from hami_plugin.host import Host
-from hami_plugin.model import Held, Inventory, Terms
-from hami_plugin.state import StateDirectory
+from hami_plugin.host.state import StateDirectory
+from hami_plugin.host.system import Host
+from hami_plugin.model.devices import IdsInUse, Inventory, SchedulerCapabilities
 from hami_plugin.text import excerpt
-from hami_plugin.vendors.base import Context, Notice, Vendor
+from hami_plugin.vendors.api import Context, Notice, Vendor
 from hami_plugin.vendors.registry import VENDORS
 
 
@@ -51,8 +51,8 @@ class ConfiguredVendor:
         self.name = vendor.name
         self._last_good = vendor.context.state.file(f"{vendor.name}-config")
         self._blocks = [block for known in VENDORS.values() for block in known.config_blocks]
-        terms = vendor.context.terms
-        self._scheduler = f"scheduled={terms.scheduled} tallied={terms.tallied}"
+        capabilities = vendor.context.capabilities
+        self._scheduler = f"scheduled={capabilities.scheduled} tallied={capabilities.tallied}"
         self.has_served = self._stored() is not None  # before this run
         self._tried: object = None
         self.sources: tuple[Source, ...] | None = None  # in force; None while nothing may be offered
@@ -130,10 +130,14 @@ class ConfiguredVendor:
         used = [file for file in files if any(each.origin.startswith(file) for each in self.view.effective)]
         if used:
             return f"settings come from {' and '.join(used)}"
-        caution = "" if self.vendor.context.terms.by_claims else "; the scheduler's config must say the same"
+        caution = (
+            ""
+            if self.vendor.context.capabilities.selects_by_attributes
+            else "; the scheduler's config must say the same"
+        )
         return f"running on built-in values, equal to HAMi's chart{caution}"
 
-    def inventory(self, held: Held) -> Inventory:
+    def inventory(self, held: IdsInUse) -> Inventory:
         found = self.vendor.inventory(held)
         if not found.devices:
             return found
@@ -166,7 +170,7 @@ def wanted_vendors(
     flags: Flags,
     host: Host,
     state: StateDirectory,
-    terms: Callable[[str], Terms],
+    capabilities: Callable[[str], SchedulerCapabilities],
     node_name: str,
     report: Callable[[Notice], None] = lambda notice: None,
 ) -> list[ConfiguredVendor]:
@@ -175,7 +179,7 @@ def wanted_vendors(
         if name not in VENDORS:
             raise ConfigError(f"there is no vendor {excerpt(name)}; choose from {', '.join(VENDORS)}")
     return [
-        ConfiguredVendor(vendor(Context(host, state, flags, terms(name), node_name, report)))
+        ConfiguredVendor(vendor(Context(host, state, flags, capabilities(name), node_name, report)))
         for name, vendor in VENDORS.items()
         if name in wanted or not wanted
     ]

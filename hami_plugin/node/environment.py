@@ -7,18 +7,18 @@ and a CDI spec. So our value wins only through CDI, and without it a pod that se
 from collections.abc import Iterable, Sequence
 
 from hami_plugin.errors import Refusal
-from hami_plugin.model import Grant, ProtectedVariable
-from hami_plugin.pods import UNKNOWN_VALUE, Container
+from hami_plugin.model.devices import ContainerEdits, ProtectedVariable
+from hami_plugin.model.pods import UNKNOWN_VALUE, Container
 from hami_plugin.text import excerpt
 
 
-def _widens(variable: ProtectedVariable, value: str, grant: Grant) -> bool:
+def _widens(variable: ProtectedVariable, value: str, edits: ContainerEdits) -> bool:
     is_known = value != UNKNOWN_VALUE and "$(" not in value
-    return not is_known or not (value == grant.env.get(variable.name) or variable.is_harmless(value))
+    return not is_known or not (value == edits.env.get(variable.name) or variable.is_harmless(value))
 
 
 def values_to_force(
-    variables: Iterable[ProtectedVariable], grant: Grant, containers: Sequence[Container], can_force: bool
+    variables: Iterable[ProtectedVariable], edits: ContainerEdits, containers: Sequence[Container], can_force: bool
 ) -> dict[str, str]:
     """Returns the values that must reach these containers through CDI. Raises Refusal where that cannot help."""
     forced = {}
@@ -26,7 +26,7 @@ def values_to_force(
     for variable in variables:
         for container in containers:
             value = container.env.get(variable.name)
-            widens = value is not None and _widens(variable, value, grant)
+            widens = value is not None and _widens(variable, value, edits)
             may_be_imported = value is None and container.has_env_from
             if can_force and variable.safe_value is not None and (widens or may_be_imported):
                 forced[variable.name] = variable.safe_value

@@ -8,53 +8,57 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Protocol
 
-from hami_plugin.cluster.mirror import Mirror
-from hami_plugin.files import list_folder
-from hami_plugin.model import Census, Held, Hold, Offer
+from hami_plugin.host.files import list_folder
+from hami_plugin.kube.informer import Informer
+from hami_plugin.model.devices import Allocation, IdsInUse, PodSnapshot, Resource
+from hami_plugin.model.pods import Pod
 from hami_plugin.node.store import Store
-from hami_plugin.pods import Pod
 
 
-class HoldSource(Protocol):
+class AllocationSource(Protocol):
     """A front end's account of its containers. `offers` is by resource."""
 
-    def holds(self, offers: Mapping[str, Offer]) -> Iterable[Hold]:
+    def allocations(self, resources: Mapping[str, Resource]) -> Iterable[Allocation]:
         """The shares that live containers have been given."""
 
-    def ids_in_use(self, offers: Mapping[str, Offer]) -> Iterable[str]:
+    def ids_in_use(self, resources: Mapping[str, Resource]) -> Iterable[str]:
         """The ids that must keep their meaning, those of pods that are placed but not yet served too."""
 
 
 class Ledger:
     """The sum of the hold sources. It is also what vendors ask before they clean up."""
 
-    def __init__(self, store: Store, pods: Mirror[Pod], kubelet_dir: Path) -> None:
+    def __init__(self, store: Store, pods: Informer[Pod], kubelet_dir: Path) -> None:
         self._store = store
         self._pods = pods
         self._pod_folders = kubelet_dir / "pods"
-        self.sources: list[HoldSource] = []
+        self.sources: list[AllocationSource] = []
 
-    def holds(self, vendor: str | None = None) -> list[Hold]:
-        offers = {name: offer for name, offer in self._store.state.offers.items() if vendor in (None, offer.vendor)}
-        return [hold for source in self.sources for hold in source.holds(offers)]
+    def allocations(self, vendor: str | None = None) -> list[Allocation]:
+        resources = {
+            name: resource
+            for name, resource in self._store.state.resources.items()
+            if vendor in (None, resource.vendor)
+        }
+        return [allocation for source in self.sources for allocation in source.allocations(resources)]
 
-    def held(self, offers: Mapping[str, Offer]) -> Held:
-        ids = frozenset(each for source in self.sources for each in source.ids_in_use(offers))
-        return Held(ids, complete=self._pods.synced)
+    def held(self, resources: Mapping[str, Resource]) -> IdsInUse:
+        ids = frozenset(each for source in self.sources for each in source.ids_in_use(resources))
+        return IdsInUse(ids, complete=self._pods.synced)
 
     def admitted_uids(self) -> frozenset[str]:
         """The kubelet makes a pod's folder after admitting it, and keeps it until the containers are gone."""
         return frozenset(list_folder(self._pod_folders))
 
-    def cached(self) -> Census | None:
-        return None if self._pods.error or not self._pods.synced else self._census()
+    def cached(self) -> PodSnapshot | None:
+        return None if self._pods.error or not self._pods.synced else self._snapshot()
 
-    async def fresh(self) -> Census:
+    async def fresh(self) -> PodSnapshot:
         await self._pods.refresh()
-        return self._census()
+        return self._snapshot()
 
-    def _census(self) -> Census:
+    def _snapshot(self) -> PodSnapshot:
         pods = self._pods.items.values()
         live = frozenset(pod.uid for pod in pods if not pod.finished)
         lingering = self.admitted_uids() - {pod.uid for pod in pods}
-        return Census(live, lingering, tuple(self.holds()))
+        return PodSnapshot(live, lingering, tuple(self.allocations()))

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from hami_plugin import metrics
-from hami_plugin.cluster.events import Events
-from hami_plugin.model import Device, Hold, Inventory, Problem
-from hami_plugin.vendors.base import Notice
+from hami_plugin.kube.events import Events
+from hami_plugin.model.devices import Allocation, Device, Inventory, Problem
+from hami_plugin.telemetry import metrics
+from hami_plugin.vendors.api import Notice
 
 log = logging.getLogger(__name__)
 # Their messages quote whatever a failing CLI prints, which must not count as news each time.
@@ -52,10 +52,13 @@ class Reporter:
             if key not in before:
                 self.tell(problem.code, str(problem), warning=True)
 
-    def warn_holders(self, faulty: Mapping[str, Device], holds: Iterable[Hold]) -> None:
+    def warn_holders(self, faulty: Mapping[str, Device], allocations: Iterable[Allocation]) -> None:
         """A pod's owner often cannot read the Node's Events, so each pod gets one of its own for each fault."""
         struck = {
-            (hold.pod_uid, share.device): hold.pod for hold in holds for share in hold.shares if share.device in faulty
+            (allocation.pod_uid, share.device): allocation.pod
+            for allocation in allocations
+            for share in allocation.shares
+            if share.device in faulty
         }
         for (uid, device), pod in struck.items():
             if pod and (uid, device) not in self._warned:

@@ -10,11 +10,11 @@ from dataclasses import replace
 from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.errors import ApiError, Refusal
-from hami_plugin.model import Held, Hold, Inventory
+from hami_plugin.host.kernel_log import KernelLog
+from hami_plugin.model.devices import Allocation, IdsInUse, Inventory
 from hami_plugin.node.configured import ConfiguredVendor
 from hami_plugin.node.ledger import Ledger
-from hami_plugin.vendors.base import Vendor
-from hami_plugin.vendors.kernel_log import KernelLog
+from hami_plugin.vendors.api import Vendor
 
 log = logging.getLogger(__name__)
 _CONFIRM_SECONDS = 1.0  # between the probes that confirm a recovery
@@ -22,7 +22,7 @@ _STORM_SECONDS = 0.1  # a flood of kernel messages is read in batches
 _SEARCH_SECONDS = 3.0  # while a driver that should be there is not up yet
 
 
-class Standing(enum.Enum):
+class Owner(enum.Enum):
     """Whose a vendor's devices are, as the front end sees it."""
 
     OURS = enum.auto()
@@ -30,10 +30,10 @@ class Standing(enum.Enum):
     THEIRS = enum.auto()
 
 
-AskStanding = Callable[[str], Awaitable[Standing]]
+AskStanding = Callable[[str], Awaitable[Owner]]
 
 
-class Runner:
+class VendorRunner:
     """Probes, prepares and tidies for one vendor. It calls `on_change` whenever `inventory` may differ."""
 
     def __init__(self, configured: ConfiguredVendor, ledger: Ledger, on_change: Callable[[], None]) -> None:
@@ -48,14 +48,14 @@ class Runner:
         self._preparing: asyncio.Task[None] | None = None
         self._prepared_for: frozenset[str] | None = None  # device ids
         self._refusal: str | None = None  # of the last preparation
-        self._holds: dict[tuple[str, str, str], Hold] = {}
+        self._allocations: dict[tuple[str, str, str], Allocation] = {}
         self._releases = type(self.vendor).release is not Vendor.release  # else no census need be taken for it
         self._device_ids: frozenset[str] = frozenset()
         self._absent = False
         self._regulating = False
         self.probed = False
         # Pods fail while a slow CLI is awaited, so remembered devices are offered at once.
-        self.offering = bool(self.vendor.describe(Held()).devices)
+        self.offering = bool(self.vendor.describe(IdsInUse()).devices)
 
     @property
     def stalled(self) -> bool:
@@ -70,7 +70,7 @@ class Runner:
     def describable(self) -> bool:
         return (self.offering or self.probed) and not self.vendor.settling
 
-    def inventory(self, held: Held) -> Inventory:
+    def inventory(self, held: IdsInUse) -> Inventory:
         found = self.configured.inventory(held)
         self._device_ids = frozenset(device.id for device in found.devices)
         self._absent = found.absence is not None
@@ -112,7 +112,7 @@ class Runner:
         return self._interval
 
     async def _prepare_unless_theirs(self, standing: AskStanding) -> None:
-        if await standing(self.vendor.name) is Standing.THEIRS:
+        if await standing(self.vendor.name) is Owner.THEIRS:
             self._prepared_for = None
         elif self.offering:
             self.prepare()  # not awaited, since a slow tool must not hide a fault
@@ -165,21 +165,21 @@ class Runner:
         while True:
             await asyncio.sleep(min(period, self._interval))
             was_regulating = self._regulating
-            self._regulating = bool(self._device_ids) and await standing(self.vendor.name) is Standing.OURS
+            self._regulating = bool(self._device_ids) and await standing(self.vendor.name) is Owner.OURS
             if self._regulating and not was_regulating:
                 await self.vendor.stop_regulating()  # a daemon that was killed could not, and this needs no API server
             if self._regulating and clock.now() >= due:
                 due = clock.now() + period
-                await self.vendor.regulate(self._ledger.holds(self.vendor.name))
+                await self.vendor.regulate(self._ledger.allocations(self.vendor.name))
 
     async def stop(self) -> None:
         if self._regulating:
             await self.vendor.stop_regulating()
 
-    def note_grant(self, hold: Hold) -> None:
+    def note_grant(self, allocation: Allocation) -> None:
         """So that a container that comes and goes between two passes is released too."""
         if self._releases:
-            self._holds[hold.key] = hold
+            self._allocations[allocation.key] = allocation
 
     async def tidy(self, standing: AskStanding) -> None:
         while True:
@@ -187,7 +187,7 @@ class Runner:
             if not self.probed:
                 continue
             await self.vendor.retry_detail()
-            if self._device_ids and self.prepared and await standing(self.vendor.name) is Standing.OURS:
+            if self._device_ids and self.prepared and await standing(self.vendor.name) is Owner.OURS:
                 try:
                     await self._release_ended()
                     await self.vendor.tidy(self._ledger)
@@ -195,10 +195,14 @@ class Runner:
                     log.info("%s is tidied later, since the pods cannot be read: %s", self.vendor.name, error)
 
     async def _release_ended(self) -> None:
-        if not self._releases or (census := self._ledger.cached()) is None:
+        if not self._releases or (snapshot := self._ledger.cached()) is None:
             return
-        self._holds |= {hold.key: hold for hold in census.holds if hold.vendor == self.vendor.name}
-        current = {hold.key for hold in census.holds}
-        for hold in [each for each in self._holds.values() if each.key not in current and census.ended(each.pod_uid)]:
-            del self._holds[hold.key]
-            await self.vendor.release(hold)
+        self._allocations |= {
+            allocation.key: allocation for allocation in snapshot.allocations if allocation.vendor == self.vendor.name
+        }
+        current = {allocation.key for allocation in snapshot.allocations}
+        for allocation in [
+            each for each in self._allocations.values() if each.key not in current and snapshot.ended(each.pod_uid)
+        ]:
+            del self._allocations[allocation.key]
+            await self.vendor.release(allocation)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from hami_plugin.model import Device, Inventory, Offer
+from hami_plugin.model.devices import Device, Inventory, Resource
 
 
-def withdrawn(offer: Offer) -> Offer:
+def withdrawn(resource: Resource) -> Resource:
     """Schedulers keep their old view when a list is empty or missing, so the devices stay, unusable."""
-    devices = tuple(replace(device, shares=0, fault="it is no longer offered") for device in offer.devices)
-    return replace(offer, devices=devices, tallies=(0,) * len(offer.tallies))
+    devices = tuple(replace(device, shares=0, fault="it is no longer offered") for device in resource.devices)
+    return replace(resource, devices=devices, tallies=(0,) * len(resource.tallies))
 
 
 def with_cordons(found: Inventory, ids: frozenset[str]) -> Inventory:
@@ -20,8 +20,8 @@ def with_cordons(found: Inventory, ids: frozenset[str]) -> Inventory:
 
     if not ids:
         return found
-    offers = tuple(replace(offer, devices=marked(offer.devices)) for offer in found.offers)
-    return replace(found, devices=marked(found.devices), offers=offers)
+    resources = tuple(replace(resource, devices=marked(resource.devices)) for resource in found.resources)
+    return replace(found, devices=marked(found.devices), resources=resources)
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class NodeState:
     """What the node has at one moment. Every view of the node is derived from one of these."""
 
     inventories: Mapping[str, Inventory] = field(default_factory=dict)  # by vendor
-    offers: Mapping[str, Offer] = field(default_factory=dict)  # by resource; one that has ended stays, withdrawn
+    resources: Mapping[str, Resource] = field(default_factory=dict)  # by resource; one that has ended stays, withdrawn
     probed: frozenset[str] = frozenset()  # vendors whose hardware has been asked, rather than remembered
     withheld: frozenset[str] = frozenset()  # vendors whose first devices are still being prepared
     informed: bool = False  # the node's labels and the ids that pods hold have been taken into account
@@ -40,11 +40,17 @@ class NodeState:
 
     def with_inventories(self, found: Iterable[Inventory]) -> "NodeState":
         inventories = {**self.inventories, **{each.vendor: each for each in found}}
-        current = {offer.resource: offer for each in inventories.values() for offer in each.offers}
-        ended = {resource: withdrawn(offer) for resource, offer in self.offers.items() if resource not in current}
+        current = {resource.name: resource for each in inventories.values() for resource in each.resources}
+        ended = {
+            resource_name: withdrawn(resource)
+            for resource_name, resource in self.resources.items()
+            if resource_name not in current
+        }
         # Unchanged offers keep their identity, which is what caches go by.
-        offers = {name: self.offers[name] if self.offers.get(name) == o else o for name, o in (ended | current).items()}
-        return replace(self, inventories=inventories, offers=offers)
+        resources = {
+            name: self.resources[name] if self.resources.get(name) == o else o for name, o in (ended | current).items()
+        }
+        return replace(self, inventories=inventories, resources=resources)
 
 
 class Store:

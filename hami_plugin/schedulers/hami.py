@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from hami_plugin import topology
 from hami_plugin.config.flags import Flags, Option, boolean, one_of
-from hami_plugin.model import Device, Offer, Terms
-from hami_plugin.pods import Node
+from hami_plugin.model import topology
+from hami_plugin.model.devices import Device, Resource, SchedulerCapabilities
+from hami_plugin.model.pods import Node
 from hami_plugin.schedulers import placing, registers, vendor_annotations
-from hami_plugin.schedulers.dialect import Alarm, Dialect, Row
+from hami_plugin.schedulers.api import Alarm, Scheduler, SchedulerKeys
 from hami_plugin.schedulers.placing import Placing
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.text import compact_json
@@ -50,15 +50,18 @@ def registered(device: Device, type_name: str) -> Registered:
     )
 
 
-def ascend_entries(offer: Offer) -> list[Registered]:
-    grouped = offer.word.startswith("Ascend910")
-    return [replace(registered(d, offer.word), custom={"NetworkID": d.group} if grouped else {}) for d in offer.devices]
+def ascend_entries(resource: Resource) -> list[Registered]:
+    grouped = resource.word.startswith("Ascend910")
+    return [
+        replace(registered(d, resource.word), custom={"NetworkID": d.group} if grouped else {})
+        for d in resource.devices
+    ]
 
 
-def _neuron_register(offer: Offer) -> str:
+def _neuron_register(resource: Resource) -> str:
     return registers.encode_json(
-        replace(registered(device, offer.word), custom={"AWSCoresPerNeuronDevice": device.cores})
-        for device in offer.devices
+        replace(registered(device, resource.word), custom={"AWSCoresPerNeuronDevice": device.cores})
+        for device in resource.devices
     )
 
 
@@ -77,11 +80,11 @@ def _nvidia_entry(device: Device) -> Registered:
     return replace(registered(device, type_name), mode=device.mode, profiles=profiles)
 
 
-def _scores(offer: Offer) -> str:
+def _scores(resource: Resource) -> str:
     return compact_json(
         [
-            {"uuid": one.id, "score": {d.id: topology.pair_score(one, d) for d in offer.devices if d is not one}}
-            for one in offer.devices
+            {"uuid": one.id, "score": {d.id: topology.pair_score(one, d) for d in resource.devices if d is not one}}
+            for one in resource.devices
         ]
     )
 
@@ -109,17 +112,17 @@ GPU_PLACING = Placing(
 _NEURON_PLACING = Placing(
     "aws.amazon.com/use-neuron-uuid", "aws.amazon.com/nouse-neuron-uuid", link=_link_neurons, addressable_cores=2
 )
-ASCEND = Row(
-    terms=Terms(scheduled=True),
+ASCEND = SchedulerKeys(
+    capabilities=SchedulerCapabilities(scheduled=True, has_device_config=True),
     domain="hami.io",
     register="hami.io/node-register-{word}",
-    encode=lambda offer: registers.encode_json(ascend_entries(offer)),
+    encode=lambda resource: registers.encode_json(ascend_entries(resource)),
     decode=registers.decode_json,
     handshake="hami.io/node-handshake-{word}",
     allocated="hami.io/{word}-devices-allocated",
     to_allocate="hami.io/{word}-devices-to-allocate",
     lock=LOCK,
-    extras={"hami-vnpu-core": lambda offer: str(offer.devices[0].mode == "hami-core").lower()},
+    extras={"hami-vnpu-core": lambda resource: str(resource.devices[0].mode == "hami-core").lower()},
     complete=vendor_annotations.ascend,
     soft_switch="hami-vnpu-core",
     placing=Placing(
@@ -133,10 +136,10 @@ ASCEND = Row(
 )
 
 
-def dialect(flags: Flags) -> Dialect:
+def scheduler(flags: Flags) -> Scheduler:
     taint = flags[FAULT_TAINT]
-    neuron = Row(
-        terms=Terms(scheduled=True),
+    neuron = SchedulerKeys(
+        capabilities=SchedulerCapabilities(scheduled=True, has_device_config=True),
         domain="hami.io",
         register="hami.io/node-register-AWSNeuron",
         encode=_neuron_register,
@@ -154,11 +157,16 @@ def dialect(flags: Flags) -> Dialect:
         placing=_NEURON_PLACING,
         word="AWSNeuron",
     )
-    nvidia = Row(
-        terms=Terms(scheduled=True, flags_beat_file=False, partitions_on_demand=flags[REGISTER_FORMAT] == "json"),
+    nvidia = SchedulerKeys(
+        capabilities=SchedulerCapabilities(
+            scheduled=True,
+            has_device_config=True,
+            flags_beat_file=False,
+            partitions_on_demand=flags[REGISTER_FORMAT] == "json",
+        ),
         domain="hami.io",
         register="hami.io/node-nvidia-register",
-        encode=lambda offer: _FORMATS[flags[REGISTER_FORMAT]](list(map(_nvidia_entry, offer.devices))),
+        encode=lambda resource: _FORMATS[flags[REGISTER_FORMAT]](list(map(_nvidia_entry, resource.devices))),
         decode=registers.decode_either,
         handshake="hami.io/node-handshake",
         allocated="hami.io/vgpu-devices-allocated",
@@ -176,6 +184,6 @@ def dialect(flags: Flags) -> Dialect:
         "It did not pass through HAMi's scheduler: remove spec.nodeName and check that HAMi's webhook is running. "
         "(A node without HAMi needs --scheduler none.)"
     )
-    return Dialect(
+    return Scheduler(
         "hami", {"neuron": neuron, "ascend": ASCEND, "nvidia": nvidia}, bypass_hint=hint, config_maps=_CONFIG_MAPS
     )

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from hami_plugin.pods import Node, Pod
+from hami_plugin.model.pods import Node, Pod
 from hami_plugin.schedulers.registers import Registered
 
 Annotations = Mapping[str, str]

@@ -3,22 +3,22 @@
 from collections.abc import Callable
 
 from hami_plugin.config.flags import Flags, Option, one_of
-from hami_plugin.description import CORDON
-from hami_plugin.model import Terms
+from hami_plugin.model.description import CORDON
+from hami_plugin.model.devices import SchedulerCapabilities
 from hami_plugin.schedulers import hami, volcano
-from hami_plugin.schedulers.dialect import Dialect
+from hami_plugin.schedulers.api import Scheduler
 
-BY_CLAIMS = Terms(scheduled=True, by_claims=True)
-DIALECTS: dict[str, Callable[[Flags], Dialect]] = {
-    "hami": hami.dialect,
-    "volcano": volcano.dialect,
-    "none": lambda flags: Dialect("none", {}),
-    "dra": lambda flags: Dialect("dra", {}, usual_terms=BY_CLAIMS),
+DRA = SchedulerCapabilities(scheduled=True, selects_by_attributes=True, requires_cdi=True)
+SCHEDULERS: dict[str, Callable[[Flags], Scheduler]] = {
+    "hami": hami.scheduler,
+    "volcano": volcano.scheduler,
+    "none": lambda flags: Scheduler("none", {}),
+    "dra": lambda flags: Scheduler("dra", {}, default_capabilities=DRA, uses_dra=True),
 }
-SCHEDULER = Option("scheduler", one_of(*DIALECTS), "hami", "who picks the devices: hami, volcano, none or dra")
+SCHEDULER = Option("scheduler", one_of(*SCHEDULERS), "hami", "who picks the devices: hami, volcano, none or dra")
 CORDON_KEYS = (CORDON, hami.CORDON)
 OPTIONS = (SCHEDULER, hami.REGISTER_FORMAT, hami.FAULT_TAINT)
 
 
-def chosen(flags: Flags) -> Dialect:
-    return DIALECTS[flags[SCHEDULER]](flags)
+def chosen(flags: Flags) -> Scheduler:
+    return SCHEDULERS[flags[SCHEDULER]](flags)

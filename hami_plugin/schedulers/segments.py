@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from hami_plugin.errors import ParseError, Refusal
-from hami_plugin.model import Share
-from hami_plugin.pods import Container, Role
+from hami_plugin.model.devices import Share
+from hami_plugin.model.pods import Container, Role
 from hami_plugin.schedulers.registers import INT32
 from hami_plugin.text import excerpt, integer
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from hami_plugin.errors import ParseError
-from hami_plugin.model import Grain, Grant, Offer, Share
-from hami_plugin.pods import Pod
+from hami_plugin.model.devices import ContainerEdits, Resource, Share, UnitKind
+from hami_plugin.model.pods import Pod
 from hami_plugin.schedulers.segments import Segment
 from hami_plugin.text import compact_json, excerpt, integer, load_json
 
@@ -20,9 +20,9 @@ def _objects(pod: Pod, key: str) -> list[dict[str, Any]]:
     return items
 
 
-def ascend(offer: Offer, pod: Pod, found: list[Segment]) -> list[Segment]:
+def ascend(resource: Resource, pod: Pod, found: list[Segment]) -> list[Segment]:
     """Templates are matched by position: two containers on one chip have the same UUID."""
-    key = f"huawei.com/{offer.word}"
+    key = f"huawei.com/{resource.word}"
     mode = pod.annotations.get("huawei.com/vnpu-mode", "")
     asked = {"soft": mode == "hami-core", "mode": mode}
     ids = [share.device for segment in found for share in segment.shares]
@@ -40,7 +40,7 @@ def _mig_place(entry: dict[str, Any]) -> tuple[str, str]:
     return str(entry.get("containerIndex", 0)), str(entry.get("deviceIndex", 0))
 
 
-def mig(offer: Offer, pod: Pod, found: list[Segment]) -> list[Segment]:
+def mig(resource: Resource, pod: Pod, found: list[Segment]) -> list[Segment]:
     """`containerIndex` is a segment's position, not a container's."""
     if not pod.annotations.get(MIG_ALLOCATIONS):
         return found
@@ -68,15 +68,15 @@ def span(placement: object) -> range:
     return range(max(0, start), start + size)
 
 
-def write_mig(pod: Pod, segment: Segment, grant: Grant) -> dict[str, str]:
-    if not grant.made:
+def write_mig(pod: Pod, segment: Segment, edits: ContainerEdits) -> dict[str, str]:
+    if not edits.made:
         return {}
-    made = {(str(segment.position), str(number)): fields for number, fields in enumerate(grant.made)}
+    made = {(str(segment.position), str(number)): fields for number, fields in enumerate(edits.made)}
     entries = [{**entry, **made.get(_mig_place(entry), {})} for entry in _objects(pod, MIG_ALLOCATIONS)]
     return {MIG_ALLOCATIONS: compact_json(entries)}
 
 
-def neuron(offer: Offer, pod: Pod, found: list[Segment]) -> list[Segment]:
+def neuron(resource: Resource, pod: Pod, found: list[Segment]) -> list[Segment]:
     """Ids lose their node's name. AWS's own extension writes only a flat list, which is cut by the requests."""
     if found:
         return [
@@ -86,16 +86,16 @@ def neuron(offer: Offer, pod: Pod, found: list[Segment]) -> list[Segment]:
     listed = pod.annotations.get("AWS_NEURON_IDS")
     if not listed:
         return []
-    counts = [container.limits[offer.resource] for container in pod.requesting(offer.resource)]
+    counts = [container.limits[resource.name] for container in pod.requesting(resource.name)]
     entries = listed.split(",")
     numbers = [number for number in map(integer, entries[: sum(counts)]) if number is not None and number >= 0]
     if not len(numbers) == len(entries) == sum(counts):
         raise ParseError(f"AWS_NEURON_IDS is {excerpt(listed)}, but the pod asks for {sum(counts)}")
-    stride = max(1, offer.devices[0].shares) if offer.grain is Grain.CORE else 1
+    stride = max(1, resource.devices[0].shares) if resource.unit_kind is UnitKind.CORE else 1
     for position, count in enumerate(counts):
         masks: dict[int, int] = {}
         for number in numbers[:count]:
             masks[number // stride] = masks.get(number // stride, 0) | 1 << number % stride
-        found.append(Segment(position, tuple(Share(f"{offer.word}-{i}", 0, mask) for i, mask in masks.items())))
+        found.append(Segment(position, tuple(Share(f"{resource.word}-{i}", 0, mask) for i, mask in masks.items())))
         numbers = numbers[count:]
     return found

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from hami_plugin import topology
 from hami_plugin.config.flags import Flags
-from hami_plugin.model import LimiterLayout, Offer, Terms
+from hami_plugin.model import topology
+from hami_plugin.model.devices import LimiterLayout, Resource, SchedulerCapabilities
 from hami_plugin.schedulers import hami, registers
-from hami_plugin.schedulers.dialect import Dialect, Row
+from hami_plugin.schedulers.api import Scheduler, SchedulerKeys
 from hami_plugin.schedulers.placing import Placing
 from hami_plugin.schedulers.registers import Registered
 
@@ -20,22 +20,23 @@ def _full_if_faulty(entry: Registered) -> Registered:
     return entry if entry.healthy else replace(entry, count=0)
 
 
-def _vgpu_register(offer: Offer) -> str:
+def _vgpu_register(resource: Resource) -> str:
     """Volcano takes cards by position, so well-linked ones are put side by side."""
-    by_minor = sorted(offer.devices, key=lambda device: (device.minor or 0, device.index))
+    by_minor = sorted(resource.devices, key=lambda device: (device.minor or 0, device.index))
     return registers.encode_volcano(
         replace(
             _full_if_faulty(hami.registered(device, f"NVIDIA-{device.model}")),
-            memory=device.offered_memory_mib // offer.memory_unit_mib,
+            memory=device.offered_memory_mib // resource.memory_unit_mib,
             mode="hami-core",
         )
         for device in topology.neighbourly_order(by_minor)
     )
 
 
-_VGPU = Row(
-    terms=Terms(
+_VGPU = SchedulerKeys(
+    capabilities=SchedulerCapabilities(
         scheduled=True,
+        has_device_config=True,
         defaults={
             "resourceCountName": NUMBER,
             "resourceMemoryName": MEMORY,
@@ -77,16 +78,16 @@ _VGPU = Row(
 )
 _ASCEND = replace(
     hami.ASCEND,
-    encode=lambda offer: registers.encode_json(map(_full_if_faulty, hami.ascend_entries(offer))),
+    encode=lambda resource: registers.encode_json(map(_full_if_faulty, hami.ascend_entries(resource))),
     handshake=None,
 )
 
 
-def dialect(flags: Flags) -> Dialect:
+def scheduler(flags: Flags) -> Scheduler:
     hint = (
         "It did not pass through Volcano's deviceshare plugin: set schedulerName: volcano, remove spec.nodeName, and "
         "check that deviceshare.VGPUEnable or AscendHAMiVNPUEnable is on. (Without deviceshare, use --scheduler none.)"
     )
-    return Dialect(
+    return Scheduler(
         "volcano", {"ascend": _ASCEND, "nvidia": _VGPU}, anonymous_lock=True, bypass_hint=hint, scheduler_name="volcano"
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, parse_qs, urlsplit
 
-from hami_plugin.pods import Json
+from hami_plugin.model.pods import Json
 
 _KINDS = ("nodes", "pods", "resourceclaims", "resourceslices")
 

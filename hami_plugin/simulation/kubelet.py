@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from hami_plugin.files import write_atomically
-from hami_plugin.kubelet.checkpoint import FILE_NAME
-from hami_plugin.kubelet.stubs import deviceplugin_pb2 as plugin
-from hami_plugin.kubelet.stubs import deviceplugin_pb2_grpc as plugin_services
-from hami_plugin.kubelet.stubs import podresources_pb2 as resources
-from hami_plugin.kubelet.stubs import podresources_pb2_grpc as resource_services
-from hami_plugin.pods import Container, Pod, Role
+from hami_plugin.host.files import write_atomically
+from hami_plugin.kube.kubelet.checkpoint import FILE_NAME
+from hami_plugin.kube.kubelet.stubs import deviceplugin_pb2 as plugin
+from hami_plugin.kube.kubelet.stubs import deviceplugin_pb2_grpc as plugin_services
+from hami_plugin.kube.kubelet.stubs import podresources_pb2 as resources
+from hami_plugin.kube.kubelet.stubs import podresources_pb2_grpc as resource_services
+from hami_plugin.model.pods import Container, Pod, Role
 
 
 class Served(NamedTuple):

@@ -17,9 +17,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hami_plugin.errors import ConfigError, NotFound
-from hami_plugin.files import write_atomically
-from hami_plugin.host import Host, Tool
-from hami_plugin.processes import Answer
+from hami_plugin.host.files import write_atomically
+from hami_plugin.host.processes import Answer
+from hami_plugin.host.system import Host, Tool
 from hami_plugin.simulation import profiles
 from hami_plugin.simulation.profiles import State
 from hami_plugin.simulation.vendors import SIMULATED

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from hami_plugin.errors import PluginError
-from hami_plugin.pods import Json, Pod
+from hami_plugin.model.pods import Json, Pod
 from hami_plugin.simulation.api_server import ApiServer
 from hami_plugin.simulation.kubelet import Kubelet, Rejected, Served
 from hami_plugin.simulation.machine import Machine

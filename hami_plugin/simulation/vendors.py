@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from hami_plugin.processes import Answer
-from hami_plugin.simulation import neuron_ls, npu_smi, nvidia_smi
+from hami_plugin.host.processes import Answer
 from hami_plugin.simulation.profiles import State
+from hami_plugin.vendors.ascend import simulator as npu_smi
+from hami_plugin.vendors.neuron import simulator as neuron_ls
+from hami_plugin.vendors.nvidia import simulator as nvidia_smi
 
 Program = Callable[[State, Sequence[str], str], Answer]  # takes the vendor's state, the arguments and stdin
 

@@ -7,10 +7,11 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from hami_plugin import clock, processes
-from hami_plugin.files import list_folder
-from hami_plugin.model import Census, Claim, Hold
-from hami_plugin.vendors.base import Tenants
+from hami_plugin import clock
+from hami_plugin.host import processes
+from hami_plugin.host.files import list_folder
+from hami_plugin.model.devices import Allocation, AllocationRequest, PodSnapshot
+from hami_plugin.vendors.api import PodLister
 from hami_plugin.vendors.folders import Place, make_shared_folder
 
 log = logging.getLogger(__name__)
@@ -34,17 +35,17 @@ class Caches:
         self._ended_since: dict[str, float] = {}
         self._tidied_at = -math.inf
 
-    def fresh_folder(self, claim: Claim) -> str:
+    def fresh_folder(self, request: AllocationRequest) -> str:
         """An earlier one is only renamed here, since it may hold any number of files.
 
         A booking keeps its folder, because containers that already run on it must share one limit with later ones.
         """
         parent = self._host.path(self._place.path)
-        if not claim.shares[0].booking:
+        if not request.shares[0].booking:
             with contextlib.suppress(OSError):
-                (parent / claim.folder).rename(parent / f"{_SET_ASIDE}{os.urandom(8).hex()}")
-        self._made_at[claim.folder] = clock.now()
-        make_shared_folder(self._host, path := f"{self._place.path}/{claim.folder}")
+                (parent / request.folder).rename(parent / f"{_SET_ASIDE}{os.urandom(8).hex()}")
+        self._made_at[request.folder] = clock.now()
+        make_shared_folder(self._host, path := f"{self._place.path}/{request.folder}")
         return path
 
     def _by_name(self, *more: str) -> list[tuple[str, str]]:
@@ -54,31 +55,31 @@ class Caches:
     def every_folder(self) -> list[str]:
         return [path for _, path in self._by_name(*self._inherited)]
 
-    def of(self, holds: Iterable[Hold]) -> list[tuple[Hold, str]]:
+    def of(self, allocations: Iterable[Allocation]) -> list[tuple[Allocation, str]]:
         """The holds that have a folder, each with the path where this process reaches it."""
         paths = dict(self._by_name(*self._inherited))
-        return [(hold, paths[hold.folder]) for hold in holds if hold.folder in paths]
+        return [(allocation, paths[allocation.folder]) for allocation in allocations if allocation.folder in paths]
 
-    def _ended(self, census: Census) -> list[str]:
+    def _ended(self, snapshot: PodSnapshot) -> list[str]:
         self._made_at = {name: at for name, at in self._made_at.items() if clock.now() - at < _CHECKPOINT_SECONDS}
-        held = {hold.folder for hold in census.holds}.union(self._made_at)
+        held = {allocation.folder for allocation in snapshot.allocations}.union(self._made_at)
 
         def has_ended(name: str) -> bool:
             if match := _POD_FOLDER.fullmatch(name):
-                return census.ended(match[1])
+                return snapshot.ended(match[1])
             return name.startswith((*_NAMELESS, _SET_ASIDE)) and name not in held
 
         return [path for name, path in self._by_name() if has_ended(name)]
 
-    async def tidy(self, tenants: Tenants) -> None:
+    async def tidy(self, pods: PodLister) -> None:
         now = clock.now()
         if now - self._tidied_at < self._grace / _PASSES_PER_GRACE:
             return
         self._tidied_at = now
-        census = tenants.cached() if self._by_name() else None
-        if census is None:
+        snapshot = pods.cached() if self._by_name() else None
+        if snapshot is None:
             return
-        self._ended_since = {path: self._ended_since.get(path, now) for path in self._ended(census)}
+        self._ended_since = {path: self._ended_since.get(path, now) for path in self._ended(snapshot)}
         due = [path for path, since in self._ended_since.items() if now - since >= self._grace]
         self._ended_since |= dict.fromkeys(due, now)  # should one resist, try again after another grace period
         # Renamed first, so that a new container that gets the name during a slow removal keeps its folder.

@@ -30,14 +30,14 @@ class Inside(NamedTuple):
     failure: str  # what the CLI said when it failed
 
 
-class Sight(NamedTuple):
+class SeenDevice(NamedTuple):
     """One device as the CLI shows it."""
 
     names: tuple[str, ...]  # ids or a PCI address; the first is for people
     memory_mib: int | None
 
 
-class Proof(NamedTuple):
+class CheckResult(NamedTuple):
     """The result of one check."""
 
     check: str
@@ -55,34 +55,36 @@ class Canary(abc.ABC):
     limit_remedy: ClassVar[str] = ""
 
     @abc.abstractmethod
-    def sights(self, answer: str) -> list[Sight]:
+    def seen_devices(self, answer: str) -> list[SeenDevice]:
         """Raises ParseError or CommandError."""
 
-    def judge(self, assigned: Assigned, inside: Inside) -> Iterator[Proof]:
+    def judge(self, assigned: Assigned, inside: Inside) -> Iterator[CheckResult]:
         if inside.answer is None:
             message = f"the container has no {self.program}, so the runtime injected nothing"
-            yield Proof("device", "failed", message, self.runtime_remedy)
+            yield CheckResult("device", "failed", message, self.runtime_remedy)
             return
         try:
             if inside.failure:
                 raise CommandError(excerpt(inside.failure))
-            sights = self.sights(inside.answer)
+            seen_devices = self.seen_devices(inside.answer)
         except (ParseError, CommandError) as error:
-            yield Proof("device", "failed", f"{self.program} fails in the container: {error}", self.runtime_remedy)
+            yield CheckResult(
+                "device", "failed", f"{self.program} fails in the container: {error}", self.runtime_remedy
+            )
             return
-        if len(sights) != 1 or {assigned.id, assigned.bus_id}.isdisjoint(sights[0].names):
-            seen = ", ".join(sight.names[0] for sight in sights) or "no device"
+        if len(seen_devices) != 1 or {assigned.id, assigned.bus_id}.isdisjoint(seen_devices[0].names):
+            seen = ", ".join(device.names[0] for device in seen_devices) or "no device"
             remedy = "keep tenants off the node; look for a webhook or a runtime setting that overrides its devices"
             message = f"{self.program} sees {seen}, and the pod was assigned {assigned.id} ({assigned.bus_id})"
-            yield Proof("device", "failed", message, remedy)
+            yield CheckResult("device", "failed", message, remedy)
             return
-        yield Proof("device", "ok", f"{self.program} sees device {assigned.number} alone")
-        yield self.judge_limit(assigned, inside, sights[0])
+        yield CheckResult("device", "ok", f"{self.program} sees device {assigned.number} alone")
+        yield self.judge_limit(assigned, inside, seen_devices[0])
 
-    def judge_limit(self, assigned: Assigned, inside: Inside, sight: Sight) -> Proof:
+    def judge_limit(self, assigned: Assigned, inside: Inside, seen: SeenDevice) -> CheckResult:
         if not assigned.memory_mib:
-            return Proof("limit", "skipped", "its share has no memory limit")
-        message = f"{self.program} sees {sight.memory_mib} MiB, and its share is {assigned.memory_mib}"
-        if _LEAST_OF_LIMIT * assigned.memory_mib <= (sight.memory_mib or 0) <= assigned.memory_mib:
-            return Proof("limit", "ok", message)
-        return Proof("limit", "failed", message, self.limit_remedy)
+            return CheckResult("limit", "skipped", "its share has no memory limit")
+        message = f"{self.program} sees {seen.memory_mib} MiB, and its share is {assigned.memory_mib}"
+        if _LEAST_OF_LIMIT * assigned.memory_mib <= (seen.memory_mib or 0) <= assigned.memory_mib:
+            return CheckResult("limit", "ok", message)
+        return CheckResult("limit", "failed", message, self.limit_remedy)

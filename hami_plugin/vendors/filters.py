@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hami_plugin.config.flags import listed, text, whole
 from hami_plugin.config.view import ConfigView, Section
-from hami_plugin.state import StateFile
+from hami_plugin.host.state import StateFile
 from hami_plugin.text import excerpt
 
 _SHORTEST_PREFIX = 6

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hami_plugin.errors import Refusal
-from hami_plugin.files import Signature, list_folder, signature, write_atomically
+from hami_plugin.host.files import Signature, list_folder, signature, write_atomically
 from hami_plugin.vendors.folders import Place, label_for_containers
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ import re
 import tomllib
 from typing import Any, NamedTuple
 
-from hami_plugin.host import SYSTEM_PATH, Host
-from hami_plugin.model import Problem
+from hami_plugin.host.system import SYSTEM_PATH, Host
+from hami_plugin.model.devices import Problem
 
 CONFIG_LIMIT = 1 << 20
 _HOOK_FOLDERS = ("/run/containers/oci/hooks.d", "/usr/share/containers/oci/hooks.d")

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from hami_plugin.cluster.api import node_path, pod_path
 from hami_plugin.errors import ApiError
+from hami_plugin.kube.api import node_path, pod_path
 from hami_plugin.simulation.stage import wait_for
 from tests.cluster.node import PODS, control, sh
 from tests.support.pods import B3, CORE, GPU, LOCK, ascend_pod, cards, chips, gpu_pod, neuron_pod

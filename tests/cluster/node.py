@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import grpc
 
-from hami_plugin.cluster.api import RESOURCES, SLICES, Api, node_path, pod_path
 from hami_plugin.errors import ApiError
-from hami_plugin.kubelet import sockets
-from hami_plugin.kubelet.checkpoint import FILE_NAME
-from hami_plugin.kubelet.stubs import podresources_pb2, podresources_pb2_grpc
-from hami_plugin.pods import quantity
+from hami_plugin.kube.api import RESOURCES, SLICES, Api, node_path, pod_path
+from hami_plugin.kube.kubelet import sockets
+from hami_plugin.kube.kubelet.checkpoint import FILE_NAME
+from hami_plugin.kube.kubelet.stubs import podresources_pb2, podresources_pb2_grpc
+from hami_plugin.model.pods import quantity
 from hami_plugin.simulation.machine import Machine
 from hami_plugin.simulation.stage import DaemonProcess, wait_for
 from tests.cluster.proxy import ApiProxy

@@ -8,7 +8,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from hami_plugin.cluster.api import tls_context
+from hami_plugin.kube.api import tls_context
 
 
 class ApiProxy:

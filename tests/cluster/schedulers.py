@@ -8,7 +8,7 @@ import time
 
 import yaml
 
-from hami_plugin.cluster.api import node_path, pod_path
+from hami_plugin.kube.api import node_path, pod_path
 from hami_plugin.simulation.stage import wait_for
 from hami_plugin.vendors.ascend.config import DEFAULT_CHIPS
 from hami_plugin.vendors.nvidia.config import DEFAULT_ALLOWLIST

@@ -5,8 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from hami_plugin.kubelet import checkpoint
-from hami_plugin.kubelet.stubs.deviceplugin_pb2 import ContainerAllocateResponse
+from hami_plugin.kube.kubelet import checkpoint
+from hami_plugin.kube.kubelet.stubs.deviceplugin_pb2 import ContainerAllocateResponse
 from hami_plugin.simulation.stage import DaemonProcess, wait_for
 from tests.cluster.conftest import peer
 from tests.cluster.node import PLUGINS

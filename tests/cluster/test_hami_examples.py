@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from hami_plugin.cluster.api import node_path
+from hami_plugin.kube.api import node_path
 from hami_plugin.simulation.stage import wait_for
 from tests.cluster.conftest import peer
 from tests.cluster.node import Seen

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from hami_plugin.cluster.api import node_path
+from hami_plugin.kube.api import node_path
 from hami_plugin.simulation.stage import wait_for
 from tests.cluster.conftest import peer
 from tests.cluster.schedulers import Hami, device_config

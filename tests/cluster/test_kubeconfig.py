@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from hami_plugin.cluster.api import Api
+from hami_plugin.kube.api import Api
 from hami_plugin.simulation.stage import wait_for
 from tests.support.clusters import write_kubeconfig
 

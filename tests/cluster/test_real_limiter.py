@@ -11,8 +11,8 @@ import pytest
 from hami_plugin.simulation.stage import wait_for
 from tests.cluster.canaries import build_driver
 from tests.cluster.conftest import peer
+from tests.daemon.test_usage import series
 from tests.support.pods import cards, gpu_pod
-from tests.test_usage import series
 
 pytestmark = peer("LIBVGPU")
 

@@ -13,7 +13,7 @@ from tests.cluster.node import PODS, sh
 from tests.cluster.schedulers import Hami
 from tests.cluster.test_nvidia import limits
 from tests.support.pods import B3, CORE, GPU, LOCK, ascend_pod, cards, chips, gpu_pod, pod
-from tests.test_mig import MIG_NODE, mig_pod
+from tests.vendors.nvidia.test_mig import MIG_NODE, mig_pod
 
 
 def served_by(daemon):

@@ -213,7 +213,7 @@ def test_an_init_container_that_runs_again_is_named_as_the_cause(node):
 
 
 def test_a_watch_with_nothing_to_tell_is_not_taken_for_a_lost_one(node):
-    impatient = patched("import hami_plugin.cluster.mirror as mirror", "mirror.SILENCE_SECONDS = 1")
+    impatient = patched("import hami_plugin.kube.informer as informer", "informer.SILENCE_SECONDS = 1")
     proxy = node.proxy()
     daemon = node.start("t4", proxy.argument, launcher=impatient)
     proxy.requests.clear()

@@ -5,15 +5,15 @@ import json
 
 from hami_plugin.cli.machine import OPTIONS
 from hami_plugin.config.flags import Flags
-from hami_plugin.device_plugin import assignments
 from hami_plugin.errors import ApiError
-from hami_plugin.model import Census, Claim, Held, Hold
+from hami_plugin.frontends.device_plugin import assignments
+from hami_plugin.host.state import StateDirectory
+from hami_plugin.model.devices import Allocation, AllocationRequest, IdsInUse, PodSnapshot
+from hami_plugin.model.pods import Pod
 from hami_plugin.node import checks
 from hami_plugin.node.configured import wanted_vendors
-from hami_plugin.pods import Pod
 from hami_plugin.schedulers import registry
 from hami_plugin.simulation.machine import Machine, SimulatedHost
-from hami_plugin.state import StateDirectory
 
 UID = "00000000-0000-0000-0000-000000000001"
 
@@ -43,7 +43,7 @@ class Bench:
             if content is not None:
                 (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
                 self.given[flag] = folder / name
-        self.holds, self.lingering, self.api_down, self.notices = [], set(), False, []
+        self.allocations, self.lingering, self.api_down, self.notices = [], set(), False, []
         self.unwatched = []  # holds that only a fresh read shows
         self.restart()
 
@@ -51,8 +51,8 @@ class Bench:
         self.given |= flags
         given = {name.replace("_", "-"): [str(value)] for name, value in self.given.items() if value is not None}
         flags, self.host = Flags(OPTIONS, given), CountingHost(self.machine, self.root)
-        self.dialect, self.state = registry.chosen(flags), StateDirectory(self.folder / "state", self.host.identity())
-        every = wanted_vendors(flags, self.host, self.state, self.dialect.terms, "node-1", self.notices.append)
+        self.scheduler, self.state = registry.chosen(flags), StateDirectory(self.folder / "state", self.host.identity())
+        every = wanted_vendors(flags, self.host, self.state, self.scheduler.capabilities, "node-1", self.notices.append)
         (self.configured,) = [each for each in every if each.name in self.machine.read()]
         self.vendor = self.configured.vendor
         self.configured.reconfigure({})
@@ -62,32 +62,32 @@ class Bench:
         async def poll():
             self.host._slots.clear()  # each call here has an event loop of its own
             await self.vendor.scan()
-            self.configured.inventory(Held(frozenset(held), complete))
+            self.configured.inventory(IdsInUse(frozenset(held), complete))
             await self.vendor.prepare()
 
         for _ in range(times):
             asyncio.run(poll())
-            self.inventory = self.configured.inventory(Held(frozenset(held), complete))
+            self.inventory = self.configured.inventory(IdsInUse(frozenset(held), complete))
         return self.inventory
 
     @property
     def problems(self):
         return {problem.code: problem.message for problem in self.inventory.problems}
 
-    def advert(self):
-        return self.dialect.advert(self.inventory.offers).annotations
+    def desired_node(self):
+        return self.scheduler.desired_node(self.inventory.resources).annotations
 
     def claim(self, raw, position=0, uid=UID):
-        offers = {offer.resource: offer for offer in self.scan().offers}
+        resources = {resource.name: resource for resource in self.scan().resources}
         pod = Pod.parse(raw | {"metadata": raw["metadata"] | {"uid": uid}})
         container = pod.containers[position]
-        offer = offers[next(name for name in container.limits if name in offers)]
-        segment = assignments.segment_of(self.dialect, offers.values(), offer, pod, container)
-        shares = assignments.assigned(self.vendor, offer, segment, container.limits[offer.resource])
-        claim = Claim(
-            offer,
+        resource = resources[next(name for name in container.limits if name in resources)]
+        segment = assignments.segment_of(self.scheduler, resources.values(), resource, pod, container)
+        shares = assignments.assigned(self.vendor, resource, segment, container.limits[resource.name])
+        claim = AllocationRequest(
+            resource,
             shares,
-            tuple(offer.find(share.device) for share in shares),
+            tuple(resource.find(share.device) for share in shares),
             f"{uid}_main",
             pod,
             container,
@@ -100,7 +100,9 @@ class Bench:
         claim = self.claim(raw, position, uid)
         grant = asyncio.run(self.vendor.grant(claim, self))
         response = json.dumps(grant.env).encode()
-        self.holds.append(Hold(self.vendor.name, claim.offer.resource, uid, "main", claim.shares, response=response))
+        self.allocations.append(
+            Allocation(self.vendor.name, claim.resource.name, uid, "main", claim.shares, response=response)
+        )
         return grant
 
     def tidy(self, times=1):
@@ -109,13 +111,15 @@ class Bench:
             asyncio.run(self.vendor.tidy(self))
         self.scan()
 
-    def census(self, holds):
-        return Census(frozenset(hold.pod_uid for hold in holds), frozenset(self.lingering), tuple(holds))
+    def snapshot(self, allocations):
+        return PodSnapshot(
+            frozenset(allocation.pod_uid for allocation in allocations), frozenset(self.lingering), tuple(allocations)
+        )
 
     def cached(self):
-        return None if self.api_down else self.census(self.holds)
+        return None if self.api_down else self.snapshot(self.allocations)
 
     async def fresh(self):
         if self.api_down:
             raise ApiError("the API server is down")
-        return self.census(self.holds + self.unwatched)
+        return self.snapshot(self.allocations + self.unwatched)

@@ -6,9 +6,9 @@ import functools
 import selectors
 from urllib.parse import urlsplit
 
-from hami_plugin.cluster.link import ClusterLink
 from hami_plugin.errors import ApiError
-from hami_plugin.pods import Pod
+from hami_plugin.kube.client import NodeClient
+from hami_plugin.model.pods import Pod
 from hami_plugin.simulation.api_server import Objects
 
 
@@ -37,7 +37,7 @@ def clocked(test):
     return run
 
 
-class Cluster(ClusterLink):
+class Cluster(NodeClient):
     """A link to the stand-in's objects with no HTTP in between. The watch moves only when `deliver` is called."""
 
     def __init__(self):
@@ -46,9 +46,9 @@ class Cluster(ClusterLink):
         super().__init__(self, "node-1")
 
     async def connect(self):
-        for mirror in (self.nodes, self.pods):
-            await mirror.refresh()
-            mirror.error = None
+        for informer in (self.nodes, self.pods):
+            await informer.refresh()
+            informer.error = None
         return self
 
     async def call(self, method, path, body=None, kind=""):
@@ -64,8 +64,8 @@ class Cluster(ClusterLink):
 
     def deliver(self):
         for kind, change, item in self.store.changes[self._delivered :]:
-            mirror = self.pods if kind == "pods" else self.nodes
-            mirror._take_event(mirror._parse(item), change == "DELETED")
+            informer = self.pods if kind == "pods" else self.nodes
+            informer._take_event(informer._parse(item), change == "DELETED")
         self._delivered = len(self.store.changes)
 
     def bind(self, pod, **status):

@@ -4,15 +4,15 @@ import json
 
 import grpc
 
-from hami_plugin.kubelet import sockets
-from hami_plugin.kubelet.stubs import dra_pb2, dra_pb2_grpc, pluginregistration_pb2, pluginregistration_pb2_grpc
+from hami_plugin.kube.kubelet import sockets
+from hami_plugin.kube.kubelet.stubs import dra_pb2, dra_pb2_grpc, pluginregistration_pb2, pluginregistration_pb2_grpc
 from hami_plugin.simulation.stage import wait_for
 from tests.support.claims import claim, claiming_pod
 from tests.support.stage import UNHURRIED, Scene, patched
 
 IMPATIENT = patched(
-    "from hami_plugin.kubelet import dra_service",
-    "from hami_plugin.dra import front_end, waker",
+    "from hami_plugin.kube.kubelet import dra_service",
+    "from hami_plugin.frontends.dra import front_end, waker",
     "dra_service._PREPARE_SECONDS = 0.6",
     "front_end._LOOK_SECONDS = waker._SETTLING_SECONDS = 0.1",
 )

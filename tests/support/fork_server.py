@@ -16,11 +16,11 @@ from pathlib import Path
 from hami_plugin.cli import main
 from hami_plugin.cli.machine import OPTIONS
 from hami_plugin.config.flags import Flags
-from hami_plugin.host import Host
-from hami_plugin.model import Terms
+from hami_plugin.host.state import StateDirectory
+from hami_plugin.host.system import Host
+from hami_plugin.model.devices import SchedulerCapabilities
 from hami_plugin.simulation.stage import LAUNCHER
-from hami_plugin.state import StateDirectory
-from hami_plugin.vendors.base import Context
+from hami_plugin.vendors.api import Context
 from hami_plugin.vendors.registry import VENDORS
 
 _LOADED_LATER = ("kubernetes.client.api_client", "kubernetes.config", "kubernetes.utils", "pydantic.plugin._loader")
@@ -31,7 +31,15 @@ def _warm_up():
     for module in ("hami_plugin.cli.run", *_LOADED_LATER):
         importlib.import_module(module)
     for vendor in VENDORS.values():
-        vendor(Context(Host(Path("/dev/null")), StateDirectory(Path("/dev/null")), Flags(OPTIONS), Terms(), "node"))
+        vendor(
+            Context(
+                Host(Path("/dev/null")),
+                StateDirectory(Path("/dev/null")),
+                Flags(OPTIONS),
+                SchedulerCapabilities(),
+                "node",
+            )
+        )
     gc.freeze()  # or a daemon's first collection would copy every page that it shares with the server
 
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from hami_plugin.kubelet.stubs import deviceplugin_pb2 as messages
-from hami_plugin.kubelet.stubs import deviceplugin_pb2_grpc as services
+from hami_plugin.kube.kubelet.stubs import deviceplugin_pb2 as messages
+from hami_plugin.kube.kubelet.stubs import deviceplugin_pb2_grpc as services
 
 
 class OtherPlugin(services.DevicePluginServicer):

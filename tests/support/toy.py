@@ -5,11 +5,11 @@ Its CLI prints one line a device: index, serial number, MiB and state.
 
 from hami_plugin.config.flags import whole
 from hami_plugin.errors import ParseError
-from hami_plugin.host import Tool
-from hami_plugin.model import Device, Grant, Inventory, Offer, Terms
+from hami_plugin.host.system import Tool
+from hami_plugin.model.devices import ContainerEdits, Device, Inventory, Resource, SchedulerCapabilities
 from hami_plugin.schedulers import hami, registers
-from hami_plugin.schedulers.dialect import Row
-from hami_plugin.vendors.base import PciMatch, Vendor
+from hami_plugin.schedulers.api import SchedulerKeys
+from hami_plugin.vendors.api import PciMatch, Vendor
 
 TOOL = Tool("toy-smi")
 
@@ -63,18 +63,20 @@ class Toy(Vendor):
             )
             for serial, (index, memory) in self.devices.items()
         )
-        offer = Offer(self.name, "example.com/toy", "Toy", devices, self.context.terms.scheduled)
-        return Inventory(self.name, devices, (offer,) if devices else ())
+        resource = Resource(self.name, "example.com/toy", "Toy", devices, self.context.capabilities.scheduled)
+        return Inventory(self.name, devices, (resource,) if devices else ())
 
     async def grant(self, claim, tenants):
-        return Grant(env={"TOY": ",".join(f"{share.device}:{share.memory_mib}" for share in claim.shares)})
+        return ContainerEdits(env={"TOY": ",".join(f"{share.device}:{share.memory_mib}" for share in claim.shares)})
 
 
-ROW = Row(
-    terms=Terms(scheduled=True),
+ROW = SchedulerKeys(
+    capabilities=SchedulerCapabilities(scheduled=True),
     domain="hami.io",
     register="hami.io/node-register-{word}",
-    encode=lambda offer: registers.encode_json(hami.registered(device, offer.word) for device in offer.devices),
+    encode=lambda resource: registers.encode_json(
+        hami.registered(device, resource.word) for device in resource.devices
+    ),
     decode=registers.decode_json,
     allocated="hami.io/{word}-devices-allocated",
     to_allocate="hami.io/{word}-devices-to-allocate",

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from hami_plugin.model import Claim, Device, Hold, Offer, Share
-from hami_plugin.pods import Container, Pod, Role
+from hami_plugin.model.devices import Allocation, AllocationRequest, Device, Resource, Share
+from hami_plugin.model.pods import Container, Pod, Role
 
 R = "example.com/device"
 INIT, SIDECAR, REGULAR = Role.INIT, Role.SIDECAR, Role.REGULAR
@@ -23,15 +23,17 @@ def device(index=0, shares=4, **fields):
     return replace(Device("any", f"d{index}", index, "model", shares, offered_memory_mib=100), **fields)
 
 
-def offer(*devices, scheduled=True, **fields):
-    return Offer("any", R, "W", devices or (device(),), scheduled, **fields)
+def resource(*devices, scheduled=True, **fields):
+    return Resource("any", R, "W", devices or (device(),), scheduled, **fields)
 
 
 def claim(pod, memory=0, position=0, slots=(), cores=0, of=None):
-    of = of or offer()
-    return Claim(of, (Share("d0", memory, cores, frozenset(slots)),), of.devices[:1], "", pod, pod.containers[position])
+    of = of or resource()
+    return AllocationRequest(
+        of, (Share("d0", memory, cores, frozenset(slots)),), of.devices[:1], "", pod, pod.containers[position]
+    )
 
 
-def hold(pod, memory=0, position=0, slots=(), on="d0"):
+def allocation(pod, memory=0, position=0, slots=(), on="d0"):
     container = pod.containers[position]
-    return Hold("any", R, pod.uid, container.name, (Share(on, memory, 0, frozenset(slots)),), pod, container)
+    return Allocation("any", R, pod.uid, container.name, (Share(on, memory, 0, frozenset(slots)),), pod, container)

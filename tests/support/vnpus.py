@@ -2,7 +2,7 @@
 
 import contextlib
 
-from hami_plugin.state import StateDirectory
+from hami_plugin.host.state import StateDirectory
 
 ATTACHED, DETACHED = "f" * 12, "0" * 12
 

@@ -1,8 +1,8 @@
 """`npu-smi` in a container, where Huawei's runtime mounts it."""
 
-from hami_plugin.host import pci_address
+from hami_plugin.host.system import pci_address
 from hami_plugin.vendors.ascend import npu_smi
-from hami_plugin.vendors.canary import Assigned, Canary, Inside, Proof, Sight
+from hami_plugin.vendors.canary import Assigned, Canary, CheckResult, Inside, SeenDevice
 
 _LIBRARIES = ":".join(npu_smi.TOOL.libraries)
 
@@ -15,14 +15,18 @@ class NpuCanary(Canary):
     runtime_remedy = "install Ascend Docker Runtime and make it the default, or pass --runtime-class"
     limit_remedy = "the runtime made no vNPU of that size; check that the chip is in container mode (vnpu-mode 0)"
 
-    def sights(self, answer: str) -> list[Sight]:
-        return [Sight((pci_address(row.bus_id or ""),), row.memory_mib) for row in npu_smi.parse_info(answer)]
+    def seen_devices(self, answer: str) -> list[SeenDevice]:
+        return [SeenDevice((pci_address(row.bus_id or ""),), row.memory_mib) for row in npu_smi.parse_info(answer)]
 
-    def judge_limit(self, assigned: Assigned, inside: Inside, sight: Sight) -> Proof:
+    def judge_limit(self, assigned: Assigned, inside: Inside, seen: SeenDevice) -> CheckResult:
         """The limiter of a soft slice does not change what npu-smi says."""
         if "NPU_MEM_QUOTA" not in inside.env:
-            return super().judge_limit(assigned, inside, sight)
+            return super().judge_limit(assigned, inside, seen)
         if "libvnpu.so" in inside.libraries and inside.env["NPU_MEM_QUOTA"] == str(assigned.memory_mib):
-            return Proof("limit", "ok", f"the limiter is loaded with {assigned.memory_mib} MiB; npu-smi cannot show it")
+            return CheckResult(
+                "limit", "ok", f"the limiter is loaded with {assigned.memory_mib} MiB; npu-smi cannot show it"
+            )
         remedy = "check that the limiter's DaemonSet runs on the node, and that the image has glibc"
-        return Proof("limit", "failed", f"the limiter is not loaded with a quota of {assigned.memory_mib} MiB", remedy)
+        return CheckResult(
+            "limit", "failed", f"the limiter is not loaded with a quota of {assigned.memory_mib} MiB", remedy
+        )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from hami_plugin.model import Usage
+from hami_plugin.model.devices import Usage
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.ascend.npu_smi import Mapped, Row
 

@@ -1,8 +1,8 @@
 """Runs `npu-smi` on one chip, in whichever form the chip takes."""
 
 from hami_plugin.errors import CommandError
-from hami_plugin.host import Host
-from hami_plugin.processes import Answer
+from hami_plugin.host.processes import Answer
+from hami_plugin.host.system import Host
 from hami_plugin.vendors.ascend import npu_smi
 from hami_plugin.vendors.ascend.chips import Chip
 

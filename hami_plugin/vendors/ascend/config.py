@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hami_plugin.config.flags import boolean, number, one_of, text, whole
 from hami_plugin.config.view import BUILT_IN, ConfigView, Section
 from hami_plugin.errors import ConfigError
-from hami_plugin.model import Slice
+from hami_plugin.model.devices import Slice
 from hami_plugin.text import integer
 from hami_plugin.vendors.filters import DeviceFilter, read_filter
 from hami_plugin.vendors.names import resource_name, word

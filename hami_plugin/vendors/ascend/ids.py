@@ -7,7 +7,7 @@ Publishing die ids beside such pods would make their chips look free.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hami_plugin.model import Held
+from hami_plugin.model.devices import IdsInUse
 from hami_plugin.vendors.ascend.chips import Chip
 
 
@@ -20,7 +20,7 @@ class IdForm:
 
 
 def settle_forms(
-    chips: Sequence[Chip], before: Mapping[str, IdForm], early_ids: Mapping[str, str], held: Held
+    chips: Sequence[Chip], before: Mapping[str, IdForm], early_ids: Mapping[str, str], held: IdsInUse
 ) -> dict[str, IdForm]:
     """All mappings are by chip key."""
     in_use = held.ids | {unit.rpartition("-")[0] for unit in held.ids}

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from hami_plugin.errors import CommandError, NotFound, ParseError
-from hami_plugin.host import Tool
+from hami_plugin.host.system import Tool
 from hami_plugin.text import excerpt, integer
 from hami_plugin.vendors.matrix import parse_matrix
 

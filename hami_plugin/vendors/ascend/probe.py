@@ -5,7 +5,7 @@ import re
 from functools import partial
 
 from hami_plugin.errors import ParseError
-from hami_plugin.host import Host
+from hami_plugin.host.system import Host
 from hami_plugin.vendors.ascend import commands, npu_smi
 from hami_plugin.vendors.ascend.chips import Answers, Chip, Chips
 from hami_plugin.vendors.queries import OptionalQueries

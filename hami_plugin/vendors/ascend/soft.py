@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.errors import CommandError, NotFound, ParseError, Refusal
-from hami_plugin.model import Claim, Grant, Hold, Mount, Problem, Use
+from hami_plugin.model.devices import Allocation, AllocationRequest, ContainerEdits, Mount, Problem, Use
+from hami_plugin.vendors.api import Context, Notice
 from hami_plugin.vendors.ascend import commands, npu_smi, region
 from hami_plugin.vendors.ascend.chips import Chip
-from hami_plugin.vendors.base import Context, Notice
 from hami_plugin.vendors.caches import Caches
 from hami_plugin.vendors.folders import Place, make_shared_folder
 from hami_plugin.vendors.limiter import Limiter
@@ -85,12 +85,12 @@ class SoftSlicing:
         text = await commands.query(self._host, chip, "device-share")
         return npu_smi.parse_fields(text).get("Device-share Status") == "True"
 
-    def usage(self, holds: Sequence[Hold]) -> list[Use]:
+    def usage(self, allocations: Sequence[Allocation]) -> list[Use]:
         uses: list[Use] = []
-        for hold, folder in self.caches.of(holds):
+        for allocation, folder in self.caches.of(allocations):
             with contextlib.suppress(OSError):
-                amounts = region.used_bytes(folder)[: len(hold.shares)]
-                uses += [Use(hold, position, amount) for position, amount in enumerate(amounts)]
+                amounts = region.used_bytes(folder)[: len(allocation.shares)]
+                uses += [Use(allocation, position, amount) for position, amount in enumerate(amounts)]
         return uses
 
     def shortcomings(self, has_limiter: bool) -> list[Problem]:
@@ -99,24 +99,24 @@ class SoftSlicing:
             problems.append(Problem("LimiterMissing", self.limiter.why_missing(), self._vendor, blocking=True))
         return problems
 
-    def add_to(self, grant: Grant, claim: Claim) -> None:
+    def add_to(self, edits: ContainerEdits, request: AllocationRequest) -> None:
         installed = self.limiter.require()
-        first = claim.shares[0]
-        if any(share.memory_mib != first.memory_mib for share in claim.shares):
+        first = request.shares[0]
+        if any(share.memory_mib != first.memory_mib for share in request.shares):
             raise Refusal("its chips are assigned different amounts of memory, and the limiter takes one quota")
         make_shared_folder(self._host, self._region.path)
-        grant.env["NPU_MEM_QUOTA"] = str(first.memory_mib)
+        edits.env["NPU_MEM_QUOTA"] = str(first.memory_mib)
         if first.cores:
-            grant.env["NPU_PRIORITY"] = str(first.cores)
-        grant.env["NPU_GLOBAL_SHM_PATH"] = f"/hami-shared-region/{claim.devices[0].minor}_global_registry"
-        grant.env["NPU_LOCAL_SHM_PATH"] = "/hami-vnpu-shmem/vnpu_local_shmem"
+            edits.env["NPU_PRIORITY"] = str(first.cores)
+        edits.env["NPU_GLOBAL_SHM_PATH"] = f"/hami-shared-region/{request.devices[0].minor}_global_registry"
+        edits.env["NPU_LOCAL_SHM_PATH"] = "/hami-vnpu-shmem/vnpu_local_shmem"
         # A runtime would turn a missing source into an empty folder on the host.
-        grant.mounts += [Mount(path, path) for path in _DRIVER_FILES if self._host.path(path).exists()]
+        edits.mounts += [Mount(path, path) for path in _DRIVER_FILES if self._host.path(path).exists()]
         with contextlib.suppress(NotFound):
-            grant.mounts.append(Mount("/usr/local/bin/npu-smi", self._host.locate(npu_smi.TOOL)[1]))
-        grant.mounts += [
+            edits.mounts.append(Mount("/usr/local/bin/npu-smi", self._host.locate(npu_smi.TOOL)[1]))
+        edits.mounts += [
             Mount("/hami-vnpu-core", installed.folder),
             Mount("/etc/ld.so.preload", installed.preload),
             Mount("/hami-shared-region", self._region.path, read_only=False),
-            Mount("/hami-vnpu-shmem", self.caches.fresh_folder(claim), read_only=False),
+            Mount("/hami-vnpu-shmem", self.caches.fresh_folder(request), read_only=False),
         ]

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hami_plugin.model import Slice
-from hami_plugin.pods import Json
+from hami_plugin.model.devices import Slice
+from hami_plugin.model.pods import Json
 from hami_plugin.vendors.ascend.chips import Chip, Templates
 from hami_plugin.vendors.ascend.config import ChipSpec, usual_spec
 

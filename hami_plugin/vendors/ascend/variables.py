@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from hami_plugin.errors import Refusal
-from hami_plugin.model import Device, Grant, ProtectedVariable, Share
+from hami_plugin.model.devices import ContainerEdits, Device, ProtectedVariable, Share
 from hami_plugin.text import integer
 from hami_plugin.vendors.ascend.config import ChipSpec
 
@@ -18,33 +18,33 @@ def physical_ids(chips: Sequence[Device]) -> str:
     return ",".join(str(chip.minor) for chip in chips)
 
 
-def protected(grant: Grant) -> Iterator[ProtectedVariable]:
+def protected(edits: ContainerEdits) -> Iterator[ProtectedVariable]:
     """Lists the variables that Huawei's runtime and the limiter obey.
 
     The runtime takes the first of several templates and not the last, so CDI cannot force that one.
     """
-    granted = grant.env[VISIBLE_DEVICES]
+    granted = edits.env[VISIBLE_DEVICES]
     own = {"", "void", *granted.split(",")}
     yield ProtectedVariable(VISIBLE_DEVICES, granted, lambda value: own.issuperset(value.split(",")))
-    yield ProtectedVariable(TEMPLATE, None, lambda value: not value and TEMPLATE not in grant.env)
+    yield ProtectedVariable(TEMPLATE, None, lambda value: not value and TEMPLATE not in edits.env)
     yield ProtectedVariable("ASCEND_RUNTIME_OPTIONS", None, lambda value: value in ("", "NODRV"))
-    if _QUOTA in grant.env:
-        yield from (ProtectedVariable(name, grant.env.get(name)) for name in (*_LIMITER_SETTINGS, *_LIMITER_TUNING))
+    if _QUOTA in edits.env:
+        yield from (ProtectedVariable(name, edits.env.get(name)) for name in (*_LIMITER_SETTINGS, *_LIMITER_TUNING))
 
 
-def granted_share(chip: Device, spec: ChipSpec | None, grant: Grant) -> Share:
+def granted_share(chip: Device, spec: ChipSpec | None, edits: ContainerEdits) -> Share:
     """Reads the size of a share back from its grant. A template that is no longer known counts as the whole chip."""
-    if quota := integer(grant.env.get(_QUOTA)):
-        cores = integer(grant.env.get("NPU_PRIORITY")) or 0
+    if quota := integer(edits.env.get(_QUOTA)):
+        cores = integer(edits.env.get("NPU_PRIORITY")) or 0
         return Share(chip.id, quota, cores, details={"soft": True, "template": None})
-    template = grant.env.get(TEMPLATE)
+    template = edits.env.get(TEMPLATE)
     sizes = {name: memory for memory, name in spec.templates} if spec else {}
     memory = sizes.get(template or "", chip.offered_memory_mib)
     return Share(chip.id, memory, 0 if template else 100, details={"soft": False, "template": template})
 
 
-def check_replay(grant: Grant, chips: Sequence[Device]) -> None:
+def check_replay(edits: ContainerEdits, chips: Sequence[Device]) -> None:
     """Raises Refusal if a grant names other physical ids than its chips have now."""
-    granted = grant.env.get(VISIBLE_DEVICES, "")
+    granted = edits.env.get(VISIBLE_DEVICES, "")
     if granted and set(granted.split(",")) != set(physical_ids(chips).split(",")):
         raise Refusal(f"it was given {VISIBLE_DEVICES}={granted}, and its chips are now {physical_ids(chips)}")

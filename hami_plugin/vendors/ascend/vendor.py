@@ -7,31 +7,32 @@ from typing import Any
 
 import yaml
 
-from hami_plugin import topology
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import Refusal
-from hami_plugin.model import (
-    Claim,
+from hami_plugin.host.state import conform
+from hami_plugin.model import topology
+from hami_plugin.model.devices import (
+    Allocation,
+    AllocationRequest,
+    ContainerEdits,
     Device,
     Family,
-    Grant,
-    Held,
-    Hold,
+    IdsInUse,
     Inventory,
     Link,
-    Offer,
     Problem,
     ProtectedVariable,
+    Resource,
+    SchedulerCapabilities,
     Shape,
     Share,
     Slice,
-    Terms,
     Unit,
     Use,
 )
-from hami_plugin.state import conform
 from hami_plugin.text import excerpt
 from hami_plugin.vendors import runtimes
+from hami_plugin.vendors.api import Context, Monitor, PciMatch, PodLister, Vendor
 from hami_plugin.vendors.ascend import slices, table, variables
 from hami_plugin.vendors.ascend.canary import NpuCanary
 from hami_plugin.vendors.ascend.chips import Chip, Chips
@@ -40,7 +41,6 @@ from hami_plugin.vendors.ascend.ids import IdForm, settle_forms
 from hami_plugin.vendors.ascend.probe import ChipProbe
 from hami_plugin.vendors.ascend.soft import SoftSlicing
 from hami_plugin.vendors.ascend.vnpus import VnpuSweeper
-from hami_plugin.vendors.base import Context, Monitor, PciMatch, Tenants, Vendor
 from hami_plugin.vendors.filters import Candidate, HiddenDevices
 
 LINK_SCORES = {**topology.PCIE_SCORES, "HCCS_SW": 200, "HCCS": 200, "UB": 200, "SIO": 400}
@@ -71,7 +71,7 @@ class Ascend(Vendor):
         self._described: dict[str, tuple[Chip, Device]] = {}
 
     @classmethod
-    def families(cls, config: ConfigView, terms: Terms) -> Sequence[Family]:
+    def families(cls, config: ConfigView, capabilities: SchedulerCapabilities) -> Sequence[Family]:
         return [
             Family(
                 chip.word,
@@ -125,8 +125,8 @@ class Ascend(Vendor):
     def _spec_of(self, name: str) -> ChipSpec | None:
         """Where no scheduler counts by a table of its own, only the operator's word beats the hardware."""
         configured = self._settings.spec(name)
-        terms = self.context.terms
-        if (terms.scheduled and not terms.by_claims) or (configured and not self._settings.built_in):
+        capabilities = self.context.capabilities
+        if capabilities.has_device_config or (configured and not self._settings.built_in):
             return configured
         return self._measured_spec(name) or configured
 
@@ -147,7 +147,7 @@ class Ascend(Vendor):
     def _names(self, chip: Chip) -> tuple[str, ...]:
         return (chip.die_id, self._early_id(chip)) if chip.die_id else (self._early_id(chip),)
 
-    def describe(self, held: Held) -> Inventory:
+    def describe(self, held: IdsInUse) -> Inventory:
         chips = self._chips.in_order()
         early_ids = {chip.key: self._early_id(chip) for chip in chips}
         self._forms = settle_forms(chips, self._forms, early_ids, held)
@@ -170,7 +170,7 @@ class Ascend(Vendor):
         for device in devices:
             if device.shares and (spec := self._spec_of(device.model)):
                 by_resource.setdefault(spec.resource, (spec, []))[1].append(device)
-        offers = tuple(self._offer(spec, members, measured) for spec, members in by_resource.values())
+        resources = tuple(self._resource(spec, members, measured) for spec, members in by_resource.values())
         for spec, _ in by_resource.values():
             problems += self._template_problems(spec) + self._memory_problems(spec)
         if any(chip.assumed and chip.key not in self._settings.physical_ids for chip in chips):
@@ -178,7 +178,7 @@ class Ascend(Vendor):
             problems.append(self.problem("PhysicalIdsAssumed", message))
         problems += self._soft.problems if self._settings.soft else self._sweeper.problems
         sharing = SOFT_MODE if self._settings.soft else "template"
-        return Inventory(self.name, tuple(devices), offers, tuple(problems), sharing=sharing)
+        return Inventory(self.name, tuple(devices), resources, tuple(problems), sharing=sharing)
 
     def _device(self, chip: Chip, index: int, ids: Mapping[str, str], problems: list[Problem]) -> Device:
         settings = self._settings
@@ -233,24 +233,26 @@ class Ascend(Vendor):
         return tuple(each for each in spec.templates if supported is None or each.name in supported)
 
     def _share_count(self, spec: ChipSpec) -> int:
-        terms = self.context.terms
-        if terms.scheduled:
-            most = min(spec.shares, spec.ai_cpus) if terms.by_claims and spec.ai_cpus else spec.shares
+        capabilities = self.context.capabilities
+        if capabilities.scheduled:
+            most = (
+                min(spec.shares, spec.ai_cpus) if not capabilities.has_device_config and spec.ai_cpus else spec.shares
+            )
             return self._settings.share_count or (SOFT_SHARES if self._settings.soft else most)
         # Nobody counts memory here, so there can be no more shares than templates fit.
         wanted = self._settings.share_count or 1
         return wanted if self._settings.soft else min(wanted, spec.shares)
 
-    def _offer(self, spec: ChipSpec, devices: list[Device], measured: bool) -> Offer:
+    def _resource(self, spec: ChipSpec, devices: list[Device], measured: bool) -> Resource:
         ringed = measured and len({device.group for device in devices}) < len(devices)
-        return Offer(
+        return Resource(
             self.name,
             spec.resource,
             spec.word,
             tuple(devices),
-            scheduled=self.context.terms.scheduled,
+            scheduled=self.context.capabilities.scheduled,
             shape=Shape.PAIRS if spec.name == _TWO_CHIP_NAME else Shape.GROUP if ringed else Shape.ANY,
-            numa_hints=not self.context.terms.scheduled,
+            numa_hints=not self.context.capabilities.scheduled,
             memory_resource=spec.memory_resource,
             rival_sockets=(f"{spec.word}.sock",),
         )
@@ -276,23 +278,23 @@ class Ascend(Vendor):
         )
         return [self.problem("TemplateUnknown", message)]
 
-    def _spec(self, offer: Offer, share: Share) -> ChipSpec:
-        device = offer.find(share.device)
+    def _spec(self, resource: Resource, share: Share) -> ChipSpec:
+        device = resource.find(share.device)
         if device and (spec := self._spec_of(device.model)):
             return spec
         raise Refusal(f"the chip {excerpt(share.device)} is no longer in the config")
 
-    def vet(self, offer: Offer, shares: Sequence[Share], count: int) -> tuple[Share, ...]:
+    def validate_shares(self, resource: Resource, shares: Sequence[Share], count: int) -> tuple[Share, ...]:
         vetted = []
-        for share in super().vet(offer, shares, count):
-            spec = self._spec(offer, share)
+        for share in super().validate_shares(resource, shares, count):
+            spec = self._spec(resource, share)
             if slices.wants_soft(share, spec, self._settings.soft):
                 vetted.append(slices.vet_soft(share, self._settings.soft))
             else:
                 vetted.append(slices.vet_hard(share, spec, self._chips.templates.get(spec.name), self._settings.soft))
         if count > 1 and any(share.details["template"] for share in vetted):
             remedy = "ask for one slice, or for whole chips"
-            if offer.scheduled and not self.context.terms.by_claims and offer.shape is Shape.PAIRS and count == 2:
+            if self.context.capabilities.has_device_config and resource.shape is Shape.PAIRS and count == 2:
                 remedy = (
                     "with superPod: true, HAMi's webhook turns a request for one 910C slice into two, "
                     "so set superPod: false for this chip in the scheduler's config, or ask for whole chips"
@@ -300,37 +302,37 @@ class Ascend(Vendor):
             raise Refusal(f"the runtime makes a vNPU on one chip only; {remedy}")
         return tuple(vetted)
 
-    def shares_of(self, offer: Offer, units: Sequence[Unit]) -> tuple[Share, ...]:
+    def shares_of(self, resource: Resource, units: Sequence[Unit]) -> tuple[Share, ...]:
         shares = []
-        for unit, share in zip(units, super().shares_of(offer, units), strict=True):
+        for unit, share in zip(units, super().shares_of(resource, units), strict=True):
             if unit.device.shares > 1 and self._settings.soft:
                 shares.append(replace(share, details={"soft": True}))
             elif unit.device.shares > 1:
-                shares.append(Share(share.device, self._spec(offer, share).templates[0].memory_mib))
+                shares.append(Share(share.device, self._spec(resource, share).templates[0].memory_mib))
             else:
                 shares.append(share)
-        return self.vet(offer, shares, len(units))
+        return self.validate_shares(resource, shares, len(units))
 
-    async def grant(self, claim: Claim, tenants: Tenants) -> Grant:
-        grant = Grant(env={variables.VISIBLE_DEVICES: variables.physical_ids(claim.devices)})
-        details = claim.shares[0].details
+    async def grant(self, request: AllocationRequest, pods: PodLister) -> ContainerEdits:
+        edits = ContainerEdits(env={variables.VISIBLE_DEVICES: variables.physical_ids(request.devices)})
+        details = request.shares[0].details
         if details["soft"]:
-            self._soft.add_to(grant, claim)
+            self._soft.add_to(edits, request)
         elif details["template"]:
-            grant.env[variables.TEMPLATE] = details["template"]
+            edits.env[variables.TEMPLATE] = details["template"]
             for chip in self._chips.by_key.values():
-                if self._physical(chip) == claim.devices[0].minor:
+                if self._physical(chip) == request.devices[0].minor:
                     self._sweeper.note_grant(chip, details["template"])
-        return grant
+        return edits
 
-    def protected_variables(self, claim: Claim, grant: Grant) -> Sequence[ProtectedVariable]:
-        return list(variables.protected(grant))
+    def protected_variables(self, request: AllocationRequest, edits: ContainerEdits) -> Sequence[ProtectedVariable]:
+        return list(variables.protected(edits))
 
-    def granted_share(self, unit: Unit, position: int, grant: Grant) -> Share:
-        return variables.granted_share(unit.device, self._spec_of(unit.device.model), grant)
+    def granted_share(self, unit: Unit, position: int, edits: ContainerEdits) -> Share:
+        return variables.granted_share(unit.device, self._spec_of(unit.device.model), edits)
 
-    async def check_replay(self, claim: Claim, grant: Grant) -> None:
-        variables.check_replay(grant, claim.devices)
+    async def check_replay(self, request: AllocationRequest, edits: ContainerEdits) -> None:
+        variables.check_replay(edits, request.devices)
 
     async def prepare(self) -> bool:
         before = self._soft.problems, dict(self._soft.refusals)
@@ -344,13 +346,13 @@ class Ascend(Vendor):
     def runtime_problems(self) -> list[Problem]:
         return runtimes.problems(self.host, self.name, _RUNTIME)
 
-    async def usage(self, holds: Sequence[Hold]) -> Sequence[Use]:
-        return await asyncio.to_thread(self._soft.usage, holds)
+    async def usage(self, allocations: Sequence[Allocation]) -> Sequence[Use]:
+        return await asyncio.to_thread(self._soft.usage, allocations)
 
-    async def tidy(self, tenants: Tenants) -> None:
-        await self._soft.caches.tidy(tenants)
+    async def tidy(self, pods: PodLister) -> None:
+        await self._soft.caches.tidy(pods)
         well = {key: pair for key, pair in self._described.items() if not self.health.fault(pair[0].key)}
-        await self._sweeper.sweep(well, tenants)
+        await self._sweeper.sweep(well, pods)
 
 
 def _indexes(chips: Sequence[Chip]) -> list[int]:

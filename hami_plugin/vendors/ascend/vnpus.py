@@ -12,34 +12,38 @@ from dataclasses import asdict, dataclass, field, replace
 from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.errors import CommandError, ParseError
-from hami_plugin.model import Census, Device, Hold, Problem
-from hami_plugin.pods import Role
+from hami_plugin.model.devices import Allocation, Device, PodSnapshot, Problem
+from hami_plugin.model.pods import Role
+from hami_plugin.vendors.api import Context, Notice, PodLister
 from hami_plugin.vendors.ascend import commands, npu_smi
 from hami_plugin.vendors.ascend.chips import Chip
-from hami_plugin.vendors.base import Context, Notice, Tenants
 
 _LONGEST_PAUSE = 60
 
 Listing = dict[npu_smi.Vnpu, str | None]  # each vNPU with its identity, where that is known
 
 
-def holders(census: Census, vendor: str, device: Device, template: str) -> tuple[int, bool]:
+def holders(snapshot: PodSnapshot, vendor: str, device: Device, template: str) -> tuple[int, bool]:
     """How many containers hold this template on the chip, and whether any other might."""
     count = 0
     unsure = False
-    for hold in census.holds:
-        if hold.vendor == vendor:
-            here = [share for share in hold.shares if share.device in (device.id, *device.aliases)]
+    for allocation in snapshot.allocations:
+        if allocation.vendor == vendor:
+            here = [share for share in allocation.shares if share.device in (device.id, *device.aliases)]
             count += sum(share.details.get("template") == template for share in here)
-            unsure = unsure or not hold.shares or any("template" not in share.details for share in here)
+            unsure = unsure or not allocation.shares or any("template" not in share.details for share in here)
     return count, unsure
 
 
-def _is_running(hold: Hold) -> bool:
+def _is_running(allocation: Allocation) -> bool:
     """Whether the holder is past its start and short of its end, so that the runtime keeps a vNPU for it."""
-    if hold.pod is None or hold.container is None or hold.container.stopped:
+    if allocation.pod is None or allocation.container is None or allocation.container.stopped:
         return False
-    return hold.pod.phase == "Running" and not hold.pod.terminating and hold.container.role is not Role.INIT
+    return (
+        allocation.pod.phase == "Running"
+        and not allocation.pod.terminating
+        and allocation.container.role is not Role.INIT
+    )
 
 
 def _is_attached(vnpu: npu_smi.Vnpu) -> bool:
@@ -86,7 +90,7 @@ class VnpuSweeper:
         """Lists the chip at every sweep for a while, so that a short-lived pod is seen with its vNPU."""
         self._granted_at[chip.key] = clock.now()
 
-    async def sweep(self, chips: Mapping[str, tuple[Chip, Device]], tenants: Tenants) -> None:
+    async def sweep(self, chips: Mapping[str, tuple[Chip, Device]], pods: PodLister) -> None:
         now = clock.now()
         all_due = now - self._swept >= min(_LONGEST_PAUSE, self._grace / 2)
         if all_due:
@@ -94,12 +98,12 @@ class VnpuSweeper:
         problems = {}
         for chip, device in chips.values():
             if all_due or now - self._granted_at.get(chip.key, -math.inf) < _LONGEST_PAUSE:
-                problems[chip.key] = await self._visit(chip, device, tenants)
+                problems[chip.key] = await self._visit(chip, device, pods)
             else:
                 problems[chip.key] = self._problems.get(chip.key, [])
         self._problems = problems
 
-    async def _visit(self, chip: Chip, device: Device, tenants: Tenants) -> list[Problem]:
+    async def _visit(self, chip: Chip, device: Device, pods: PodLister) -> list[Problem]:
         try:
             listing = await self._list(chip)
         except npu_smi.Unsupported:
@@ -109,7 +113,7 @@ class VnpuSweeper:
         except (CommandError, ParseError) as error:
             reasons = [f"its vNPUs cannot be listed, so leaked ones stay: {error}"]
         else:
-            reasons = await self._sweep_chip(chip, device, listing, tenants)
+            reasons = await self._sweep_chip(chip, device, listing, pods)
         return [Problem("PartitionLeft", f"chip {chip.key}: {reason}", self._vendor, device.id) for reason in reasons]
 
     async def _list(self, chip: Chip) -> Listing:
@@ -130,17 +134,17 @@ class VnpuSweeper:
             return None
         return f"{vnpu.id} {vnpu.template} {file.st_ino} {file.st_ctime_ns}"
 
-    async def _sweep_chip(self, chip: Chip, device: Device, listing: Listing, tenants: Tenants) -> list[str]:
+    async def _sweep_chip(self, chip: Chip, device: Device, listing: Listing, pods: PodLister) -> list[str]:
         idle = {(chip.key, identity or str(vnpu.id)): vnpu for vnpu, identity in listing.items() if not vnpu.in_use}
         self._idle_since = {key: at for key, at in self._idle_since.items() if key[0] != chip.key or key in idle}
-        census = tenants.cached()
+        snapshot = pods.cached()
         now = clock.now()
-        if census is None:
+        if snapshot is None:
             return ["idle vNPUs stay while the API server is out of reach"] if idle else []
-        proven = self._attribute(chip, device, listing, census)
+        proven = self._attribute(chip, device, listing, snapshot)
         reasons = []
         for key, vnpu in idle.items():
-            if self._needed(vnpu, listing, device, census):
+            if self._needed(vnpu, listing, device, snapshot):
                 self._idle_since.pop(key, None)
             elif now - self._idle_since.setdefault(key, now) < self._grace:
                 continue
@@ -152,17 +156,17 @@ class VnpuSweeper:
                     f"destroy it with `npu-smi set -t destroy-vnpu -i {chip.card} -c {chip.chip} -v {vnpu.id}`, "
                     "or set --partition-cleanup all"
                 )
-            elif failure := await self._destroy(chip, device, vnpu, listing[vnpu], tenants):
+            elif failure := await self._destroy(chip, device, vnpu, listing[vnpu], pods):
                 reasons.append(failure)
             else:
                 del self._idle_since[key]
         return reasons
 
-    def _needed(self, vnpu: npu_smi.Vnpu, listing: Listing, device: Device, census: Census) -> bool:
-        count, unsure = holders(census, self._vendor, device, vnpu.template)
+    def _needed(self, vnpu: npu_smi.Vnpu, listing: Listing, device: Device, snapshot: PodSnapshot) -> bool:
+        count, unsure = holders(snapshot, self._vendor, device, vnpu.template)
         return unsure or may_be_owned(vnpu, listing, count)
 
-    def _attribute(self, chip: Chip, device: Device, listing: Listing, census: Census) -> set[str]:
+    def _attribute(self, chip: Chip, device: Device, listing: Listing, snapshot: PodSnapshot) -> set[str]:
         """Stores and returns the identities of the listed vNPUs that were made for our pods.
 
         Each running container has one vNPU attached. So where a template has just as many attached vNPUs as
@@ -172,13 +176,13 @@ class VnpuSweeper:
         record = records.get(chip.key, _Record())
         proven: set[str | None] = set(record.proven)
         unclaimed: set[str | None] = set(record.unclaimed)
-        running = replace(census, holds=tuple(filter(_is_running, census.holds)))
+        running = replace(snapshot, allocations=tuple(filter(_is_running, snapshot.allocations)))
         for template in {vnpu.template for vnpu in listing}:
             alike = {vnpu: identity for vnpu, identity in listing.items() if vnpu.template == template}
             attached = [
                 identity for vnpu, identity in alike.items() if _is_attached(vnpu) and identity not in record.unclaimed
             ]
-            if holders(census, self._vendor, device, template) == (0, False):
+            if holders(snapshot, self._vendor, device, template) == (0, False):
                 unclaimed.update(alike.values())
             elif len(attached) == holders(running, self._vendor, device, template)[0]:
                 proven.update(attached)
@@ -188,12 +192,12 @@ class VnpuSweeper:
         return present & proven
 
     async def _destroy(
-        self, chip: Chip, device: Device, vnpu: npu_smi.Vnpu, identity: str | None, tenants: Tenants
+        self, chip: Chip, device: Device, vnpu: npu_smi.Vnpu, identity: str | None, pods: PodLister
     ) -> str | None:
         """Destroys the vNPU unless a second look finds it changed or needed. Returns the cause of a failure."""
         try:
             listing = await self._list(chip)
-            if vnpu not in listing or self._needed(vnpu, listing, device, await tenants.fresh()):
+            if vnpu not in listing or self._needed(vnpu, listing, device, await pods.fresh()):
                 return None
             if self._identity(vnpu, time.time_ns()) != identity:
                 return None

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from hami_plugin.host import pci_address
-from hami_plugin.vendors.canary import Assigned, Canary, Inside, Proof, Sight
+from hami_plugin.host.system import pci_address
+from hami_plugin.vendors.canary import Assigned, Canary, CheckResult, Inside, SeenDevice
 from hami_plugin.vendors.neuron import neuron_ls
 
 
@@ -15,26 +15,26 @@ class NeuronCanary(Canary):
     command = " || ".join(f"neuron-ls {' '.join(flags)}" for flags in neuron_ls.JSON_FLAGS)
     runtime_remedy = "check that the container runtime passes device files on; under DRA, switch CDI on in it"
 
-    def sights(self, answer: str) -> list[Sight]:
-        return [Sight((pci_address(entry.bus_id or ""),), None) for entry in neuron_ls.parse_listing(answer)]
+    def seen_devices(self, answer: str) -> list[SeenDevice]:
+        return [SeenDevice((pci_address(entry.bus_id or ""),), None) for entry in neuron_ls.parse_listing(answer)]
 
-    def judge(self, assigned: Assigned, inside: Inside) -> Iterator[Proof]:
+    def judge(self, assigned: Assigned, inside: Inside) -> Iterator[CheckResult]:
         files = sorted(name for name in inside.device_files if re.fullmatch(r"/dev/neuron[0-9]+", name))
         if files != [own := f"/dev/neuron{assigned.number}"]:
             message = f"the container has {', '.join(files) or 'no device file'}, and the pod was assigned {own}"
-            yield Proof("device", "failed", message, self.runtime_remedy)
+            yield CheckResult("device", "failed", message, self.runtime_remedy)
         elif inside.answer is None:
             message = f"the container has {own} alone; pass --image neuron=IMAGE for one that has neuron-ls to ask"
-            yield Proof("device", "ok", message)
-            yield self.judge_limit(assigned, inside, Sight((own,), None))
+            yield CheckResult("device", "ok", message)
+            yield self.judge_limit(assigned, inside, SeenDevice((own,), None))
         else:
             yield from super().judge(assigned, inside)
 
-    def judge_limit(self, assigned: Assigned, inside: Inside, sight: Sight) -> Proof:
+    def judge_limit(self, assigned: Assigned, inside: Inside, seen: SeenDevice) -> CheckResult:
         visible = inside.env.get("NEURON_RT_VISIBLE_CORES", "")
         if not assigned.cores:
-            return Proof("limit", "skipped", "it has the whole device")
+            return CheckResult("limit", "skipped", "it has the whole device")
         if visible.isdecimal():
-            return Proof("limit", "ok", f"it is told to use core {visible} alone")
+            return CheckResult("limit", "ok", f"it is told to use core {visible} alone")
         remedy = "look for a webhook that sets that variable"
-        return Proof("limit", "failed", f"it has one core, and NEURON_RT_VISIBLE_CORES is '{visible}'", remedy)
+        return CheckResult("limit", "failed", f"it has one core, and NEURON_RT_VISIBLE_CORES is '{visible}'", remedy)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hami_plugin import clock
-from hami_plugin.host import Host
+from hami_plugin.host.kernel_log import KernelLog
+from hami_plugin.host.system import Host
 from hami_plugin.text import excerpt, integer
-from hami_plugin.vendors.kernel_log import KernelLog
 from hami_plugin.vendors.neuron.neuron_ls import SYSFS
 
 _REPLACE = "stop and start the instance to move it to other hardware"

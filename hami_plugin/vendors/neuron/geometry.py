@@ -5,7 +5,7 @@ The scheduler derives every core's number from two capacities, so one wrong figu
 
 from collections.abc import Sequence
 
-from hami_plugin.model import Shape
+from hami_plugin.model.devices import Shape
 from hami_plugin.vendors.neuron.neuron_ls import Entry
 
 

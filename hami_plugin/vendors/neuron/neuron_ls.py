@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hami_plugin.errors import CommandError, NotFound, ParseError
-from hami_plugin.host import Host, Tool
-from hami_plugin.processes import Answer
+from hami_plugin.host.processes import Answer
+from hami_plugin.host.system import Host, Tool
 from hami_plugin.text import excerpt, integer, load_json
 
 TOOL = Tool("neuron-ls", homes=("/opt/aws/neuron/bin",))

@@ -8,27 +8,27 @@ from typing import Any
 from hami_plugin.config.flags import Option, one_of
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import ConfigError, NotFound, Refusal
-from hami_plugin.model import (
+from hami_plugin.host.state import conform
+from hami_plugin.model.devices import (
     FABRIC_SCORE,
-    Claim,
+    Allocation,
+    AllocationRequest,
+    ContainerEdits,
     Device,
     Family,
-    Grain,
-    Grant,
-    Held,
-    Hold,
+    IdsInUse,
     Inventory,
     Link,
-    Offer,
     Problem,
     ProtectedVariable,
+    Resource,
+    SchedulerCapabilities,
     Share,
-    Terms,
     Unit,
+    UnitKind,
     Use,
 )
-from hami_plugin.state import conform
-from hami_plugin.vendors.base import PciMatch, Tenants, Vendor
+from hami_plugin.vendors.api import PciMatch, PodLister, Vendor
 from hami_plugin.vendors.names import resource_name
 from hami_plugin.vendors.neuron import cores, faults, geometry, neuron_ls
 from hami_plugin.vendors.neuron.canary import NeuronCanary
@@ -69,7 +69,7 @@ class Neuron(Vendor):
     canary = NeuronCanary()
 
     @classmethod
-    def families(cls, config: ConfigView, terms: Terms) -> Sequence[Family]:
+    def families(cls, config: ConfigView, capabilities: SchedulerCapabilities) -> Sequence[Family]:
         devices, single_cores = read_resources(config)
         return [Family(WORD, single_cores, whole_resource=devices)]
 
@@ -167,7 +167,7 @@ class Neuron(Vendor):
     def _id(self, index: int) -> str:
         return f"{self.context.node_name}-{WORD}-{index}"
 
-    def describe(self, held: Held) -> Inventory:
+    def describe(self, held: IdsInUse) -> Inventory:
         entries = self._entries or self._unsound
         indexes = {entry.index for entry in entries}
         devices = tuple(
@@ -198,63 +198,65 @@ class Neuron(Vendor):
             problems.append(self.problem("GeometryInvalid", message, blocking=True))
         if not self._entries:
             return Inventory(self.name, devices, (), tuple(problems))
-        scheduled = self.context.terms.scheduled
-        whole = Offer(
+        scheduled = self.context.capabilities.scheduled
+        whole = Resource(
             self.name,
             self._resources[0],
             WORD,
             devices,
             scheduled,
-            Grain.DEVICE,
+            UnitKind.DEVICE,
             unit_format="{serial}",
             shape=geometry.shape(entries),
             numa_hints=not scheduled,
             rival_sockets=("*neuron*",),
         )
-        by_core = replace(whole, resource=self._resources[1], grain=Grain.CORE)
+        by_core = replace(whole, name=self._resources[1], unit_kind=UnitKind.CORE)
         return Inventory(self.name, devices, (whole, by_core), tuple(problems), sharing="cores")
 
-    def vet(self, offer: Offer, shares: Sequence[Share], count: int) -> tuple[Share, ...]:
-        index = {device.id: device.index for device in offer.devices}
+    def validate_shares(self, resource: Resource, shares: Sequence[Share], count: int) -> tuple[Share, ...]:
+        index = {device.id: device.index for device in resource.devices}
         shares = sorted((replace(share, memory_mib=0) for share in shares), key=lambda share: index[share.device])
         cores.require_run([index[share.device] for share in shares])
-        stride = offer.devices[0].shares
-        if offer.grain is Grain.CORE:
+        stride = resource.devices[0].shares
+        if resource.unit_kind is UnitKind.CORE:
             return cores.take_cores(shares, stride, count)
-        return tuple(cores.whole_device(share, stride) for share in super().vet(offer, shares, count))
+        return tuple(cores.whole_device(share, stride) for share in super().validate_shares(resource, shares, count))
 
-    def shares_of(self, offer: Offer, units: Sequence[Unit]) -> tuple[Share, ...]:
+    def shares_of(self, resource: Resource, units: Sequence[Unit]) -> tuple[Share, ...]:
         masks: dict[str, int] = {}
         for unit in units:
             masks[unit.device.id] = masks.get(unit.device.id, 0) | 1 << unit.number
-        shares = self.vet(offer, [Share(device, cores=mask) for device, mask in masks.items()], len(units))
+        shares = self.validate_shares(
+            resource, [Share(device, cores=mask) for device, mask in masks.items()], len(units)
+        )
         # The kubelet still counts the other cores of these devices as free, so no gap may be closed with them.
-        if offer.grain is Grain.CORE and {share.device: share.cores for share in shares} != masks:
+        if resource.unit_kind is UnitKind.CORE and {share.device: share.cores for share in shares} != masks:
             raise Refusal(f"no {len(units)} consecutive cores are free; create the pod again when more are")
         return shares
 
-    async def grant(self, claim: Claim, tenants: Tenants) -> Grant:
-        if claim.container and all(claim.container.limits.get(resource) for resource in self._resources):
+    async def grant(self, request: AllocationRequest, pods: PodLister) -> ContainerEdits:
+        if request.container and all(request.container.limits.get(resource) for resource in self._resources):
             raise Refusal(f"it asks for both {' and '.join(self._resources)}; ask for one of them")
-        grant = Grant()
-        for device in claim.devices:
-            grant.device_files[f"/dev/neuron{device.index}"] = self.host.device_file(f"/dev/neuron{device.index}")
-        if visible := self._visible_cores(claim):
-            grant.env[_VARIABLE] = visible
-        counts_cores = claim.offer.grain is Grain.CORE or self.context.terms.by_claims
+        edits = ContainerEdits()
+        for device in request.devices:
+            edits.device_files[f"/dev/neuron{device.index}"] = self.host.device_file(f"/dev/neuron{device.index}")
+        if visible := self._visible_cores(request):
+            edits.env[_VARIABLE] = visible
+        counts_cores = request.resource.unit_kind is UnitKind.CORE or self.context.capabilities.selects_by_attributes
         if counts_cores and self._entries and self._entries[0].logical_config:
-            grant.env["NEURON_LOGICAL_NC_CONFIG"] = str(self._entries[0].logical_config)
-        return grant
+            edits.env["NEURON_LOGICAL_NC_CONFIG"] = str(self._entries[0].logical_config)
+        return edits
 
-    def _visible_cores(self, claim: Claim) -> str | None:
+    def _visible_cores(self, request: AllocationRequest) -> str | None:
         """Numbers the granted cores as the container sees them, or returns None if it owns every core that it sees.
 
         A privileged container sees every device of the node, so its numbers count from the node's first core.
         """
-        masks = {device.index: share.cores for device, share in zip(claim.devices, claim.shares, strict=True)}
-        stride = claim.devices[0].shares
+        masks = {device.index: share.cores for device, share in zip(request.devices, request.shares, strict=True)}
+        stride = request.devices[0].shares
         values = set()
-        for privileged in {container.privileged for container in claim.users} or {False}:
+        for privileged in {container.privileged for container in request.users} or {False}:
             seen = len(self._entries) if privileged else len(masks)
             owns_all = sum(mask.bit_count() for mask in masks.values()) == seen * stride
             relative = not privileged and self.flags[VISIBLE_CORES] == "relative"
@@ -266,21 +268,23 @@ class Neuron(Vendor):
             )
         return values.pop()
 
-    def protected_variables(self, claim: Claim, grant: Grant) -> Sequence[ProtectedVariable]:
-        granted = grant.env.get(_VARIABLE)
+    def protected_variables(self, request: AllocationRequest, edits: ContainerEdits) -> Sequence[ProtectedVariable]:
+        granted = edits.env.get(_VARIABLE)
         return [ProtectedVariable(_VARIABLE, granted, functools.partial(cores.lies_within, granted))] if granted else []
 
-    async def check_replay(self, claim: Claim, grant: Grant) -> None:
-        is_privileged = any(container.privileged for container in claim.users)
-        if is_privileged and grant.env.get(_VARIABLE) not in (None, self._visible_cores(claim)):
+    async def check_replay(self, request: AllocationRequest, edits: ContainerEdits) -> None:
+        is_privileged = any(container.privileged for container in request.users)
+        if is_privileged and edits.env.get(_VARIABLE) not in (None, self._visible_cores(request)):
             raise Refusal(f"it is privileged, so the {_VARIABLE} that it was given points at other pods' cores")
 
-    async def usage(self, holds: Sequence[Hold]) -> Sequence[Use]:
+    async def usage(self, allocations: Sequence[Allocation]) -> Sequence[Use]:
         """The driver counts memory by physical core, and a core has one holder."""
         entries = {self._id(entry.index): entry for entry in self._entries}
         uses = []
-        for hold in holds:
-            for position, share in enumerate(hold.shares):
+        for allocation in allocations:
+            for position, share in enumerate(allocation.shares):
                 if entry := entries.get(share.device):
-                    uses.append(Use(hold, position, neuron_ls.memory_in_use(self.host, entry, cores.bits(share.cores))))
+                    uses.append(
+                        Use(allocation, position, neuron_ls.memory_in_use(self.host, entry, cores.bits(share.cores)))
+                    )
         return uses

@@ -1,6 +1,6 @@
 """`nvidia-smi` in a container. The runtime brings it along, and the limiter changes what it says of memory."""
 
-from hami_plugin.vendors.canary import Assigned, Canary, Inside, Proof, Sight
+from hami_plugin.vendors.canary import Assigned, Canary, CheckResult, Inside, SeenDevice
 from hami_plugin.vendors.nvidia import nvidia_smi
 
 _FIELDS = ("uuid", "memory.total")
@@ -21,16 +21,16 @@ class GpuCanary(Canary):
         "for the driver, and that the image has glibc"
     )
 
-    def sights(self, answer: str) -> list[Sight]:
+    def seen_devices(self, answer: str) -> list[SeenDevice]:
         listing, _, table = answer.partition(f"\n{_DIVIDER}\n")
         cards = nvidia_smi.parse_list(listing)
         memory = {
             row["uuid"]: nvidia_smi.amount(row["memory.total"]) for row in nvidia_smi.parse_table(table, _FIELDS).rows
         }
-        instances = [Sight((each.uuid, card.uuid), None) for card in cards for each in card.mig_devices]
-        return instances + [Sight((card.uuid,), memory.get(card.uuid)) for card in cards if not card.mig_devices]
+        instances = [SeenDevice((each.uuid, card.uuid), None) for card in cards for each in card.mig_devices]
+        return instances + [SeenDevice((card.uuid,), memory.get(card.uuid)) for card in cards if not card.mig_devices]
 
-    def judge_limit(self, assigned: Assigned, inside: Inside, sight: Sight) -> Proof:
-        if len(sight.names) > 1:
-            return Proof("limit", "ok", "it has one MIG instance, which the card itself limits")
-        return super().judge_limit(assigned, inside, sight)
+    def judge_limit(self, assigned: Assigned, inside: Inside, seen: SeenDevice) -> CheckResult:
+        if len(seen.names) > 1:
+            return CheckResult("limit", "ok", "it has one MIG instance, which the card itself limits")
+        return super().judge_limit(assigned, inside, seen)

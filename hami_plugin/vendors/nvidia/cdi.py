@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from hami_plugin import clock
 from hami_plugin.errors import CommandError, ParseError
-from hami_plugin.files import locked, write_atomically
-from hami_plugin.host import CDI_FOLDER, SYSTEM_PATH, Host, Tool
-from hami_plugin.pods import Json
+from hami_plugin.host.files import locked, write_atomically
+from hami_plugin.host.system import CDI_FOLDER, SYSTEM_PATH, Host, Tool
+from hami_plugin.model.pods import Json
 from hami_plugin.text import load_json
 
 KIND_VENDOR = "k8s.device-plugin.nvidia.com"

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from hami_plugin.config.flags import Option, Reader, boolean, listed, number, one_of, text, whole
 from hami_plugin.config.view import BUILT_IN, ConfigView, Section
 from hami_plugin.errors import ConfigError
-from hami_plugin.model import Family, Terms
+from hami_plugin.model.devices import Family, SchedulerCapabilities
 from hami_plugin.vendors.filters import DeviceFilter, read_filter
 from hami_plugin.vendors.names import resource_name
 from hami_plugin.vendors.nvidia import flags
@@ -92,7 +92,7 @@ class Settings:
         return tuple(plain) if self.allowlist is DEFAULT_ALLOWLIST else ()
 
 
-def read_settings(config: ConfigView, terms: Terms) -> Settings:
+def read_settings(config: ConfigView, capabilities: SchedulerCapabilities) -> Settings:
     block = config.shared("nvidia").section("nvidia")
     block.check_keys(_BLOCK_KEYS, _SCHEDULER_KEYS)
     entries = config.entries("nodeconfig", _ENTRY_KEYS, ("enablegetpreferredallocation",))
@@ -100,11 +100,11 @@ def read_settings(config: ConfigView, terms: Terms) -> Settings:
     entries.reverse()
     entries.sort(key=lambda entry: "name" not in entry)
     _warn_of_repeats(entries)
-    file = PluginFile(config, terms)
+    file = PluginFile(config, capabilities)
 
     def pick(key: str, read: Reader[T], default: T, *flag: Option[Any]) -> T:
-        layers: tuple[Section | Option[Any], ...] = (*flag, block) if terms.flags_beat_file else (block, *flag)
-        default = terms.defaults.get(key, default)
+        layers: tuple[Section | Option[Any], ...] = (*flag, block) if capabilities.flags_beat_file else (block, *flag)
+        default = capabilities.defaults.get(key, default)
         # Upstream's sample entry spells "not set" as 0.
         setting = [
             entry for entry in entries if key not in _UNSET_IF_ZERO or entry.get(key, str, "") not in ("0", "0.0")
@@ -122,13 +122,13 @@ def read_settings(config: ConfigView, terms: Terms) -> Settings:
         memory_resource=pick("resourceMemoryName", resource_name, "nvidia.com/gpumem"),
         core_resource=pick("resourceCoreName", resource_name, "nvidia.com/gpucores"),
         priority_resource=block.get("resourcePriorityName", text, "nvidia.com/priority"),
-        split_count=pick("deviceSplitCount", whole(1, 1000), 10 if terms.scheduled else 1, flags.SPLIT_COUNT),
+        split_count=pick("deviceSplitCount", whole(1, 1000), 10 if capabilities.scheduled else 1, flags.SPLIT_COUNT),
         memory_scaling=pick("deviceMemoryScaling", number(0.01, 1000), 1.0, flags.MEMORY_SCALING),
         core_scaling=pick("deviceCoreScaling", number(0.01, 1000), 1.0, flags.CORE_SCALING),
         memory_unit_mib=pick(UNIT_SETTING, whole(1, 65536), 1, flags.MEMORY_FACTOR),
         fallback_memory_mib=pick("preConfiguredDeviceMemory", whole(0, 2**21), 0),
         log_level=pick("libCudaLogLevel", one_of("", "0", "1", "2", "3", "4"), "1"),
-        numa_hints=pick("enableNumaTopology", boolean, not terms.scheduled) or not terms.scheduled,
+        numa_hints=pick("enableNumaTopology", boolean, not capabilities.scheduled) or not capabilities.scheduled,
         core_limit=not pick("disableCoreLimit", boolean, False, flags.DISABLE_CORE_LIMIT),
         core_policy=block.get("gpuCorePolicy", text, "").lower() or "default",
         reports_capacity=pick("reportNodeCapacity", boolean, False, flags.REPORT_CAPACITY),
@@ -139,17 +139,19 @@ def read_settings(config: ConfigView, terms: Terms) -> Settings:
         time_slicing=file.time_slicing(),
         delivery=read_delivery(file),
     )
-    if terms.by_claims:
+    if capabilities.requires_cdi:
         delivery = replace(settings.delivery, strategies=("cdi-cri",), id_strategy="uuid")
-        settings = replace(settings, mig_strategy="mixed", delivery=delivery)
+        settings = replace(settings, delivery=delivery)
+    if capabilities.selects_by_attributes:
+        settings = replace(settings, mig_strategy="mixed")
     if settings.mode == "mig":
-        _check_dynamic_mig(settings, block, terms)
-    config.warnings += _not_honoured(config, [*entries, block], settings, terms)
+        _check_dynamic_mig(settings, block, capabilities)
+    config.warnings += _not_honoured(config, [*entries, block], settings, capabilities)
     return settings
 
 
-def read_family(config: ConfigView, terms: Terms, word: str) -> Family:
-    settings = read_settings(config, terms)
+def read_family(config: ConfigView, capabilities: SchedulerCapabilities, word: str) -> Family:
+    settings = read_settings(config, capabilities)
     block = config.shared("nvidia").section("nvidia")
     return Family(
         word,
@@ -188,10 +190,10 @@ def _read_allowlist(config: ConfigView, block: Section) -> Allowlist:
     return allowlist
 
 
-def _check_dynamic_mig(settings: Settings, block: Section, terms: Terms) -> None:
-    if terms.by_claims:
+def _check_dynamic_mig(settings: Settings, block: Section, capabilities: SchedulerCapabilities) -> None:
+    if capabilities.selects_by_attributes:
         raise ConfigError("operatingmode mig is not supported under DRA; use hami-core, with instances made beforehand")
-    if not terms.partitions_on_demand or ("knownMigGeometries" in block and "migProfileAllowlist" not in block):
+    if not capabilities.partitions_on_demand or ("knownMigGeometries" in block and "migProfileAllowlist" not in block):
         raise ConfigError(
             "operatingmode mig needs HAMi 2.10 and its migProfileAllowlist. The knownMigGeometries form (HAMi up to "
             "2.9, Volcano) reshapes whole cards and is not supported; use hami-core, or --mig-strategy with "
@@ -201,7 +203,9 @@ def _check_dynamic_mig(settings: Settings, block: Section, terms: Terms) -> None
         raise ConfigError("operatingmode mig makes instances on demand, so --mig-strategy must be none")
 
 
-def _not_honoured(config: ConfigView, entries: list[Section], settings: Settings, terms: Terms) -> list[str]:
+def _not_honoured(
+    config: ConfigView, entries: list[Section], settings: Settings, capabilities: SchedulerCapabilities
+) -> list[str]:
     warnings = [
         f"{origin} is accepted but not honoured: {reason}"
         for option, reason in flags.NOT_HONOURED.items()
@@ -215,8 +219,8 @@ def _not_honoured(config: ConfigView, entries: list[Section], settings: Settings
             warnings.append(f"{entry.where('limitdelivery')} is not honoured: limits reach a container as variables")
     if settings.mode == "mps":
         warnings.append("operatingmode mps is published, but containers get the limiter as under hami-core")
-    if terms.tallied and settings.memory_scaling != 1:
+    if capabilities.tallied and settings.memory_scaling != 1:
         warnings.append("deviceMemoryScaling is not honoured: this scheduler's protocol has no memory scaling")
-    if not terms.tallied and settings.memory_unit_mib != 1:
+    if not capabilities.tallied and settings.memory_unit_mib != 1:
         warnings.append("gpuMemoryFactor is not honoured: under this scheduler memory is counted in MiB")
     return warnings

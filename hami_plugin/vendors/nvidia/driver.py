@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from hami_plugin.host import SYSTEM_PATH, Host, Tool
+from hami_plugin.host.system import SYSTEM_PATH, Host, Tool
 from hami_plugin.vendors import runtimes
 from hami_plugin.vendors.nvidia import toolkit
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from hami_plugin.config import options
 from hami_plugin.errors import CommandError, Conflict, ParseError, PluginError, Refusal
-from hami_plugin.model import Census, Problem, Share
-from hami_plugin.vendors.base import Context, Notice, Tenants
+from hami_plugin.model.devices import PodSnapshot, Problem, Share
+from hami_plugin.vendors.api import Context, Notice, PodLister
 from hami_plugin.vendors.nvidia import mig_cli, mig_profiles
 from hami_plugin.vendors.nvidia.driver import Driver
 from hami_plugin.vendors.nvidia.gpus import Gpu
@@ -20,7 +20,7 @@ from hami_plugin.vendors.nvidia.mig_cli import Instance, Placements, ProfileRow
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice, MigDevices
 
 log = logging.getLogger(__name__)
-Capabilities = tuple[list[ProfileRow], dict[int, Placements]]  # the second by profile id
+MigLayouts = tuple[list[ProfileRow], dict[int, Placements]]  # the second by profile id
 
 
 @dataclass
@@ -53,7 +53,7 @@ class DynamicMig:
     """The instances that this daemon makes, and the profiles that each card allows."""
 
     def __init__(
-        self, vendor: str, context: Context, driver: Driver, devices: MigDevices, remembered: Mapping[str, Capabilities]
+        self, vendor: str, context: Context, driver: Driver, devices: MigDevices, remembered: Mapping[str, MigLayouts]
     ) -> None:
         self._vendor = vendor
         self._host = context.host
@@ -66,7 +66,7 @@ class DynamicMig:
         self._lock = asyncio.Lock()
         self._profiles_read: set[str] = set()
         self._switched_on: set[str] = set()
-        self.capabilities = dict(remembered)
+        self.mig_layouts = dict(remembered)
         self.foreign: dict[str, list[Instance]] = {}
         self.problems: list[Problem] = []
 
@@ -80,12 +80,12 @@ class DynamicMig:
         others = [other for other in self._journal() if (other.gpu, other.start) != (entry.gpu, entry.start)]
         self._file.save({"instances": [vars(each) for each in ([*others, entry] if keep else others)]}, must)
 
-    async def read_capabilities(self, gpu: Gpu) -> None:
+    async def read_layouts(self, gpu: Gpu) -> None:
         if gpu.uuid not in self._profiles_read:
             profiles, placements = await asyncio.gather(
                 *(self._host.output(self._driver.tool, "mig", "-i", gpu.uuid, flag) for flag in ("-lgip", "-lgipp"))
             )
-            self.capabilities[gpu.uuid] = mig_cli.parse_profiles(profiles), mig_cli.parse_placements(placements)
+            self.mig_layouts[gpu.uuid] = mig_cli.parse_profiles(profiles), mig_cli.parse_placements(placements)
             self._profiles_read.add(gpu.uuid)
 
     async def _instances(self, gpu: str) -> list[Instance]:
@@ -100,15 +100,15 @@ class DynamicMig:
         """Instances do not outlive a boot, so an entry from an earlier one vouches for nothing."""
         return next((e for e in self._journal() if e.gpu == gpu and e.boot == self._boot and e.is_(instance)), None)
 
-    async def provide(self, share: Share, pod_uid: str, tenants: Tenants) -> MigDevice:
-        row = mig_profiles.match_row(share.details["profile"], self.capabilities[share.device][0])
+    async def provide(self, share: Share, pod_uid: str, pods: PodLister) -> MigDevice:
+        row = mig_profiles.match_row(share.details["profile"], self.mig_layouts[share.device][0])
         assert row, "vetted against the same profiles"
         entry = Entry(share.device, row.id, share.details["start"], share.details["size"], pod_uid, self._boot)
         async with self._lock:
             try:
                 for instance in await self._instances(entry.gpu):
                     if instance.overlaps(entry.start, entry.size) and (
-                        mine := await self._clear(entry, instance, tenants)
+                        mine := await self._clear(entry, instance, pods)
                     ):
                         return mine
                 return await self._create(entry)
@@ -117,10 +117,10 @@ class DynamicMig:
             except PluginError as error:
                 raise Refusal(f"{entry} could not be made: {error}") from None
 
-    async def _clear(self, wanted: Entry, instance: Instance, tenants: Tenants) -> MigDevice | None:
+    async def _clear(self, wanted: Entry, instance: Instance, pods: PodLister) -> MigDevice | None:
         """Removes an instance that is in the way, or returns it if it is the one wanted."""
-        census = await tenants.fresh()
-        owner = self._owner(wanted.gpu, instance) or await self._adopt(wanted.gpu, instance, census)
+        snapshot = await pods.fresh()
+        owner = self._owner(wanted.gpu, instance) or await self._adopt(wanted.gpu, instance, snapshot)
         if owner is None:
             raise Refusal(f"{wanted} overlaps instance {instance.id}, which this daemon did not make and leaves alone")
         if owner.pod_uid == wanted.pod_uid and wanted.is_(instance):
@@ -128,18 +128,18 @@ class DynamicMig:
                 wanted.uuid = device.uuid
                 self._write(wanted)
                 return device
-        elif owner.pod_uid in census.live:
+        elif owner.pod_uid in snapshot.live:
             raise Conflict(f"{wanted} overlaps one that the pod with uid {owner.pod_uid} still holds")
-        elif owner.pod_uid in census.lingering and owner.uuid:
-            await self._wait_for_kubelet(owner, tenants)
+        elif owner.pod_uid in snapshot.lingering and owner.uuid:
+            await self._wait_for_kubelet(owner, pods)
         await self._destroy(owner, instance, "a new pod needs its place")
         return None
 
-    async def _wait_for_kubelet(self, owner: Entry, tenants: Tenants) -> None:
+    async def _wait_for_kubelet(self, owner: Entry, pods: PodLister) -> None:
         """A force-deleted pod runs on for a moment. After that only the driver's refusal protects it."""
         for _ in range(25):
             await asyncio.sleep(0.2)
-            if (census := tenants.cached()) and census.ended(owner.pod_uid):
+            if (snapshot := pods.cached()) and snapshot.ended(owner.pod_uid):
                 return
 
     async def _create(self, entry: Entry) -> MigDevice:
@@ -181,26 +181,26 @@ class DynamicMig:
         self._write(entry, keep=False)
         self._report("MigInstanceDestroyed", f"destroyed {entry}, because {reason}")
 
-    async def _adopt(self, gpu: str, instance: Instance, census: Census) -> Entry | None:
+    async def _adopt(self, gpu: str, instance: Instance, snapshot: PodSnapshot) -> Entry | None:
         """An instance that the kubelet's own record gives to a live pod, as after a migration or a lost journal."""
         known = await self._devices.refresh()
         device = next((d for d in known if (d.gpu, d.gpu_instance) == (gpu, instance.id)), None)
-        for hold in census.holds:
-            if device and device.uuid.encode() in hold.response:
+        for allocation in snapshot.allocations:
+            if device and device.uuid.encode() in allocation.response:
                 entry = Entry(
-                    gpu, instance.profile_id, instance.start, instance.size, hold.pod_uid, self._boot, device.uuid
+                    gpu, instance.profile_id, instance.start, instance.size, allocation.pod_uid, self._boot, device.uuid
                 )
                 self._write(entry)
                 return entry
         return None
 
-    async def tidy(self, gpus: Sequence[Gpu], tenants: Tenants) -> None:
+    async def tidy(self, gpus: Sequence[Gpu], pods: PodLister) -> None:
         """`gpus` are the healthy, unfiltered cards that the allowlist covers."""
         problems = []
         for gpu in gpus:
             try:
                 async with self._lock:
-                    reasons = await (self._tidy_card if gpu.mig_enabled else self._enable)(gpu, tenants)
+                    reasons = await (self._tidy_card if gpu.mig_enabled else self._enable)(gpu, pods)
             except (CommandError, ParseError, Refusal) as error:
                 reasons = [str(error)]
             problems += [
@@ -208,21 +208,21 @@ class DynamicMig:
             ]
         self.problems = problems
 
-    async def _tidy_card(self, gpu: Gpu, tenants: Tenants) -> list[str]:
+    async def _tidy_card(self, gpu: Gpu, pods: PodLister) -> list[str]:
         instances = await self._instances(gpu.uuid)
-        census = tenants.cached()
-        if census is None:
+        snapshot = pods.cached()
+        if snapshot is None:
             return ["MIG instances stay as they are while the API server is out of reach"] if instances else []
         foreign = []
         reasons = []
         for instance in instances:
-            owner = self._owner(gpu.uuid, instance) or await self._adopt(gpu.uuid, instance, census)
+            owner = self._owner(gpu.uuid, instance) or await self._adopt(gpu.uuid, instance, snapshot)
             if owner is None:
                 foreign.append(instance)
                 reasons.append(
                     f"instance {instance.id} ({instance.name}) was not made by this daemon and is left alone"
                 )
-            elif census.ended(owner.pod_uid) and (await tenants.fresh()).ended(owner.pod_uid):
+            elif snapshot.ended(owner.pod_uid) and (await pods.fresh()).ended(owner.pod_uid):
                 try:
                     await self._destroy(owner, instance, f"the pod with uid {owner.pod_uid} has ended")
                 except Refusal as refusal:
@@ -230,7 +230,7 @@ class DynamicMig:
         self.foreign[gpu.uuid] = foreign
         for entry in self._journal():
             if entry.gpu == gpu.uuid and not any(entry.is_(each) and each not in foreign for each in instances):
-                if entry.uuid and entry.pod_uid in census.live:
+                if entry.uuid and entry.pod_uid in snapshot.live:
                     await self._restore(entry)
                 else:
                     self._write(entry, keep=False)
@@ -242,7 +242,7 @@ class DynamicMig:
         if (await self._create(entry)).uuid != granted:
             log.warning("%s came back under another UUID; its pod (uid %s) must be created again", entry, entry.pod_uid)
 
-    async def _enable(self, gpu: Gpu, tenants: Tenants) -> list[str]:
+    async def _enable(self, gpu: Gpu, pods: PodLister) -> list[str]:
         """Switching the mode resets the card, so nothing at all may be using it."""
         if not self._may_destroy:
             return [f"MIG is off and --partition-cleanup is too; run `nvidia-smi -i {gpu.uuid} -mig 1`"]
@@ -253,15 +253,21 @@ class DynamicMig:
                 f"run the daemon with hostPID, or run `nvidia-smi -i {gpu.uuid} -mig 1`"
             ]
 
-        def in_use(census: Census | None) -> bool:
-            holds = [hold for hold in census.holds if hold.vendor == self._vendor] if census else None
-            return holds is None or any(not h.shares or any(s.device == gpu.uuid for s in h.shares) for h in holds)
+        def in_use(snapshot: PodSnapshot | None) -> bool:
+            allocations = (
+                [allocation for allocation in snapshot.allocations if allocation.vendor == self._vendor]
+                if snapshot
+                else None
+            )
+            return allocations is None or any(
+                not h.shares or any(s.device == gpu.uuid for s in h.shares) for h in allocations
+            )
 
         query = ("-i", gpu.uuid, "--query-compute-apps=pid", "--format=csv,noheader")
         if (
-            in_use(tenants.cached())
+            in_use(pods.cached())
             or (await self._host.output(self._driver.tool, *query)).strip()
-            or in_use(await tenants.fresh())
+            or in_use(await pods.fresh())
         ):
             return ["MIG is not switched on while a pod or a process may be using the card"]
         if gpu.uuid in self._switched_on:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hami_plugin.errors import Refusal
-from hami_plugin.host import Host, Tool
-from hami_plugin.model import Device, Grant, Mount, Problem
+from hami_plugin.host.system import Host, Tool
+from hami_plugin.model.devices import ContainerEdits, Device, Mount, Problem
 from hami_plugin.vendors import runtimes
 from hami_plugin.vendors.nvidia import flags, toolkit
 from hami_plugin.vendors.nvidia.cdi import KIND_VENDOR, CdiSpecs
@@ -138,7 +138,7 @@ class Exposure:
             if path := self.cdi.missing_file(wanted):
                 raise Refusal(f"the toolkit's CDI spec names {path}, which is missing; check the driver's install")
 
-    def grant(self, cards: Sequence[Device], instances: Sequence[MigDevice | None]) -> Grant:
+    def grant(self, cards: Sequence[Device], instances: Sequence[MigDevice | None]) -> ContainerEdits:
         """For each card, the MIG instance on it that is meant, if any."""
         by_index = self._delivery.id_strategy == "index"
         names = [
@@ -147,24 +147,24 @@ class Exposure:
             else str(card.index if by_index else card.id)
             for card, mig in zip(cards, instances, strict=True)
         ]
-        grant = Grant()
+        edits = ContainerEdits()
         channels = self._channels()
         if self.cdi:
-            self._add_cdi(grant, self.cdi, ["all"] if self._on_wsl else names, channels)
+            self._add_cdi(edits, self.cdi, ["all"] if self._on_wsl else names, channels)
         if all(strategy.startswith("cdi") for strategy in self._strategies):
-            return grant
+            return edits
         if "envvar" in self._strategies:
-            grant.env["NVIDIA_VISIBLE_DEVICES"] = ",".join(names)
+            edits.env["NVIDIA_VISIBLE_DEVICES"] = ",".join(names)
             if channels:
-                grant.env["NVIDIA_IMEX_CHANNELS"] = ",".join(channels)
+                edits.env["NVIDIA_IMEX_CHANNELS"] = ",".join(channels)
         if "volume-mounts" in self._strategies:
-            grant.env["NVIDIA_VISIBLE_DEVICES"] = _AS_MOUNTS
+            edits.env["NVIDIA_VISIBLE_DEVICES"] = _AS_MOUNTS
             leaves = [*names, *(f"imex/{channel}" for channel in channels)]
-            grant.mounts += [Mount(f"{_AS_MOUNTS}/{leaf}", "/dev/null", read_only=False) for leaf in leaves]
+            edits.mounts += [Mount(f"{_AS_MOUNTS}/{leaf}", "/dev/null", read_only=False) for leaf in leaves]
         if self._delivery.device_specs is not False:
-            self._add_device_files(grant, cards, instances, channels)
-        grant.env |= {f"NVIDIA_{name.upper()}": "enabled" for name in self._features}
-        return grant
+            self._add_device_files(edits, cards, instances, channels)
+        edits.env |= {f"NVIDIA_{name.upper()}": "enabled" for name in self._features}
+        return edits
 
     def _channels(self) -> list[str]:
         wanted = [str(channel) for channel in self._delivery.imex_channels]
@@ -173,7 +173,7 @@ class Exposure:
             raise Refusal(f"the node lacks one of the required IMEX channels {', '.join(wanted)}; create it there")
         return present
 
-    def _add_cdi(self, grant: Grant, specs: CdiSpecs, names: list[str], channels: list[str]) -> None:
+    def _add_cdi(self, edits: ContainerEdits, specs: CdiSpecs, names: list[str], channels: list[str]) -> None:
         wanted = [("gpu", name) for name in names] + [("imex-channel", channel) for channel in channels]
         for device_class, name in wanted:
             if not specs.has(device_class, name):
@@ -183,12 +183,12 @@ class Exposure:
         qualified = [f"{KIND_VENDOR}/{device_class}={name}" for device_class, name in wanted]
         if "cdi-annotations" in self._strategies:
             key = f"{self._delivery.cdi_prefix}nvidia-device-plugin_{uuid.uuid4()}"
-            grant.annotations[key] = ",".join(qualified)
+            edits.annotations[key] = ",".join(qualified)
         if "cdi-cri" in self._strategies:
-            grant.cdi_devices = qualified
+            edits.cdi_devices = qualified
 
     def _add_device_files(
-        self, grant: Grant, cards: Sequence[Device], instances: Sequence[MigDevice | None], channels: list[str]
+        self, edits: ContainerEdits, cards: Sequence[Device], instances: Sequence[MigDevice | None], channels: list[str]
     ) -> None:
         files = [file for file in _CONTROL_FILES if self._host.exists(self._dev_root + file)]
         for card, mig in () if self._on_wsl else zip(cards, instances, strict=True):
@@ -199,7 +199,7 @@ class Exposure:
                 with contextlib.suppress(Refusal):
                     files += [file for file in self._files_of(card, mig) if self._host.exists(self._dev_root + file)]
         for file in (*files, *map(_channel_file, channels)):
-            grant.device_files[file] = self._host.device_file(self._dev_root + file)
+            edits.device_files[file] = self._host.device_file(self._dev_root + file)
 
     def _files_of(self, card: Device, mig: MigDevice | None) -> list[str]:
         if card.minor is None:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from hami_plugin.model import Hold
+from hami_plugin.model.devices import Allocation
 from hami_plugin.text import integer
 from hami_plugin.vendors.nvidia import region
 from hami_plugin.vendors.nvidia.region import Controls
@@ -46,11 +46,11 @@ def treatment(tenant: Tenant, active_neighbours: Iterable[Tenant]) -> Treatment:
     return Treatment(bool(rivals) or not tenant.active, any(priority < tenant.priority for priority in rivals))
 
 
-def priority_of(hold: Hold, resource: str) -> int:
+def priority_of(allocation: Allocation, resource: str) -> int:
     """From the pod, never from the region."""
-    if hold.container is None:
+    if allocation.container is None:
         return _USUAL_PRIORITY
-    given = hold.container.limits.get(resource, integer(hold.container.env.get("CUDA_TASK_PRIORITY")))
+    given = allocation.container.limits.get(resource, integer(allocation.container.env.get("CUDA_TASK_PRIORITY")))
     return _USUAL_PRIORITY if given is None else max(0, given)
 
 
@@ -61,13 +61,15 @@ def _is_active(controls: Controls) -> bool:
 
 
 def _by_priority(
-    containers: Sequence[tuple[Hold, str]], read: Mapping[str, Controls], resource: str
+    containers: Sequence[tuple[Allocation, str]], read: Mapping[str, Controls], resource: str
 ) -> dict[str, Treatment]:
     tenants = {
         folder: Tenant(
-            frozenset(share.device for share in hold.shares), priority_of(hold, resource), _is_active(read[folder])
+            frozenset(share.device for share in allocation.shares),
+            priority_of(allocation, resource),
+            _is_active(read[folder]),
         )
-        for hold, folder in containers
+        for allocation, folder in containers
         if folder in read
     }
     active = {folder: tenant for folder, tenant in tenants.items() if tenant.active}
@@ -112,11 +114,11 @@ class Feedback:
                 with contextlib.suppress(OSError), region.opened(folder, writable=True) as file:
                     _apply(file, _found(region.controls(file)), Treatment())
 
-    def run(self, containers: Sequence[tuple[Hold, str]], priority_resource: str, now: float) -> None:
+    def run(self, containers: Sequence[tuple[Allocation, str]], priority_resource: str, now: float) -> None:
         with self._lock:
             self._run(containers, priority_resource, now)
 
-    def _run(self, containers: Sequence[tuple[Hold, str]], priority_resource: str, now: float) -> None:
+    def _run(self, containers: Sequence[tuple[Allocation, str]], priority_resource: str, now: float) -> None:
         read: dict[str, Controls] = {}
         for _, folder in containers:
             with contextlib.suppress(OSError), region.opened(folder) as file:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from hami_plugin.errors import ParseError
-from hami_plugin.host import pci_address
-from hami_plugin.model import Usage
+from hami_plugin.host.system import pci_address
+from hami_plugin.model.devices import Usage
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.nvidia import nvidia_smi
 from hami_plugin.vendors.nvidia.nvidia_smi import Table, amount

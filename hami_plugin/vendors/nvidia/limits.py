@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from hami_plugin.config import options
 from hami_plugin.errors import Refusal
-from hami_plugin.model import Claim, Grant, Hold, Mount, Problem, Use
-from hami_plugin.pods import Container
-from hami_plugin.vendors.base import Context
+from hami_plugin.model.devices import Allocation, AllocationRequest, ContainerEdits, Mount, Problem, Use
+from hami_plugin.model.pods import Container
+from hami_plugin.vendors.api import Context
 from hami_plugin.vendors.caches import Caches
 from hami_plugin.vendors.folders import Place, make_shared_folder
 from hami_plugin.vendors.limiter import Limiter
@@ -23,10 +23,10 @@ _DEFAULT_HOME = "/usr/local/vgpu"
 _MOST_DEVICES = 16  # the limiter's own maximum
 
 
-def is_partial(claim: Claim) -> bool:
+def is_partial(request: AllocationRequest) -> bool:
     return any(
         share.memory_mib < device.offered_memory_mib or 0 < share.cores < 100
-        for share, device in zip(claim.shares, claim.devices, strict=True)
+        for share, device in zip(request.shares, request.devices, strict=True)
     )
 
 
@@ -37,11 +37,11 @@ class Limits:
         self._vendor = vendor
         self._host = context.host
         self._flags = context.flags
-        self._layout = context.terms.limiter
+        self._layout = context.capabilities.limiter
         upstream = self._flags[options.UPSTREAM_HOOK_PATH]
         self._home = context.hook_path(vendor, upstream + self._layout.below_hook_path if upstream else _DEFAULT_HOME)
         self._mounted_at = self._layout.mounted_at or self._home
-        self._cache_mounted_at = context.terms.shared_cache or self._mounted_at
+        self._cache_mounted_at = context.capabilities.shared_cache or self._mounted_at
         home = Place(self._host, self._home)
         caches = Place(self._host, f"{self._home}/{self._layout.caches}")
         self._lock_folder = Place(self._host, _LOCK_FOLDER, shared=True)
@@ -58,58 +58,58 @@ class Limits:
             # A reboot empties /tmp, and the kubelet replays this mount.
             make_shared_folder(self._host, self._lock_folder.path)
 
-    def add_to(self, grant: Grant, claim: Claim, settings: Settings) -> None:
-        booked = bool(claim.shares[0].booking)
-        if not is_partial(claim) and (booked or not self.limiter.current()):
+    def add_to(self, edits: ContainerEdits, request: AllocationRequest, settings: Settings) -> None:
+        booked = bool(request.shares[0].booking)
+        if not is_partial(request) and (booked or not self.limiter.current()):
             return
         installed = self.limiter.require()
-        if len(claim.shares) > _MOST_DEVICES:
+        if len(request.shares) > _MOST_DEVICES:
             raise Refusal(f"the limiter handles at most {_MOST_DEVICES} GPUs in one container")
         make_shared_folder(self._host, self._lock_folder.path)
         cache = self._cache_mounted_at
-        for position, share in enumerate(claim.shares):
-            grant.env[variables.memory_limit(position)] = f"{share.memory_mib}m"
-            grant.env[variables.core_limit(position)] = str(share.cores or 100)  # 0 would count as not set
-        grant.env["CUDA_DEVICE_SM_LIMIT"] = str(claim.shares[0].cores)
-        grant.env[variables.SHARED_CACHE] = f"{cache}/{'claim' if booked else uuid.uuid4()}.cache"
+        for position, share in enumerate(request.shares):
+            edits.env[variables.memory_limit(position)] = f"{share.memory_mib}m"
+            edits.env[variables.core_limit(position)] = str(share.cores or 100)  # 0 would count as not set
+        edits.env["CUDA_DEVICE_SM_LIMIT"] = str(request.shares[0].cores)
+        edits.env[variables.SHARED_CACHE] = f"{cache}/{'claim' if booked else uuid.uuid4()}.cache"
         if (settings.core_scaling if self._layout.oversubscribes_by_cores else settings.memory_scaling) > 1:
-            grant.env["CUDA_OVERSUBSCRIBE"] = "true"
+            edits.env["CUDA_OVERSUBSCRIBE"] = "true"
         if settings.log_level and self._layout.sets_log_level:
-            grant.env["LIBCUDA_LOG_LEVEL"] = settings.log_level
+            edits.env["LIBCUDA_LOG_LEVEL"] = settings.log_level
         if not settings.core_limit:
-            grant.env[variables.CORE_POLICY] = "disable"
-        grant.mounts += [
+            edits.env[variables.CORE_POLICY] = "disable"
+        edits.mounts += [
             Mount(f"{self._mounted_at}/{_LIBRARY}", installed.library),
-            Mount(cache, self.caches.fresh_folder(claim), read_only=False),
+            Mount(cache, self.caches.fresh_folder(request), read_only=False),
             Mount(_LOCK_FOLDER, self._lock_folder.path, read_only=False),
         ]
-        may_opt_out = self._flags[flags.ALLOW_OPT_OUT] or not is_partial(claim)
-        if not (may_opt_out and self._asks_to_opt_out(claim.container)):
-            grant.mounts.append(Mount(_PRELOAD, installed.preload))
+        may_opt_out = self._flags[flags.ALLOW_OPT_OUT] or not is_partial(request)
+        if not (may_opt_out and self._asks_to_opt_out(request.container)):
+            edits.mounts.append(Mount(_PRELOAD, installed.preload))
         if self._layout.mounts_licence and self._host.path(f"{self._home}/license").exists():
-            grant.mounts.append(Mount("/tmp/license", f"{self._home}/license"))
-            grant.mounts.append(Mount("/usr/bin/vgpuvalidator", f"{self._home}/vgpuvalidator"))
+            edits.mounts.append(Mount("/tmp/license", f"{self._home}/license"))
+            edits.mounts.append(Mount("/usr/bin/vgpuvalidator", f"{self._home}/vgpuvalidator"))
 
-    def usage(self, holds: Sequence[Hold]) -> list[Use]:
+    def usage(self, allocations: Sequence[Allocation]) -> list[Use]:
         uses = []
-        for hold, folder in self.caches.of(holds):
+        for allocation, folder in self.caches.of(allocations):
             with contextlib.suppress(OSError):
-                uses += self._usage_of(hold, folder)
+                uses += self._usage_of(allocation, folder)
         return uses
 
-    def _usage_of(self, hold: Hold, folder: str) -> list[Use]:
+    def _usage_of(self, allocation: Allocation, folder: str) -> list[Use]:
         try:
             with region.opened(folder) as file:
                 controls = region.controls(file)
-                cards = region.card_uses(file, controls.slot_count, {share.device for share in hold.shares})
+                cards = region.card_uses(file, controls.slot_count, {share.device for share in allocation.shares})
         except FileNotFoundError:
             # The library makes its region at the first CUDA call, so this container has made none.
-            opted_out = self._asks_to_opt_out(hold.container) and _PRELOAD.encode() not in hold.response
+            opted_out = self._asks_to_opt_out(allocation.container) and _PRELOAD.encode() not in allocation.response
             since = None if opted_out else os.lstat(folder).st_mtime
-            return [Use(hold, position, active_at=since) for position in range(len(hold.shares))]
+            return [Use(allocation, position, active_at=since) for position in range(len(allocation.shares))]
         return [
-            Use(hold, position, card.total, card.busy_percent, controls.last_kernel_time or None, card.parts)
-            for position, share in enumerate(hold.shares)
+            Use(allocation, position, card.total, card.busy_percent, controls.last_kernel_time or None, card.parts)
+            for position, share in enumerate(allocation.shares)
             if (card := cards.get(share.device))
         ]
 

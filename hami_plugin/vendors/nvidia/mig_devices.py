@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hami_plugin.errors import ParseError
-from hami_plugin.host import Host
-from hami_plugin.model import Hold, Use
+from hami_plugin.host.system import Host
+from hami_plugin.model.devices import Allocation, Use
 from hami_plugin.vendors.nvidia import nvidia_smi
 from hami_plugin.vendors.nvidia.driver import Driver
 
@@ -31,12 +31,12 @@ class MigDevices:
         self.known = list(remembered)
         self._listing: object = None
 
-    def uses(self, holds: Sequence[Hold]) -> list[Use]:
+    def uses(self, allocations: Sequence[Allocation]) -> list[Use]:
         """Which instance each share is. What a container uses of one is not measured."""
         found = []
-        for hold in holds if self.known else ():
-            given = [device for device in self.known if device.uuid.encode() in hold.response]
-            for position, share in enumerate(hold.shares):
+        for allocation in allocations if self.known else ():
+            given = [device for device in self.known if device.uuid.encode() in allocation.response]
+            for position, share in enumerate(allocation.shares):
                 if device := next((each for each in given if share.device in (each.gpu, each.uuid)), None):
                     given.remove(device)
                     ids = {
@@ -44,7 +44,7 @@ class MigDevices:
                         "compute_instance_id": str(device.compute_instance),
                     }
                     found.append(
-                        Use(hold, position, partition={"mig_uuid": device.uuid, "profile": device.profile, **ids})
+                        Use(allocation, position, partition={"mig_uuid": device.uuid, "profile": device.profile, **ids})
                     )
         return found
 

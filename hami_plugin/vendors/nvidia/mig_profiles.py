@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from hami_plugin.errors import Refusal
-from hami_plugin.model import Device, Profile, Share
+from hami_plugin.model.devices import Device, Profile, Share
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.nvidia.mig_cli import Instance, Placements, ProfileRow
 
@@ -44,7 +44,7 @@ def offered_profiles(
     return count, tuple(profiles)
 
 
-def vet(share: Share, device: Device) -> Share:
+def validate_shares(share: Share, device: Device) -> Share:
     placement = share.details.get("placement")
     if not isinstance(placement, dict):
         raise Refusal("this node makes MIG instances, and its assignment names none; that takes HAMi 2.10 or later")

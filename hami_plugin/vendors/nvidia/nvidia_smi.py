@@ -6,7 +6,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from hami_plugin.errors import CommandError, NotFound, ParseError
-from hami_plugin.host import pci_address
+from hami_plugin.host.system import pci_address
 from hami_plugin.text import excerpt, integer
 
 UUID = re.compile(r"GPU-[0-9A-Za-z-]{1,50}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")  # a Jetson has no prefix

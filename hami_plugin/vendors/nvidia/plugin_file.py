@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from hami_plugin.config.flags import Option, boolean, one_of, text, whole
 from hami_plugin.config.view import BUILT_IN, ConfigView, Section
-from hami_plugin.model import Terms
+from hami_plugin.model.devices import SchedulerCapabilities
 from hami_plugin.vendors.nvidia import flags
 
 T = TypeVar("T")
@@ -42,9 +42,9 @@ class TimeSlicing:
 class PluginFile:
     """Empty where no config file has a `version`."""
 
-    def __init__(self, config: ConfigView, terms: Terms) -> None:
+    def __init__(self, config: ConfigView, capabilities: SchedulerCapabilities) -> None:
         self._config = config
-        self._terms = terms
+        self._capabilities = capabilities
         self._root = config.find_shared("version") or Section(None, BUILT_IN)
         self._root.get("version", one_of("v1"), "v1")
         paths = [*_FLAGS.values(), *_WITHOUT_MEANING_HERE]
@@ -67,7 +67,7 @@ class PluginFile:
     def value(self, option: Option[T]) -> T:
         """A flag or a variable comes before the file, as for NVIDIA's plugin."""
         section, key = self.layer(option)
-        default: T = self._terms.defaults.get(option.name, option.default)
+        default: T = self._capabilities.defaults.get(option.name, option.default)
         if key in section:
             return self._config.pick(option.name, option.read, default, option, (section, key))
         return self._config.flags[option] if self._config.flags.origin(option) else default
@@ -79,7 +79,7 @@ class PluginFile:
             sharing.warn("mps", "is not honoured: no MPS daemon is run; use timeSlicing or --device-split-count")
         block = sharing.section("timeSlicing")
         block.check_keys(("resources", "renameByDefault", "failRequestsGreaterThanOne"))
-        if self._terms.scheduled and "resources" in block:
+        if self._capabilities.scheduled and "resources" in block:
             block.warn("resources", "is not honoured: under a scheduler deviceSplitCount sets the shares")
             return TimeSlicing({})
         replicas: dict[str, int] = {}

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from hami_plugin.errors import CommandError, ParseError
-from hami_plugin.host import Host
+from hami_plugin.host.system import Host
 from hami_plugin.vendors.matrix import parse_matrix
 from hami_plugin.vendors.nvidia import nvidia_smi
 from hami_plugin.vendors.nvidia.driver import Driver

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from hami_plugin.errors import CommandError
-from hami_plugin.host import CDI_FOLDER, Host, Tool
+from hami_plugin.host.system import CDI_FOLDER, Host, Tool
 from hami_plugin.vendors import runtimes
 
 RUNTIME = "nvidia-container-runtime"

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from hami_plugin.host import Host
+from hami_plugin.host.system import Host
 from hami_plugin.vendors.nvidia import mig_cli, nvidia_smi
 from hami_plugin.vendors.nvidia.driver import Driver
 from hami_plugin.vendors.nvidia.gpus import Gpu
@@ -36,9 +36,9 @@ class Traits:
         answer = await self._host.run(tool, "--query-gpu=uuid,compute_cap", "--format=csv,noheader", *chosen)
         too_old = nvidia_smi.rejected_field(answer.stdout + answer.stderr)
         rows = [] if too_old else nvidia_smi.parse_table(answer.stdout, ("uuid", "compute_cap")).rows
-        capabilities = {row["uuid"]: row["compute_cap"] or "" for row in rows}
+        mig_layouts = {row["uuid"]: row["compute_cap"] or "" for row in rows}
         for gpu in (gpu for gpu in gpus if gpu.uuid in details):
-            more = {"compute_cap": capabilities.get(gpu.uuid, ""), "pcie_root": self._pcie_root(gpu)}
+            more = {"compute_cap": mig_layouts.get(gpu.uuid, ""), "pcie_root": self._pcie_root(gpu)}
             self.by_uuid[gpu.uuid] = {**details[gpu.uuid].traits, **more}
 
     def _pcie_root(self, gpu: Gpu) -> str:

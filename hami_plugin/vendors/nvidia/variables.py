@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from hami_plugin.errors import Refusal
-from hami_plugin.model import MIB, Claim, Device, Grant, ProtectedVariable, Share, Unit
+from hami_plugin.model.devices import MIB, AllocationRequest, ContainerEdits, Device, ProtectedVariable, Share, Unit
 from hami_plugin.text import integer
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
@@ -32,48 +32,50 @@ def _is_within(limit: int, value: str) -> bool:
     return 0 < _amount(value) <= limit
 
 
-def protected(claim: Claim, grant: Grant, is_limited: bool, core_policy: str) -> Iterator[ProtectedVariable]:
+def protected(
+    request: AllocationRequest, edits: ContainerEdits, is_limited: bool, core_policy: str
+) -> Iterator[ProtectedVariable]:
     """Lists the variables that NVIDIA's runtime and the limiter obey.
 
     The limiter prefers a card's own limit to the general one, so the general ones cannot widen a share.
     """
-    granted = grant.env.get(VISIBLE_DEVICES, "void")
-    own = {"", "none", "void", *granted.split(","), *(device.id for device in claim.devices)}
+    granted = edits.env.get(VISIBLE_DEVICES, "void")
+    own = {"", "none", "void", *granted.split(","), *(device.id for device in request.devices)}
     yield ProtectedVariable(VISIBLE_DEVICES, granted, lambda value: own.issuperset(value.split(",")))
     if not is_limited:
         return
-    for position, share in enumerate(claim.shares):
+    for position, share in enumerate(request.shares):
         limits = [(memory_limit(position), share.memory_mib * MIB), (core_limit(position), share.cores)]
         for name, limit in limits if 0 < share.cores < 100 else limits[:1]:
-            yield ProtectedVariable(name, grant.env.get(name), functools.partial(_is_within, limit))
-    if any(0 < share.cores < 100 for share in claim.shares) and core_policy != "disable":
+            yield ProtectedVariable(name, edits.env.get(name), functools.partial(_is_within, limit))
+    if any(0 < share.cores < 100 for share in request.shares) and core_policy != "disable":
         yield ProtectedVariable(CORE_POLICY, core_policy, lambda value: value.lower() != "disable")
-    yield ProtectedVariable(SHARED_CACHE, grant.env.get(SHARED_CACHE))
+    yield ProtectedVariable(SHARED_CACHE, edits.env.get(SHARED_CACHE))
     yield ProtectedVariable("RECORD_KERNEL_INTERVAL", "1", lambda value: value == "1")
     yield ProtectedVariable("CUDA_REDIRECT", None)
-    if len(claim.shares) > 1:
+    if len(request.shares) > 1:
         # In any other order the limiter books memory on one card and checks it on another.
-        in_order = {",".join(map(str, range(count))) for count in range(len(claim.shares) + 1)}
+        in_order = {",".join(map(str, range(count))) for count in range(len(request.shares) + 1)}
         yield ProtectedVariable("CUDA_VISIBLE_DEVICES", None, in_order.__contains__)
 
 
-def granted_share(unit: Unit, position: int, grant: Grant) -> Share:
+def granted_share(unit: Unit, position: int, edits: ContainerEdits) -> Share:
     """Reads the size of a share back from its grant. A time-sliced id has no size, and any other is a whole card."""
-    if memory := _amount(grant.env.get(memory_limit(position), "")):
-        return Share(unit.device.id, memory // MIB, integer(grant.env.get("CUDA_DEVICE_SM_LIMIT")) or 0)
+    if memory := _amount(edits.env.get(memory_limit(position), "")):
+        return Share(unit.device.id, memory // MIB, integer(edits.env.get("CUDA_DEVICE_SM_LIMIT")) or 0)
     return Share(unit.device.id) if "::" in unit.id else Share(unit.device.id, unit.device.offered_memory_mib, 100)
 
 
-def check_replay(grant: Grant, cards: Sequence[Device]) -> None:
+def check_replay(edits: ContainerEdits, cards: Sequence[Device]) -> None:
     """Raises Refusal if a grant names a device file or an index that no longer belongs to one of these cards."""
     if all(card.minor is not None for card in cards):
-        files = {path for path in grant.device_files if re.fullmatch(r"/dev/nvidia[0-9]+", path)}
+        files = {path for path in edits.device_files if re.fullmatch(r"/dev/nvidia[0-9]+", path)}
         if foreign := files - {f"/dev/nvidia{card.minor}" for card in cards}:
             raise Refusal(f"it was given {min(foreign)}, which no longer belongs to its card")
-    names = [*grant.env.get(VISIBLE_DEVICES, "").split(","), *(name for name in grant.cdi_devices if "/gpu=" in name)]
+    names = [*edits.env.get(VISIBLE_DEVICES, "").split(","), *(name for name in edits.cdi_devices if "/gpu=" in name)]
     names += [
         mount.container_path
-        for mount in grant.mounts
+        for mount in edits.mounts
         if mount.host_path == "/dev/null" and "/imex/" not in mount.container_path
     ]
     indexes = {match[1] for name in names if (match := re.fullmatch(r"(?:.*[/=])?([0-9]{1,3})(?::[0-9]+)?", name))}

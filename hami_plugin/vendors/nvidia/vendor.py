@@ -10,35 +10,35 @@ from hami_plugin import clock
 from hami_plugin.config.options import COMMAND_TIMEOUT, POLL_INTERVAL
 from hami_plugin.config.view import ConfigView, Effective
 from hami_plugin.errors import CommandError, Refusal
-from hami_plugin.model import (
-    Claim,
+from hami_plugin.host.state import conform
+from hami_plugin.model.devices import (
+    Allocation,
+    AllocationRequest,
+    ContainerEdits,
     Device,
     Family,
-    Grant,
-    Held,
-    Hold,
+    IdsInUse,
     Inventory,
-    Offer,
     Problem,
     ProtectedVariable,
+    Resource,
+    SchedulerCapabilities,
     Share,
-    Terms,
     Unit,
     Use,
 )
-from hami_plugin.state import conform
-from hami_plugin.vendors.base import Context, Monitor, PciMatch, Tenants, Vendor
+from hami_plugin.vendors.api import Context, Monitor, PciMatch, PodLister, Vendor
 from hami_plugin.vendors.filters import Candidate, HiddenDevices
 from hami_plugin.vendors.nvidia import feedback, flags, mig_profiles, variables
 from hami_plugin.vendors.nvidia.canary import GpuCanary
 from hami_plugin.vendors.nvidia.config import read_family, read_settings
 from hami_plugin.vendors.nvidia.driver import Driver
-from hami_plugin.vendors.nvidia.dynamic_mig import Capabilities, DynamicMig
+from hami_plugin.vendors.nvidia.dynamic_mig import DynamicMig, MigLayouts
 from hami_plugin.vendors.nvidia.exposure import Exposure
 from hami_plugin.vendors.nvidia.gpus import Gpu, Gpus
+from hami_plugin.vendors.nvidia.inventory import WORD, InventoryBuilder
 from hami_plugin.vendors.nvidia.limits import Limits, is_partial
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice, MigDevices
-from hami_plugin.vendors.nvidia.offers import WORD, OfferMaker
 from hami_plugin.vendors.nvidia.probe import GpuProbe
 from hami_plugin.vendors.nvidia.traits import Traits
 from hami_plugin.vendors.nvidia.xids import RECOVERY_CHANGED, XidLog, XidMemory
@@ -53,7 +53,7 @@ class _Facts:
     gpus: tuple[Gpu, ...] = ()
     xids: XidMemory = field(default_factory=XidMemory)
     mig_devices: tuple[MigDevice, ...] = ()
-    mig_profiles: dict[str, Capabilities] = field(default_factory=dict)
+    mig_profiles: dict[str, MigLayouts] = field(default_factory=dict)
     traits: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
@@ -84,8 +84,8 @@ class Nvidia(Vendor):
         self._lacking: list[Problem] = []  # as of the last preparation
 
     @classmethod
-    def families(cls, config: ConfigView, terms: Terms) -> Sequence[Family]:
-        return [read_family(config, terms, WORD)]
+    def families(cls, config: ConfigView, capabilities: SchedulerCapabilities) -> Sequence[Family]:
+        return [read_family(config, capabilities, WORD)]
 
     def recall(self, facts: Mapping[str, Any]) -> None:
         stored = conform(_Facts, facts)
@@ -101,12 +101,12 @@ class Nvidia(Vendor):
             "gpus": [vars(gpu) for gpu in self._gpus.in_order()],
             "xids": self._xids.facts(),
             "mig_devices": self._instances.known,
-            "mig_profiles": self._dynamic.capabilities,
+            "mig_profiles": self._dynamic.mig_layouts,
             "traits": self._traits.by_uuid,
         }
 
     def configure(self, config: ConfigView) -> None:
-        self._settings = read_settings(config, self.context.terms)
+        self._settings = read_settings(config, self.context.capabilities)
         self._locate_driver()
 
     def forget(self, device_id: str) -> None:
@@ -125,7 +125,7 @@ class Nvidia(Vendor):
         announced = {address for address, xid in self._xids.held.items() if xid == RECOVERY_CHANGED}
         found = await self._timed_probe()
         await self._read_mig([gpu for gpu in found.in_order() if gpu.mig_enabled and not found.fault(gpu.uuid)])
-        if self.context.terms.by_claims:
+        if self.context.capabilities.selects_by_attributes:
             await self._read_traits(found)
         for uuid, gpu in found.by_uuid.items():
             was_reset = uuid in self._gpus.by_uuid and self._gpus.by_uuid[uuid].reset_due and not gpu.reset_due
@@ -176,7 +176,7 @@ class Nvidia(Vendor):
     async def _read_mig(self, split: Sequence[Gpu]) -> None:
         if self._settings.mode == "mig":
             for gpu in split:
-                read = functools.partial(self._dynamic.read_capabilities, gpu)
+                read = functools.partial(self._dynamic.read_layouts, gpu)
                 await self.read_detail(f"profiles {gpu.uuid}", f"the MIG profiles of {gpu.uuid} are unknown", read)
         elif split and self._settings.mig_strategy != "none":
             await self.read_detail("instances", "changes to MIG instances go unnoticed", self._read_instances)
@@ -195,20 +195,20 @@ class Nvidia(Vendor):
                 read = functools.partial(self._traits.read_instances, gpu, devices)
                 await self.read_detail(f"placements {gpu}", f"new MIG instances of {gpu} are not offered", read)
 
-    def describe(self, held: Held) -> Inventory:
+    def describe(self, held: IdsInUse) -> Inventory:
         candidates = [
             Candidate((gpu.uuid,), gpu.index, gpu.bus_id, gpu.uuid in self._gpus.rows) for gpu in self._gpus.in_order()
         ]
         candidates += [Candidate((instance.uuid,)) for instance in self._instances.known]
         self._hidden, complaints = self._filter.resolve(self._settings.hidden, candidates)
-        found = OfferMaker(
+        found = InventoryBuilder(
             self.name,
-            self.context.terms,
+            self.context.capabilities,
             self._settings,
             self._gpus,
             self.health.fault,
             self._instances.known,
-            self._dynamic.capabilities,
+            self._dynamic.mig_layouts,
             self._dynamic.foreign,
             self._traits.by_uuid,
             self._hidden,
@@ -239,61 +239,62 @@ class Nvidia(Vendor):
         return problems + self._lacking + (self._dynamic.problems if self._settings.mode == "mig" else [])
 
     def _needs_limiter(self) -> bool:
-        terms = self.context.terms
-        lone_share_is_whole = terms.by_claims or not terms.scheduled
+        lone_share_is_whole = not self.context.capabilities.has_device_config
         shared = any(card.shares > (1 if lone_share_is_whole else 0) for card in self._cards.values())
         time_sliced = self._settings.resource in self._settings.time_slicing.replicas
         return shared and self._settings.mode != "mig" and not time_sliced
 
-    def shares_of(self, offer: Offer, units: Sequence[Unit]) -> tuple[Share, ...]:
+    def shares_of(self, resource: Resource, units: Sequence[Unit]) -> tuple[Share, ...]:
         slicing = self._settings.time_slicing
-        if offer.resource.removesuffix(slicing.suffix) not in slicing.replicas:
-            return super().shares_of(offer, units)
+        if resource.name.removesuffix(slicing.suffix) not in slicing.replicas:
+            return super().shares_of(resource, units)
         if len(units) > 1 and slicing.one_at_most:
-            raise Refusal(f"failRequestsGreaterThanOne is set, and it asks for {len(units)} of {offer.resource}")
+            raise Refusal(f"failRequestsGreaterThanOne is set, and it asks for {len(units)} of {resource.name}")
         return tuple(map(Share, dict.fromkeys(unit.device.id for unit in units)))
 
-    def vet(self, offer: Offer, shares: Sequence[Share], count: int) -> tuple[Share, ...]:
+    def validate_shares(self, resource: Resource, shares: Sequence[Share], count: int) -> tuple[Share, ...]:
         if self._settings.mode == "mig" and len(shares) == count:
-            return tuple(mig_profiles.vet(share, self._cards[share.device]) for share in shares)
+            return tuple(mig_profiles.validate_shares(share, self._cards[share.device]) for share in shares)
         if any("placement" in share.details for share in shares):
             raise Refusal("it is assigned a MIG instance, but this node's operatingmode is not mig")
         if any(share.memory_mib <= 0 for share in shares):
             raise Refusal("it is assigned 0 MiB, which the limiter would take for no limit at all")
-        return super().vet(offer, shares, count)
+        return super().validate_shares(resource, shares, count)
 
-    async def grant(self, claim: Claim, tenants: Tenants) -> Grant:
-        if claim.pod and self._settings.mode == "mig":
-            made = [await self._dynamic.provide(share, claim.pod.uid, tenants) for share in claim.shares]
+    async def grant(self, request: AllocationRequest, pods: PodLister) -> ContainerEdits:
+        if request.pod and self._settings.mode == "mig":
+            made = [await self._dynamic.provide(share, request.pod.uid, pods) for share in request.shares]
             await self._refresh_cdi()
             latest = {instance.uuid: instance for instance in self._instances.known}
-            grant = self._exposure.grant(claim.devices, [latest.get(each.uuid, each) for each in made])
-            grant.made = [
+            edits = self._exposure.grant(request.devices, [latest.get(each.uuid, each) for each in made])
+            edits.made = [
                 {"migUUID": each.uuid, "gpuInstanceID": each.gpu_instance, "computeInstanceID": each.compute_instance}
                 for each in made
             ]
-            return grant
+            return edits
         await self._refresh_cdi()
-        await self._exposure.require_files(device.id for device in claim.devices)
+        await self._exposure.require_files(device.id for device in request.devices)
         known = {instance.uuid: instance for instance in self._instances.known}
-        instances = [known.get(device.id) for device in claim.devices]
-        cards = [self._cards[mig.gpu] if mig else device for mig, device in zip(instances, claim.devices, strict=True)]
-        grant = self._exposure.grant(cards, instances)
+        instances = [known.get(device.id) for device in request.devices]
+        cards = [
+            self._cards[mig.gpu] if mig else device for mig, device in zip(instances, request.devices, strict=True)
+        ]
+        edits = self._exposure.grant(cards, instances)
         if not any(instances) and self._needs_limiter():
-            self._limits.add_to(grant, claim, self._settings)
-        return grant
+            self._limits.add_to(edits, request, self._settings)
+        return edits
 
-    def protected_variables(self, claim: Claim, grant: Grant) -> Sequence[ProtectedVariable]:
-        is_limited = variables.SHARED_CACHE in grant.env and is_partial(claim)
+    def protected_variables(self, request: AllocationRequest, edits: ContainerEdits) -> Sequence[ProtectedVariable]:
+        is_limited = variables.SHARED_CACHE in edits.env and is_partial(request)
         policy = self._settings.core_policy if self._settings.core_limit else "disable"
-        return list(variables.protected(claim, grant, is_limited, policy))
+        return list(variables.protected(request, edits, is_limited, policy))
 
-    def granted_share(self, unit: Unit, position: int, grant: Grant) -> Share:
-        return variables.granted_share(unit, position, grant)
+    def granted_share(self, unit: Unit, position: int, edits: ContainerEdits) -> Share:
+        return variables.granted_share(unit, position, edits)
 
-    async def check_replay(self, claim: Claim, grant: Grant) -> None:
+    async def check_replay(self, request: AllocationRequest, edits: ContainerEdits) -> None:
         await self._refresh_cdi()
-        variables.check_replay(grant, [self._cards.get(device.parent or "", device) for device in claim.devices])
+        variables.check_replay(edits, [self._cards.get(device.parent or "", device) for device in request.devices])
 
     async def _refresh_cdi(self) -> None:
         if self._exposure.cdi and self._cards:
@@ -318,7 +319,9 @@ class Nvidia(Vendor):
 
     def detected(self) -> list[Effective]:
         strategies, reason = self._exposure.choice()
-        return [Effective("device list strategy", strategies, "DRA" if self.context.terms.by_claims else reason)]
+        return [
+            Effective("device list strategy", strategies, "DRA" if self.context.capabilities.requires_cdi else reason)
+        ]
 
     def _shortcomings(self, has_limiter: bool) -> list[Problem]:
         problems = []
@@ -331,18 +334,18 @@ class Nvidia(Vendor):
             problems.append(self.problem("LimiterMissing", message, blocking=True))
         return problems
 
-    async def usage(self, holds: Sequence[Hold]) -> Sequence[Use]:
-        return [*await asyncio.to_thread(self._limits.usage, holds), *self._instances.uses(holds)]
+    async def usage(self, allocations: Sequence[Allocation]) -> Sequence[Use]:
+        return [*await asyncio.to_thread(self._limits.usage, allocations), *self._instances.uses(allocations)]
 
-    async def regulate(self, holds: Sequence[Hold]) -> None:
-        containers = self._limits.caches.of(holds)
+    async def regulate(self, allocations: Sequence[Allocation]) -> None:
+        containers = self._limits.caches.of(allocations)
         await asyncio.to_thread(self._feedback.run, containers, self._settings.priority_resource, clock.now())
 
     async def stop_regulating(self) -> None:
         await asyncio.to_thread(self._feedback.stop, self._limits.caches.every_folder())
 
-    async def tidy(self, tenants: Tenants) -> None:
-        await self._limits.caches.tidy(tenants)
+    async def tidy(self, pods: PodLister) -> None:
+        await self._limits.caches.tidy(pods)
         if self._settings.mode == "mig":
             ours = [
                 gpu
@@ -352,4 +355,4 @@ class Nvidia(Vendor):
                 and self._settings.may_partition(gpu.name)
                 and self._gpus.can_partition(gpu.uuid)
             ]
-            await self._dynamic.tidy(ours, tenants)
+            await self._dynamic.tidy(ours, pods)

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from hami_plugin.host import Host, pci_address
+from hami_plugin.host.kernel_log import KernelLog, Record
+from hami_plugin.host.system import Host, pci_address
 from hami_plugin.text import integer
-from hami_plugin.vendors.kernel_log import KernelLog, Record
 
 RECOVERY_CHANGED = 154
 _IGNORE = {37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161, *range(162, 166)}

@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from hami_plugin.cluster.api import SLICES
+from hami_plugin.kube.api import SLICES
 from hami_plugin.simulation.stage import wait_for
 from tests.cluster.node import CLAIMS, PODS, sh
 from tests.support.claims import claim, claiming_pod

@@ -7,8 +7,8 @@ import shutil
 import time
 from pathlib import Path
 
-from hami_plugin.claims import ResourceClaim
-from hami_plugin.model import MIB
+from hami_plugin.model.claims import ResourceClaim
+from hami_plugin.model.devices import MIB
 from hami_plugin.simulation.stage import wait_for
 from tests.cluster.node import CLAIMS, PODS
 from tests.support.claims import GPUS, NEURONS, NPUS, request

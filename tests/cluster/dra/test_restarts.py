@@ -30,16 +30,21 @@ def specs():
 @pytest.mark.parametrize(
     "step",
     [
-        "Records.save = die",
-        "Records._write_spec = die",
-        "save = Records.save; Records.save = lambda *given: (save(*given), die())",
-        "Records.remove = die",
-        "Records.remove = lambda self, name: (self._spec_path(name).unlink(), die())",
+        "PreparedClaims.save = die",
+        "PreparedClaims._write_spec = die",
+        "save = PreparedClaims.save; PreparedClaims.save = lambda *given: (save(*given), die())",
+        "PreparedClaims.remove = die",
+        "PreparedClaims.remove = lambda self, name: (self._spec_path(name).unlink(), die())",
     ],
 )
 def test_a_kill_at_any_step_costs_no_pod_and_leaks_nothing(dra, step):
     node = dra.node
-    dying = patched("import os", "from hami_plugin.dra.records import Records", "die = lambda *_: os._exit(9)", step)
+    dying = patched(
+        "import os",
+        "from hami_plugin.frontends.dra.records import PreparedClaims",
+        "die = lambda *_: os._exit(9)",
+        step,
+    )
     daemon = dra.start("inf2.24xlarge", launcher=dying)
     dra.submit("a", CORE)
     if "remove" in step:

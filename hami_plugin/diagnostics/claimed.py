@@ -1,0 +1,132 @@
+"""DRA in the terms of a register: devices with the claims that hold them, and a claim's requests as limits."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from hami_plugin.diagnostics import report, schemes
+from hami_plugin.diagnostics.report import Holder, NodeReport, Register, Use
+from hami_plugin.diagnostics.sources import Objects
+from hami_plugin.frontends.dra.drivers import drivers_of
+from hami_plugin.model.claims import DeviceRequest, ResourceClaim, ResourceSlice, Result
+from hami_plugin.model.description import DeviceSummary
+from hami_plugin.model.devices import MIB, Family, Slice
+from hami_plugin.model.pods import Container, Pod, Role
+from hami_plugin.schedulers.registers import Registered
+from hami_plugin.vendors.dra import CORES, MEMORY, DraProfile
+from hami_plugin.vendors.registry import VENDORS
+
+_READ_ALL = "allow listing them, or save `kubectl get nodes,pods,resourceclaims,resourceslices -A -o json`"
+
+
+def by_class() -> dict[str, DraProfile]:
+    return {driver.device_class: driver for vendor in VENDORS for driver in drivers_of(vendor)}
+
+
+def _limit_name(device_class: str, capacity: str) -> str:
+    return f"{device_class}/{capacity}"
+
+
+@functools.cache
+def _family(driver: DraProfile, memory: int, sizes: tuple[int, ...], has_cores: bool) -> Family:
+    """Requests for a class are told as limits on resources that are named after it."""
+    name = driver.device_class
+    if driver.by_core:
+        return Family(name, name, whole_resource=_limit_name(name, "devices"))
+    return Family(
+        name,
+        name,
+        _limit_name(name, MEMORY),
+        _limit_name(name, CORES) if has_cores else None,
+        memory_mib=memory if sizes else None,
+        slices=tuple(Slice(size, "") for size in sizes),
+        default_cores=100 if has_cores else 0,
+    )
+
+
+class Bookings:
+    """The claims and the slices of a whole cluster, by node."""
+
+    def __init__(self, objects: Objects) -> None:
+        self._claims = objects.claims
+        self._drivers = by_class()
+        self._results: dict[tuple[str, str, str], list[tuple[ResourceClaim, Result]]] = {}
+        for claim in objects.claims.values():
+            for result in (each for each in claim.results if not each.admin_access):
+                self._results.setdefault((result.pool, result.driver, result.device), []).append((claim, result))
+        self._slices_read = objects.slices is not None
+        self._slices: dict[tuple[str, str], list[ResourceSlice]] = {}
+        for each in objects.slices or ():
+            self._slices.setdefault((each.node, each.driver), []).append(each)
+
+    def add_to(self, built: NodeReport, pods: Iterable[Pod]) -> None:
+        classes: dict[str, list[DeviceSummary]] = {}
+        for each in built.described.values():
+            if each.published_as and each.resource in self._drivers:
+                classes.setdefault(each.resource, []).append(each)
+        for name, devices in classes.items():
+            driver = self._drivers[name]
+            any_open = any(not (each.fault or each.cordoned) for each in devices)
+            if self._slices_read and any_open and (built.node.name, driver.name) not in self._slices:
+                message = f"no ResourceSlice of {driver.name} lists its devices, so no claim can get them"
+                built.fault("SlicesMissing", message, "check that the node's daemon runs and is ready")
+            else:
+                built.registers.append(self._register(built.node.name, driver, devices))
+        named = (pod.claim_key(use) for pod in pods if not pod.finished for use in pod.claims)
+        if classes and (missing := [key for key in named if key not in self._claims]):
+            built.warn("ClaimsUnread", f"claims such as {missing[0]} were not read, so they are not counted", _READ_ALL)
+
+    def _register(self, node: str, driver: DraProfile, devices: Sequence[DeviceSummary]) -> Register:
+        first = devices[0]
+        family = _family(driver, first.memory, first.sizes, bool(first.cores))
+        register = Register(driver.name, schemes.claimed(driver.vendor), family, {})
+        published = (device for each in self._slices.get((node, driver.name), ()) for device in each.spec["devices"])
+        attributes = {device["name"]: device.get("attributes") or {} for device in published}
+        for each in devices:
+            # An attribute of the driver's own domain is published without it, and matched with it.
+            custom = {
+                n if "/" in n else f"{driver.name}/{n}": v for n, v in attributes.get(each.published_as, {}).items()
+            }
+            count = each.cores if driver.by_core else each.count
+            device = Registered(
+                each.id, count, each.memory, each.cores, each.model, not each.fault, each.index, custom=custom
+            )
+            use = register.uses[each.id] = Use(device, fault=each.fault, cordoned=each.cordoned)
+            for claim, result in self._results.get((node, driver.name, each.published_as), ()):
+                use.holders.append(_holder(driver, use, claim, result))
+                report.count(register, use, use.holders[-1:], [])
+        return register
+
+
+def _holder(driver: DraProfile, use: Use, claim: ResourceClaim, result: Result) -> Holder:
+    """A claim is booked once, however many pods use it."""
+    device = use.device
+    name = f"{claim.namespace}/{min(claim.pods.values(), default=claim.name)}"
+    if driver.by_core:
+        cores = min(result.consumed.get(CORES, device.cores), device.cores)
+        return Holder(name, None, 0, (1 << cores) - 1 << use.cores.bit_count())
+    memory = result.consumed.get(MEMORY, device.memory * MIB) // MIB
+    return Holder(name, None, memory, result.consumed.get(CORES, min(100, device.cores)))
+
+
+def wishes_of(pod: Pod, claims: Mapping[str, ResourceClaim], drivers: Mapping[str, DraProfile]) -> list[DeviceRequest]:
+    """Its requests for our classes. Once the pod has a node they are all booked."""
+    named = (claims.get(key) for key in dict.fromkeys(pod.claim_key(use) for use in pod.claims))
+    open_claims = [claim for claim in named if claim and (pod.node or not claim.results)]
+    return [wish for claim in open_claims for wish in claim.wishes if wish.device_class in drivers]
+
+
+def _limits(wish: DeviceRequest, driver: DraProfile) -> dict[str, int]:
+    name = wish.device_class
+    if driver.by_core:
+        single = wish.capacity.get(CORES) == 1 and wish.devices == 1
+        return {name: 1} if single else {_limit_name(name, "devices"): wish.devices}
+    limits = {_limit_name(name, key): -(-n // MIB) if key == MEMORY else n for key, n in wish.capacity.items()}
+    return {name: wish.devices, **limits}
+
+
+def as_limits(pod: Pod, wishes: Sequence[DeviceRequest], drivers: Mapping[str, DraProfile]) -> Pod:
+    """The pod as if each request were a container, and its constraint an annotation."""
+    containers = (Container("", Role.REGULAR, _limits(wish, drivers[wish.device_class])) for wish in wishes)
+    matched = next((wish.matched for wish in wishes if wish.matched), None)
+    return replace(pod, containers=tuple(containers), annotations={schemes.MATCHED: matched} if matched else {})

@@ -1,0 +1,227 @@
+"""One node's advertised devices, joined with the pods that hold them."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from hami_plugin.diagnostics.schemes import Scheme, unscheduled
+from hami_plugin.errors import ParseError, Refusal
+from hami_plugin.model import description
+from hami_plugin.model.description import DeviceSummary
+from hami_plugin.model.devices import Family
+from hami_plugin.model.pods import Container, Node, Pod, Role
+from hami_plugin.schedulers import registry, segments
+from hami_plugin.schedulers.registers import Registered
+
+
+class Finding(NamedTuple):
+    """Something that is wrong with a node."""
+
+    severity: str  # "fault" or "warning"
+    code: str
+    message: str
+    remedy: str
+
+
+class Holder(NamedTuple):
+    """One container's part of a device."""
+
+    pod: str
+    container: str | None
+    memory: int
+    cores: int
+
+
+@dataclass
+class Use:
+    """A device, and what a scheduler counts against it."""
+
+    device: Registered
+    shares: int = 0
+    memory: int = 0
+    cores: int = 0
+    holders: list[Holder] = field(default_factory=list)
+    booked_twice: bool = False
+    fault: str = ""  # why it is unhealthy, where the node says
+    cordoned: bool = False
+    slices_taken: set[int] = field(default_factory=set)  # by partitions made on demand
+
+
+@dataclass
+class Register:
+    """One list of devices on a Node, with their use."""
+
+    key: str
+    scheme: Scheme
+    family: Family
+    uses: dict[str, Use]
+    inferred: bool = False  # from the capacities, as a scheduler does that reads no register
+    soft: bool = False  # sliced by a limiter, not by templates
+    memory_unit: int = 1  # MiB
+
+    @property
+    def by_core(self) -> bool:
+        """A share is one core, and assignments hold bit masks."""
+        return self.family.whole_resource is not None
+
+    @property
+    def uses_dra(self) -> bool:
+        return self.scheme.scheduler == "dra"
+
+    @property
+    def resources(self) -> list[str]:
+        return [name for name in (self.family.resource, self.family.whole_resource) if name]
+
+    @property
+    def selector_keys(self) -> list[str]:
+        return self.scheme.row.placing.selector_keys(self.family.word)
+
+    def annotation(self, template: str | None) -> str:
+        return (template or "").format(word=self.family.word)
+
+
+@dataclass
+class NodeReport:
+    """All that is found out about one node."""
+
+    node: Node
+    registers: list[Register] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    described: dict[str, DeviceSummary] = field(default_factory=dict)  # empty under another plugin
+
+    def fault(self, code: str, message: str, remedy: str) -> None:
+        self.findings.append(Finding("fault", code, message, remedy))
+
+    def warn(self, code: str, message: str, remedy: str) -> None:
+        self.findings.append(Finding("warning", code, message, remedy))
+
+
+def build(node: Node, pods: Sequence[Pod], schemes: Sequence[Scheme]) -> NodeReport:
+    report = NodeReport(node)
+    try:
+        report.described = description.decode(node.annotations)
+    except ParseError as error:
+        report.fault("Unparsable", str(error), "delete that annotation; the daemon writes it again")
+    own = _unscheduled(report)
+    for scheme in schemes:
+        report.registers += _written(report, scheme)
+        if not any(each.vendor == scheme.vendor and each.resource for each in report.described.values()):
+            report.registers += _inferred(node, scheme)
+    for register in report.registers:
+        for pod in pods:
+            if not pod.finished:
+                _charge(report, register, pod)
+    report.registers += own
+    _add_descriptions(report)
+    return report
+
+
+def _unscheduled(report: NodeReport) -> list[Register]:
+    registers: dict[str, Register] = {}
+    for each in (each for each in report.described.values() if each.resource and not each.published_as):
+        if each.resource not in registers:
+            family = Family(each.vendor, each.resource, whole_resource=each.whole_resource or None)
+            registers[each.resource] = Register(description.DEVICES, unscheduled(each.vendor), family, {})
+        register = registers[each.resource]
+        device = Registered(each.id, each.count, each.memory, each.cores, each.model, not each.fault, each.index)
+        use = register.uses[each.id] = Use(device, holders=[Holder(*holder) for holder in each.holders])
+        if use.holders:
+            count(register, use, use.holders, [])
+    return list(registers.values())
+
+
+def _add_descriptions(report: NodeReport) -> None:
+    cordoned = description.cordoned_ids(report.node.annotations, registry.CORDON_KEYS)
+    for register in report.registers:
+        for device_id, use in register.uses.items():
+            use.cordoned = device_id in cordoned
+            if described := report.described.get(device_id):
+                use.fault = described.fault
+                register.memory_unit = described.memory_unit
+                if described.cordoned:  # the register shows that as count 0
+                    use.cordoned = True
+                    use.device = replace(use.device, count=described.count)
+
+
+def _written(report: NodeReport, scheme: Scheme) -> Iterator[Register]:
+    for key, value in report.node.annotations.items():
+        if not (match := scheme.pattern.fullmatch(key)):
+            continue
+        try:
+            devices = scheme.row.decode(value)
+        except ParseError as error:
+            remedy = "restart the node's plugin, or check that its --register-format suits the scheduler"
+            report.fault("Unparsable", f"{key} cannot be read: {error}", remedy)
+            continue
+        if repeated := [name for name, count in Counter(d.id for d in devices).items() if count > 1]:
+            report.fault("DuplicateId", f"{key} lists {repeated[0]} twice", "run hami-plugin doctor on the node")
+        word = match.groupdict().get("word") or scheme.row.word or next((d.type for d in devices), scheme.vendor)
+        if soft := report.node.annotations.get(scheme.row.soft_switch or "") == "true":
+            # Older plugins publish the chip's AI cores there, which the scheduler then reads as 100%.
+            devices = [replace(device, cores=max(device.cores, 100)) for device in devices]
+        yield Register(key, scheme, scheme.family(word), {d.id: Use(d) for d in devices}, soft=soft)
+
+
+def _inferred(node: Node, scheme: Scheme) -> Iterator[Register]:
+    for family in scheme.families:
+        total = node.capacity.get(family.whole_resource or "", 0)
+        if 0 < total <= 1024 and scheme.row.register not in node.annotations:
+            each = node.capacity.get(family.resource, 0) // total
+            devices = [
+                Registered(f"{node.name}-{family.word}-{i}", each, 0, each, family.word, True, i) for i in range(total)
+            ]
+            yield Register("status.capacity", scheme, family, {d.id: Use(d) for d in devices}, inferred=True)
+
+
+def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
+    key = register.annotation(register.scheme.row.allocated)
+    if key not in pod.annotations:
+        return
+    try:
+        found = segments.decode(pod.annotations[key])
+    except ParseError as error:
+        report.fault("Unparsable", f"{key} of {pod.key} cannot be read: {error}", "delete the pod and create it again")
+        return
+    owners: dict[int, Container] = {}
+    with contextlib.suppress(Refusal):
+        paired = segments.pair(found, pod.containers, register.resources)
+        owners = {paired[each.name].position: each for each in pod.containers if each.name in paired}
+    # A scheduler counts the larger of a pod's init containers and the sum of its regular ones.
+    regular: dict[str, list[Holder]] = {}
+    initial: dict[str, list[Holder]] = {}
+    for segment in found:
+        owner = owners.get(segment.position)
+        for share in segment.shares:
+            device = share.device.partition("[")[0]  # older MIG assignments add a slot to the id
+            if device not in register.uses and device in report.described:
+                message = f"{pod.key} runs on {device}, which is no longer offered to new pods"
+                report.warn("DeviceDraining", message, "none is needed; the device is free once the pod has ended")
+                continue
+            if device not in register.uses:
+                message = f"{pod.key} is assigned {share.device}, which {register.key} does not list"
+                report.fault(
+                    "DeviceGone", message, "restore the device or its id, or delete the pod: its share is not counted"
+                )
+                continue
+            holder = Holder(pod.key, owner.name if owner else None, share.memory_mib, share.cores)
+            register.uses[device].holders.append(holder)
+            (initial if owner and owner.role is not Role.REGULAR else regular).setdefault(device, []).append(holder)
+    for device, slices in register.scheme.row.placing.placements(pod):
+        if device in register.uses:
+            register.uses[device].slices_taken.update(slices)
+    for device in regular.keys() | initial.keys():
+        count(register, register.uses[device], regular.get(device, []), initial.get(device, []))
+
+
+def count(register: Register, use: Use, regular: list[Holder], initial: list[Holder]) -> None:
+    use.shares += len(regular) or 1
+    use.memory += max([sum(each.memory for each in regular), *(each.memory for each in initial)])
+    if not register.by_core:
+        use.cores += max([sum(each.cores for each in regular), *(each.cores for each in initial)])
+        return
+    for holder in regular or initial[:1]:
+        mask = holder.cores & ((1 << min(max(use.device.count, 0), 31)) - 1)
+        use.booked_twice = use.booked_twice or bool(use.cores & mask)
+        use.cores |= mask

@@ -1,0 +1,68 @@
+"""The ways in which a Node can list its devices, from every dialect's rows and every vendor's config."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from hami_plugin.config.flags import Flags
+from hami_plugin.config.view import ConfigView
+from hami_plugin.model.description import DEVICES
+from hami_plugin.model.devices import Family, SchedulerCapabilities
+from hami_plugin.schedulers import registry
+from hami_plugin.schedulers.api import SchedulerKeys
+from hami_plugin.schedulers.placing import Placing
+from hami_plugin.vendors.registry import VENDORS
+
+MATCHED = "matchAttribute"
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One vendor's annotations under one scheduler."""
+
+    scheduler: str
+    vendor: str
+    row: SchedulerKeys
+    pattern: re.Pattern[str]  # of its register's key
+    families: tuple[Family, ...]
+    bypass_hint: str = ""
+    scheduler_name: str = ""
+
+    def family(self, word: str) -> Family:
+        """A word that the config lacks gets its usual resource, or none."""
+        named = (family for family in self.families if family.word == word)
+        return next(named, None) or Family(word, self.row.resource.format(word=word))
+
+
+def schemes(config: ConfigView) -> list[Scheme]:
+    """Where two schedulers read the same key, the first stands for both."""
+    found: dict[tuple[str, str], Scheme] = {}
+    for name, make in registry.SCHEDULERS.items():
+        scheduler = make(Flags())
+        for vendor, row in scheduler.rows.items():
+            # A scheduler that renames the resources has a config of its own, which is not the one that we were given.
+            view = ConfigView((), config.flags, "", {}) if row.capabilities.defaults else config
+            families = tuple(VENDORS[vendor].families(view, row.capabilities))
+            pattern = scheduler.key_pattern(vendor, row.register)
+            scheme = Scheme(name, vendor, row, pattern, families, scheduler.bypass_hint, scheduler.scheduler_name)
+            found.setdefault((vendor, row.register), scheme)
+    return list(found.values())
+
+
+def unscheduled(vendor: str) -> Scheme:
+    """For devices that only our own annotation lists."""
+    row = SchedulerKeys(
+        SchedulerCapabilities(), "", DEVICES, encode=lambda resource: "", decode=lambda text: [], allocated=""
+    )
+    return Scheme("none", vendor, row, re.compile(re.escape(DEVICES)), ())
+
+
+def claimed(vendor: str) -> Scheme:
+    """For devices that are published as slices. Our own annotation lists them too, the faulty ones included."""
+    plain = unscheduled(vendor)
+    row = replace(plain.row, capabilities=registry.DRA, placing=Placing(common=MATCHED))
+    return replace(plain, scheduler="dra", row=row)
+
+
+def lock_keys(known: Iterable[Scheme]) -> list[str]:
+    return sorted({scheme.row.lock for scheme in known if scheme.row.lock})

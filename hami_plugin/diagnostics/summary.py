@@ -1,0 +1,89 @@
+"""The whole inspection, as the JSON that `inspect` prints or draws."""
+
+import contextlib
+from collections.abc import Sequence
+from datetime import datetime
+
+from hami_plugin.diagnostics import findings, report
+from hami_plugin.diagnostics.claimed import Bookings
+from hami_plugin.diagnostics.report import NodeReport, Register, Use
+from hami_plugin.diagnostics.schemes import Scheme, lock_keys
+from hami_plugin.diagnostics.sources import Objects
+from hami_plugin.errors import ParseError
+from hami_plugin.model.devices import FABRIC_SCORE
+from hami_plugin.model.pods import Json, Node, Pod
+from hami_plugin.text import load_json, natural
+
+
+def reports(objects: Objects, known: Sequence[Scheme], now: datetime, has_pods: bool) -> list[NodeReport]:
+    by_node: dict[str, dict[str, Pod]] = {}
+    for pod in objects.pods:
+        by_node.setdefault(pod.node, {})[pod.key] = pod
+    bookings = Bookings(objects)
+    built = []
+    for node in sorted(objects.nodes, key=lambda node: natural(node.name)):
+        here = by_node.get(node.name, {})
+        built.append(report.build(node, list(here.values()), known))
+        bookings.add_to(built[-1], here.values())
+        findings.examine(built[-1], here if has_pods else None, known, now)
+    return built
+
+
+def inspect(built: Sequence[NodeReport], known: Sequence[Scheme], waiting: int) -> Json:
+    described = [_node(each, lock_keys(known)) for each in built]
+    severities = [finding["severity"] for node in described for finding in node["findings"]]
+    counts = {"faults": severities.count("fault"), "warnings": severities.count("warning"), "waiting": waiting}
+    return {"nodes": described, **counts}
+
+
+def _node(built: NodeReport, locks: Sequence[str]) -> Json:
+    annotations = built.node.annotations
+    handshakes = [each.annotation(each.scheme.row.handshake) for each in built.registers]
+    devices = []
+    for register in built.registers:
+        scores = _scores(built.node, register.scheme.row.links)
+        devices += [_device(register, use, scores) for use in register.uses.values()]
+    return {
+        "name": built.node.name,
+        "devices": devices,
+        "handshakes": {key: annotations.get(key) for key in handshakes if key},
+        "locks": {key: annotations[key] for key in locks if key in annotations},
+        "findings": [finding._asdict() for finding in built.findings],
+    }
+
+
+def _scores(node: Node, key: str | None) -> dict[str, dict[str, int]]:
+    with contextlib.suppress(ParseError, TypeError, KeyError, ValueError, AttributeError, OverflowError):
+        entries = load_json(node.annotations[key or ""], "the link scores")
+        return {entry["uuid"]: {peer: int(score) for peer, score in entry["score"].items()} for entry in entries}
+    return {}
+
+
+def _device(register: Register, use: Use, scores: dict[str, dict[str, int]]) -> Json:
+    device = use.device
+    by_core = register.by_core
+    fast = [
+        peer for peer, score in scores.get(device.id, {}).items() if score >= FABRIC_SCORE and peer in register.uses
+    ]
+    return {
+        "vendor": register.scheme.vendor,
+        "scheduler": register.scheme.scheduler,
+        "id": device.id,
+        "index": device.index,
+        "type": device.type,
+        "mode": device.mode or None,
+        "healthy": device.healthy,
+        "fault": use.fault or None,
+        "cordoned": use.cordoned,
+        "memory_unit_mib": register.memory_unit,
+        "numa_node": device.numa,
+        "group": device.custom.get("NetworkID"),
+        "linked_indexes": sorted(register.uses[peer].device.index for peer in fast),
+        "shares": device.count,
+        "shares_used": use.cores.bit_count() if by_core else use.shares,
+        "memory": device.memory,
+        "memory_used": use.memory,
+        "cores": device.cores,
+        "cores_used": use.cores.bit_count() if by_core else use.cores,
+        "pods": [holder._asdict() for holder in use.holders],
+    }

@@ -1,0 +1,106 @@
+"""Fetches what the daemons say of use per container."""
+
+import json
+import urllib.request
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from urllib.parse import quote
+
+from hami_plugin.errors import ApiError, ConfigError, ParseError
+from hami_plugin.host.state import conform
+from hami_plugin.kube.api import Api
+from hami_plugin.model.pods import Json
+from hami_plugin.text import printable
+
+_DAEMONS = "hami-plugin.io/component=daemon"
+_LISTEN = "HAMI_PLUGIN_LISTEN"
+_AT_ONCE = 16
+_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class _Device:
+    """The schemas from here on are those of /usage."""
+
+    vendor: str
+    id: str
+    index: int
+    model: str
+    memory_bytes: int | None
+    memory_used_bytes: int | None
+    busy_percent: int | None
+
+
+@dataclass(frozen=True)
+class _Container:
+    """One share of one container."""
+
+    namespace: str
+    pod: str
+    container: str
+    device: str
+    memory_bytes: int | None
+    cores: int
+    memory_used_bytes: int | None
+    busy_percent: int | None
+    idle_seconds: int | None
+
+
+@dataclass(frozen=True)
+class _Node:
+    """One daemon's answer."""
+
+    name: str
+    devices: list[_Device]
+    containers: list[_Container]
+
+
+def checked(raw: object, source: str) -> Json:
+    try:
+        return asdict(conform(_Node, raw))
+    except ValueError:
+        raise ParseError(f"{source} is neither a daemon's /usage nor the output of `top -o json`") from None
+
+
+def from_url(address: str) -> Json:
+    url = f"{address if '://' in address else f'http://{address}'}".rstrip("/") + "/usage"
+    try:
+        with urllib.request.urlopen(url, timeout=_SECONDS) as response:
+            return checked(json.load(response), url)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{url} did not answer ({printable(error, 200)}); check the daemon's --listen") from None
+
+
+def _is_privileged(pod: Json) -> bool:
+    """Any tenant can put the label on a pod, and must not get to speak for the node."""
+    return bool((pod["spec"]["containers"][0].get("securityContext") or {}).get("privileged"))
+
+
+def _proxy_path(pod: Json) -> str:
+    variables = {each["name"]: each.get("value", "") for each in pod["spec"]["containers"][0].get("env") or ()}
+    port = quote(variables.get(_LISTEN, ":9396").rpartition(":")[2], safe="")
+    return f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods/{pod['metadata']['name']}:{port}/proxy/usage"
+
+
+def daemon_pods(api: Api) -> dict[str, Json]:
+    """By node."""
+    running = api.pages("/api/v1/pods", labelSelector=_DAEMONS, fieldSelector="status.phase=Running")
+    return {pod["spec"]["nodeName"]: pod for pod in running if _is_privileged(pod)}
+
+
+def from_cluster(api: Api, nodes: Collection[str] | None) -> tuple[list[Json], list[str]]:
+    """Through the API server's proxy. Also returns why some nodes are missing."""
+    paths = {node: _proxy_path(pod) for node, pod in daemon_pods(api).items() if nodes is None or node in nodes}
+    if not paths:
+        raise ConfigError(f"no pod with the label {_DAEMONS} runs there; install or upgrade the chart, or pass --url")
+
+    def ask(node: str) -> Json | str:
+        try:
+            return checked(api.request("GET", paths[node], timeout=_SECONDS), f"the answer of {node}")
+        except (ApiError, ParseError) as error:
+            return f"{node}: {error}"
+
+    with ThreadPoolExecutor(_AT_ONCE) as threads:
+        answers = list(threads.map(ask, paths))
+    return [each for each in answers if not isinstance(each, str)], [each for each in answers if isinstance(each, str)]

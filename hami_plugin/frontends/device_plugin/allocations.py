@@ -1,0 +1,237 @@
+"""The device plugin's part of the ledger, from the kubelet's checkpoint, the pods and our own answers.
+
+Invariant: the kubelet frees ids lazily, so an entry of its checkpoint counts until its pod is known to have ended.
+A uid that the copy lacks has ended only if the watch saw it go, or a list younger than the entry lacks it too.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from hami_plugin import clock
+from hami_plugin.errors import Refusal
+from hami_plugin.frontends.device_plugin import assignments, capacity
+from hami_plugin.kube.informer import Informer
+from hami_plugin.kube.kubelet.checkpoint import CheckpointReader, Entry
+from hami_plugin.kube.kubelet.device_list import device_of
+from hami_plugin.kube.kubelet.service import stored_edits
+from hami_plugin.model.devices import (
+    Allocation,
+    AllocationRequest,
+    ContainerEdits,
+    Device,
+    Resource,
+    Share,
+    Unit,
+    UnitKind,
+)
+from hami_plugin.model.pods import Container, Pod
+from hami_plugin.schedulers.api import Scheduler
+from hami_plugin.text import integer
+from hami_plugin.vendors.api import Vendor
+
+Key = tuple[str, str, str]  # pod uid, container, resource
+
+
+class _Derived(NamedTuple):
+    """A hold with what it came from, so that 110 pods' annotations are not decoded at every call."""
+
+    pod: Pod | None
+    resource: Resource
+    entry: Entry | None
+    allocation: Allocation
+
+
+def _whole_devices(resource: Resource, edits: ContainerEdits) -> tuple[Share, ...]:
+    """Reads from its device files what another plugin gave a container, whose ids mean nothing to us."""
+    minors = {integer(re.sub(r"^/dev/[a-z]+", "", path)) for path in edits.device_files}
+    devices = [device for device in resource.devices if device.minor in minors]
+    return tuple(Share(d.id, cores=(1 << d.shares) - 1, slots=frozenset(range(d.shares))) for d in devices)
+
+
+class CheckpointAllocations:
+    """The hold source of the device plugin front end."""
+
+    def __init__(
+        self, scheduler: Scheduler, vendors: Mapping[str, Vendor], pods: Informer[Pod], checkpoint: CheckpointReader
+    ) -> None:
+        self._scheduler = scheduler
+        self._vendors = vendors
+        self._pods = pods
+        self._checkpoint = checkpoint
+        self._granted: dict[Key, tuple[Share, ...]] = {}  # outranks annotations, which can be edited later
+        self._refused: set[str] = set()  # uids
+        self._derived: dict[Key, _Derived] = {}
+        self._noticed: dict[str, float] = {}  # when each uid of the checkpoint was first seen
+
+    def record(self, request: AllocationRequest) -> None:
+        if request.pod and request.container:
+            key = request.pod.uid, request.container.name, request.resource.name
+            self._granted[key] = request.shares
+            self._derived.pop(key, None)
+
+    def record_refusal(self, pod: Pod) -> None:
+        self._refused.add(pod.uid)
+
+    def has_granted(self, pod: Pod, container: Container, resource: str) -> bool:
+        return (pod.uid, container.name, resource) in self._granted
+
+    def has_answered(self, pod: Pod, container: Container, resource: str) -> bool:
+        return pod.uid in self._refused or self.has_granted(pod, container, resource)
+
+    def is_served(self, pod: Pod, container: Container, resource: str) -> bool:
+        return self.has_granted(pod, container, resource) or (pod.uid, container.name, resource) in self._entries()
+
+    def prune(self) -> None:
+        live = {pod.uid for pod in self._pods.items.values() if not pod.finished}
+        self._granted = {key: shares for key, shares in self._granted.items() if key[0] in live}
+        self._derived = {key: derived for key, derived in self._derived.items() if key[0] in live}
+        self._refused &= live
+
+    def _entries(self) -> dict[Key, Entry]:
+        checkpoint = self._checkpoint.read()
+        return checkpoint.entries if checkpoint else {}
+
+    def _live_entries(self) -> Iterator[tuple[Entry, Pod | None]]:
+        entries = self._entries()
+        pods = {pod.uid: pod for pod in self._pods.items.values()}
+        deleted = {pod.uid for pod in self._pods.deleted}
+        now = clock.now()
+        self._noticed = {uid: self._noticed.get(uid, now) for uid, _, _ in entries}
+        for entry in entries.values():
+            if pod := pods.get(entry.pod_uid):
+                if not pod.finished:
+                    yield entry, pod
+            elif entry.pod_uid not in deleted and self._pods.listed_at < self._noticed[entry.pod_uid]:
+                yield entry, None
+
+    def has_strangers(self) -> bool:
+        """Whether a list of the pods could free some ids."""
+        return any(pod is None for _, pod in self._live_entries())
+
+    def kubelet_ids(self) -> dict[str, frozenset[str]]:
+        ids: dict[str, set[str]] = {}
+        for entry, _ in self._live_entries():
+            ids.setdefault(entry.resource, set()).update(entry.ids)
+        return {resource: frozenset(each) for resource, each in ids.items()}
+
+    def stored_edits(self) -> Iterator[ContainerEdits]:
+        """Lists the grants that the kubelet keeps for live containers."""
+        return filter(None, (stored_edits(entry.response) for entry, _ in self._live_entries()))
+
+    def using(
+        self, resources: Mapping[str, Resource], resource: str, ids: Sequence[str]
+    ) -> list[tuple[Allocation, ContainerEdits]]:
+        """Returns the live containers that have exactly these ids, each with its stored grant."""
+        return [
+            (self._allocation(entry[:3], resources, pod, entry), edits)
+            for entry, pod in self._live_entries()
+            if entry.resource == resource and set(entry.ids) == set(ids) and (edits := stored_edits(entry.response))
+        ]
+
+    def shares_by_id(self, resource: Resource) -> dict[str, Share]:
+        """Returns what each held id on the offer's devices was given, under whichever resource name that was."""
+        return {
+            unit_id: share
+            for entry, _ in self._live_entries()
+            for unit_id, share in self._as_granted(resource, entry).items()
+        }
+
+    def _as_granted(self, resource: Resource, entry: Entry) -> dict[str, Share]:
+        """Reads an entry's shares from its stored grant, since the settings may have changed since then."""
+        vendor = self._vendors[resource.vendor]
+        by_name: dict[str, Device] = {name: d for d in resource.devices if d.shares for name in (d.id, *d.aliases)}
+        units = [Unit(unit_id, device, 0) for unit_id in entry.ids if (device := device_of(unit_id, by_name))]
+        units.sort(key=lambda unit: unit.device.index)
+        edits = (stored_edits(entry.response) if units else None) or ContainerEdits()
+        return {
+            unit.id: vendor.granted_share(unit, position, edits) or vendor.shares_of(resource, [unit])[0]
+            for position, unit in enumerate(units)
+        }
+
+    def ids_in_use(self, resources: Mapping[str, Resource]) -> set[str]:
+        tallied = {resource.name for resource in resources.values() if resource.unit_kind is UnitKind.TALLY}
+        ids = {
+            each
+            for resource_name, group in self.kubelet_ids().items()
+            if resource_name not in tallied
+            for each in group
+        }
+        for resource, pod, container in self._scheduled_requests(resources):
+            with contextlib.suppress(Refusal):  # then it names no device
+                segment = assignments.segment_of(self._scheduler, resources.values(), resource, pod, container)
+                ids.update(share.device for share in segment.shares)
+        return ids
+
+    def _scheduled_requests(self, resources: Mapping[str, Resource]) -> Iterator[tuple[Resource, Pod, Container]]:
+        for pod in self._pods.items.values():
+            for container in () if pod.finished else pod.containers:
+                for resource, limit in container.limits.items():
+                    if limit > 0 and resource in resources and resources[resource].scheduled:
+                        yield resources[resource], pod, container
+
+    def allocations(self, resources: Mapping[str, Resource]) -> Iterator[Allocation]:
+        entries = self._entries()
+        for resource, pod, container in self._scheduled_requests(resources):
+            key = pod.uid, container.name, resource.name
+            if key in self._granted or key in entries or pod.phase == "Running":
+                yield self._allocation(key, resources, pod, entries.get(key))
+        if chosen := {
+            name
+            for name, resource in resources.items()
+            if not resource.scheduled and resource.unit_kind is not UnitKind.TALLY
+        }:
+            for entry, owner in self._live_entries():
+                if entry.resource in chosen:
+                    yield self._allocation(entry[:3], resources, owner, entry)
+
+    def _allocation(
+        self, key: Key, resources: Mapping[str, Resource], pod: Pod | None, entry: Entry | None
+    ) -> Allocation:
+        uid, name, resource_name = key
+        resource = resources[resource_name]
+        if (
+            (known := self._derived.get(key))
+            and known.pod is pod
+            and known.resource is resource
+            and known.entry == entry
+        ):
+            return known.allocation
+        container = next((each for each in pod.containers if each.name == name), None) if pod else None
+        response = entry.response if entry else b""
+        folder = assignments.named_folder(uid, name)
+        if entry and (nameless := assignments.nameless_folder(entry.ids)).encode() in response:
+            folder = nameless
+        shares = self._shares(key, resources, pod, container, entry)
+        allocation = Allocation(resource.vendor, resource_name, uid, name, shares, pod, container, response, folder)
+        self._derived[key] = _Derived(pod, resource, entry, allocation)
+        return allocation
+
+    def _shares(
+        self,
+        key: Key,
+        resources: Mapping[str, Resource],
+        pod: Pod | None,
+        container: Container | None,
+        entry: Entry | None,
+    ) -> tuple[Share, ...]:
+        """As much as can be made out. An assignment that no longer passes the checks still holds its devices."""
+        resource = resources[key[2]]
+        vendor = self._vendors[resource.vendor]
+        shares: tuple[Share, ...] = ()
+        with contextlib.suppress(Refusal):
+            if entry and capacity.applies_to(resource):
+                shares = tuple({share.device: share for share in self._as_granted(resource, entry).values()}.values())
+            elif entry and not resource.scheduled and not resource.units_by_id.keys() >= set(entry.ids):
+                shares = _whole_devices(resource, stored_edits(entry.response) or ContainerEdits())
+            elif entry and not resource.scheduled:
+                shares = assignments.chosen(vendor, resource, entry.ids)
+            elif key in self._granted:
+                shares = self._granted[key]
+            elif pod and container:
+                segment = assignments.segment_of(self._scheduler, resources.values(), resource, pod, container)
+                shares = tuple(replace(share, details={}) for share in segment.shares)
+                shares = assignments.assigned(vendor, resource, segment, container.limits[resource.name])
+        return shares

@@ -1,0 +1,267 @@
+"""Answers the kubelet's GetPreferredAllocation and Allocate calls."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from hami_plugin import clock
+from hami_plugin.config import options
+from hami_plugin.config.flags import Flags
+from hami_plugin.errors import ApiError, PluginError, Refusal
+from hami_plugin.frontends.device_plugin import assignments, capacity, steering
+from hami_plugin.frontends.device_plugin.allocations import CheckpointAllocations
+from hami_plugin.frontends.device_plugin.forced_env import ForcedEnv, runtime_reads_cdi
+from hami_plugin.frontends.device_plugin.identify import Identifier, Unidentified
+from hami_plugin.frontends.device_plugin.matching import Candidate
+from hami_plugin.frontends.device_plugin.outcomes import Outcomes
+from hami_plugin.frontends.device_plugin.start_check import StartCheck
+from hami_plugin.kube.client import NodeClient
+from hami_plugin.model.devices import AllocationRequest, ContainerEdits, Resource, Share, UnitKind
+from hami_plugin.node import checks, environment
+from hami_plugin.node.core import NodeCore
+from hami_plugin.schedulers.api import Scheduler
+from hami_plugin.schedulers.segments import Segment
+from hami_plugin.telemetry import metrics
+from hami_plugin.text import printable
+
+log = logging.getLogger(__name__)
+_OPTIONAL_SECONDS = 2.0  # for what only improves an answer
+_PAIR_SECONDS = 1.0  # the longest that Allocate is expected after its preference
+_WAITING_PART = 0.8  # of the time allowed; the rest is for making the grant
+
+
+class Expected(NamedTuple):
+    """What the last preference found out. The kubelet's Allocate follows it with no other pod in between."""
+
+    resource: str
+    size: int
+    ids: frozenset[str]
+    who: Candidate | Refusal
+
+
+class Allocator:
+    """The handler of the kubelet's two calls. They come one at a time, and in pairs."""
+
+    def __init__(
+        self,
+        flags: Flags,
+        core: NodeCore,
+        scheduler: Scheduler,
+        cluster: NodeClient,
+        allocations: CheckpointAllocations,
+        identifier: Identifier,
+        outcomes: Outcomes,
+        forced_env: ForcedEnv,
+        on_faulty_device: Callable[[str], Awaitable[None]],
+    ) -> None:
+        self._core = core
+        self._scheduler = scheduler
+        self._cluster = cluster
+        self._allocations = allocations
+        self._identifier = identifier
+        self._outcomes = outcomes
+        self._forced_env = forced_env
+        self._start_check = StartCheck(core, cluster, allocations, forced_env)
+        self._on_faulty_device = on_faulty_device
+        self._budget = flags[options.ALLOCATE_TIMEOUT]
+        self._pack = flags[options.SHARE_POLICY] == "pack"
+        self._expected: Expected | None = None
+        self._busy = asyncio.Lock()
+        self._calls = 0
+        self._preferred_at = -math.inf  # of a preference whose Allocate has not come yet
+
+    async def drain(self) -> None:
+        """Returns after a lull, so that a pod is not cut off between two of its calls."""
+        deadline = clock.now() + 2 * self._budget  # each of the two has its own
+        quiet_checks = 0
+        while quiet_checks < 2 and clock.now() < deadline:  # the second lets the last answer reach the kubelet
+            calls = self._calls
+            await asyncio.sleep(0.05)
+            allocate_is_due = clock.now() < self._preferred_at + _PAIR_SECONDS
+            quiet_checks = 0 if calls != self._calls or self._busy.locked() or allocate_is_due else quiet_checks + 1
+
+    def _resource(self, resource: str) -> Resource:
+        return self._core.state.resources[resource]
+
+    def _segment(self, resource: Resource, who: Candidate) -> Segment:
+        return assignments.segment_of(self._scheduler, self._core.state.resources.values(), resource, *who)
+
+    def _assigned(self, resource: Resource, who: Candidate, count: int) -> tuple[Share, ...]:
+        return assignments.assigned(
+            self._core.runners[resource.vendor].vendor, resource, self._segment(resource, who), count
+        )
+
+    async def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
+        """Also the safe moment to ask the kubelet for its pods: inside Allocate that can hand an id out twice."""
+        self._expected = None
+        self._calls += 1
+        began = clock.now()
+        who: Candidate | Refusal | None = None
+        ids: list[str] = []
+        try:
+            async with asyncio.timeout(self._budget + 2 * _OPTIONAL_SECONDS), self._busy:
+                try:
+                    who = await self._identify(self._resource(resource), size, in_preference=True)
+                except Refusal as refusal:
+                    who = refusal
+                known = who if isinstance(who, Candidate) else None
+                ids = await self._preferred(self._resource(resource), known, available, required, size)
+        except (PluginError, TimeoutError) as error:
+            log.debug("no preference for %s, and Allocate will say why: %r", resource, error)
+        except Exception:
+            log.exception("no preference for %s", resource)
+        metrics.PREFERENCE_SECONDS.labels(resource).observe(clock.now() - began)
+        self._preferred_at = clock.now()
+        if who is not None:
+            self._expected = Expected(resource, size, frozenset(ids), who)
+        return ids
+
+    async def _preferred(
+        self, resource: Resource, who: Candidate | None, available: Sequence[str], required: Sequence[str], size: int
+    ) -> list[str]:
+        units = resource.units_by_id
+        kept = [units[each] for each in required if each in units]
+        free = [units[each] for each in set(available).difference(required) if each in units]
+        free.sort(key=lambda unit: (unit.device.index, unit.number))
+        if resource.scheduled:
+            if who is None:
+                return []
+            shares = self._assigned(resource, who, size)
+            return list(dict.fromkeys([*required, *steering.follow(resource, shares, free, kept), *available]))[:size]
+        free = [unit for unit in free if not unit.device.cordoned]  # one may have been freed since the last list
+        if resource.unit_kind is not UnitKind.SHARE and self._allocations.has_strangers():
+            with contextlib.suppress(ApiError, TimeoutError):  # then their devices count as taken
+                await asyncio.wait_for(self._cluster.pods.refresh(), _OPTIONAL_SECONDS)
+        others = checks.concurrent(self._core.ledger.allocations(resource.vendor), *(who or (None, None)))
+        elsewhere = [
+            share for allocation in others if allocation.resource != resource.name for share in allocation.shares
+        ]
+        taken = {(share.device, slot) for share in elsewhere for slot in share.slots}
+        return steering.pick(resource, free, kept, size, taken, self._pack)
+
+    async def allocate(self, resource_name: str, ids: Sequence[str]) -> ContainerEdits:
+        resource = self._resource(resource_name)
+        began = clock.now()
+        self._calls += 1
+        if began > self._preferred_at + _PAIR_SECONDS:
+            self._expected = None
+        self._preferred_at = -math.inf
+        if resource.unit_kind is UnitKind.TALLY:
+            return ContainerEdits()
+        who = None
+        outcome = "refused"
+        async with self._busy:
+            try:
+                async with asyncio.timeout_at(began + self._budget):
+                    who = await self._whose(resource, ids)
+                    make_request = functools.partial(self._claim, resource_name, ids, who)
+                    request, edits = await self._core.grant(
+                        resource.vendor, make_request, began + self._budget * _WAITING_PART
+                    )
+                self._protect_environment(request, edits)
+                self._allocations.record(request)
+                if who and resource.scheduled:
+                    await self._outcomes.served(resource, who.pod, self._segment(resource, who), edits)
+                self._report(request)
+                outcome = "served"
+                return edits
+            except Exception as error:
+                raise await self._refuse(resource, who, error) from None
+            finally:
+                metrics.ALLOCATIONS.labels(resource_name, outcome).inc()
+                metrics.ALLOCATION_SECONDS.labels(resource_name).observe(clock.now() - began)
+
+    def _protect_environment(self, request: AllocationRequest, edits: ContainerEdits) -> None:
+        """Makes our variables beat the container's own where the runtime reads CDI, and otherwise raises Refusal."""
+        if not any(container.env or container.has_env_from for container in request.users):
+            return
+        node = self._cluster.node
+        has_cdi = bool(edits.cdi_devices) or runtime_reads_cdi(self._core.host, node.container_runtime if node else "")
+        variables = self._core.runners[request.resource.vendor].vendor.protected_variables(request, edits)
+        self._forced_env.add_to(edits, environment.values_to_force(variables, edits, request.users, has_cdi))
+
+    async def pre_start(self, resource: str, ids: Sequence[str]) -> None:
+        await self._start_check.check(resource, ids)
+
+    async def _whose(self, resource: Resource, ids: Sequence[str]) -> Candidate | None:
+        """Without a scheduler the ids are the devices themselves, and a name is only a help."""
+        try:
+            return self._expected_for(resource, ids) or await self._identify(resource, len(ids), in_preference=False)
+        except Refusal:
+            if resource.scheduled:
+                raise
+            return None
+
+    def _expected_for(self, resource: Resource, ids: Sequence[str]) -> Candidate | None:
+        expected = self._expected
+        self._expected = None
+        if expected is None or (expected.resource, expected.size) != (resource.name, len(ids)):
+            return None
+        if isinstance(expected.who, Refusal):
+            raise expected.who
+        return expected.who if expected.ids == set(ids) or not resource.scheduled else None
+
+    async def _identify(self, resource: Resource, count: int, in_preference: bool) -> Candidate | None:
+        now = clock.now()
+        if resource.scheduled:
+            return await self._identifier.identify(resource.name, count, now + self._budget * _WAITING_PART)
+        if self._cluster.trouble:
+            return None
+        deadline = now + min(_OPTIONAL_SECONDS, self._budget / 4)
+        return await self._identifier.identify(
+            resource.name, count, deadline, may_list=in_preference, trust_watch=False
+        )
+
+    def _claim(self, resource_name: str, ids: Sequence[str], who: Candidate | None) -> AllocationRequest:
+        if not ids:
+            raise Refusal("the kubelet asked for no devices")
+        resource = self._resource(resource_name)
+        if who and resource.scheduled:
+            shares = self._assigned(resource, who, len(ids))
+        else:
+            shares = assignments.chosen(self._core.runners[resource.vendor].vendor, resource, ids)
+        devices = tuple(device for share in shares for device in resource.devices if device.id == share.device)
+        request = AllocationRequest(resource, shares, devices, assignments.nameless_folder(ids))
+        if capacity.applies_to(resource):
+            capacity.check_room(request, ids, self._allocations.shares_by_id(resource))
+        if who is None:
+            return request
+        folder = assignments.named_folder(who.pod.uid, who.container.name)
+        return replace(request, folder=folder, pod=who.pod, container=who.container, users=(who.container,))
+
+    def _report(self, request: AllocationRequest) -> None:
+        resource = request.resource
+        pod = request.pod
+        container = request.container
+        given = ", ".join(f"{share.device} ({share.memory_mib} MiB, cores {share.cores})" for share in request.shares)
+        log.info("gave %s %s", f"{pod.key} container {container.name}" if pod and container else "a container", given)
+        asked = container.limits.get(resource.memory_resource or "", 0) * resource.memory_unit_mib if container else 0
+        if pod and container and resource.scheduled and asked > request.shares[0].memory_mib:
+            message = f"container {container.name} asks for {asked} MiB, and the scheduler assigned it {given}"
+            self._cluster.events.on_pod(pod, "AssignmentDiffers", message)
+
+    async def _refuse(self, resource: Resource, who: Candidate | None, error: Exception) -> Refusal:
+        reason = str(error)
+        if isinstance(error, TimeoutError):
+            reason = f"it could not be served within {self._budget:g} s; see the daemon's log, and create the pod again"
+        elif isinstance(error, Unidentified):
+            reason = f"it could not be served within {self._budget:g} s, because {error}; create the pod again"
+        elif not isinstance(error, PluginError):
+            log.exception("Allocate failed")
+            reason = f"the daemon failed ({error!r}); please report this"
+        subject = f"{who.container.role.value} {who.container.name} of {who.pod.key}" if who else "a container"
+        message = printable(f"hami-plugin refuses {resource.name} to {subject}: {reason}", 1000)
+        log.warning("%s", message)
+        if isinstance(error, checks.FaultyDevice):
+            await self._on_faulty_device(error.device)
+        if who:
+            self._allocations.record_refusal(who.pod)
+            self._cluster.events.on_pod(who.pod, "AllocationRefused", message)
+            if resource.scheduled:
+                await self._outcomes.refused(resource, who.pod)
+        return Refusal(message)

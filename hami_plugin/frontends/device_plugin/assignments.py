@@ -1,0 +1,52 @@
+"""From a pod's annotations, or from the kubelet's ids, to shares that a vendor has vetted. Pure functions."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from hami_plugin.errors import Refusal
+from hami_plugin.model.devices import Resource, Share
+from hami_plugin.model.pods import Container, Pod
+from hami_plugin.schedulers.api import Scheduler
+from hami_plugin.schedulers.segments import Segment
+from hami_plugin.text import excerpt
+from hami_plugin.vendors.api import Vendor
+
+
+def segment_of(
+    scheduler: Scheduler, resources: Iterable[Resource], resource: Resource, pod: Pod, container: Container
+) -> Segment:
+    siblings = [other.name for other in resources if other.scheduled and other.word == resource.word]
+    return scheduler.assignment(resource, siblings, pod, container)
+
+
+def assigned(vendor: Vendor, resource: Resource, segment: Segment, count: int) -> tuple[Share, ...]:
+    """The scheduler's choice, checked, since anyone who may edit a pod can write its annotations."""
+    shares = []
+    for share in segment.shares:
+        device = resource.find(share.device)
+        if device is None or not device.shares:
+            raise Refusal(
+                f"it is assigned {excerpt(share.device)}, which this node does not offer; create the pod again"
+            )
+        shares.append(replace(share, device=device.id))
+    return vendor.validate_shares(resource, shares, count)
+
+
+def chosen(vendor: Vendor, resource: Resource, ids: Sequence[str]) -> tuple[Share, ...]:
+    """The kubelet's choice."""
+    units = resource.units_by_id
+    if unknown := [each for each in ids if each not in units]:
+        raise Refusal(f"the kubelet chose {excerpt(unknown[0])}, which is no longer offered; create the pod again")
+    ordered = sorted((units[each] for each in ids), key=lambda unit: (unit.device.index, unit.number))
+    return vendor.shares_of(resource, ordered)
+
+
+def named_folder(pod_uid: str, container_name: str) -> str:
+    return re.sub(r"[^\w-]", "_", f"{pod_uid}_{container_name}", flags=re.ASCII)
+
+
+def nameless_folder(ids: Iterable[str]) -> str:
+    """An id belongs to one container at a time, so it can name the folder of a container that we cannot."""
+    return f"unit_{hashlib.sha256(min(ids, default='').encode()).hexdigest()[:16]}"

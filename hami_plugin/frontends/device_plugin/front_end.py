@@ -1,0 +1,226 @@
+"""Puts the device plugin together, and derives the Node's and the kubelet's view from one state."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from hami_plugin import clock
+from hami_plugin.config import options
+from hami_plugin.config.flags import Flags
+from hami_plugin.frontends.device_plugin import capacity
+from hami_plugin.frontends.device_plugin.allocations import CheckpointAllocations
+from hami_plugin.frontends.device_plugin.allocator import Allocator
+from hami_plugin.frontends.device_plugin.endpoints import Endpoints
+from hami_plugin.frontends.device_plugin.first_install import FirstInstall
+from hami_plugin.frontends.device_plugin.forced_env import ForcedEnv
+from hami_plugin.frontends.device_plugin.identify import Identifier
+from hami_plugin.frontends.device_plugin.locks import Locks
+from hami_plugin.frontends.device_plugin.outcomes import Outcomes
+from hami_plugin.frontends.device_plugin.ownership import Ownership
+from hami_plugin.frontends.device_plugin.status_resources import StatusResources
+from hami_plugin.host.state import StateDirectory
+from hami_plugin.host.system import CDI_FOLDER
+from hami_plugin.kube.client import NodeClient
+from hami_plugin.kube.kubelet.checkpoint import CheckpointReader
+from hami_plugin.kube.kubelet.folders import plugin_folder
+from hami_plugin.kube.kubelet.pod_resources import PodResources
+from hami_plugin.model import description
+from hami_plugin.model.devices import Problem, Resource, UnitKind
+from hami_plugin.node.core import NodeCore
+from hami_plugin.node.store import NodeState, withdrawn
+from hami_plugin.node.writer import NodeWriter
+from hami_plugin.schedulers.api import DesiredNode, Scheduler
+from hami_plugin.tasks import Tasks
+
+_ANNOTATION_HEAD_START = 0.6  # the scheduler must hear of a fault first, but an API outage must not hide it
+_BURST_SECONDS = 0.5
+_RECHECK_SECONDS = 1.0
+
+
+class DevicePlugin:
+    """The front end for the kubelet's device plugin API, under one scheduler dialect."""
+
+    def __init__(
+        self,
+        flags: Flags,
+        state: StateDirectory,
+        cluster: NodeClient,
+        core: NodeCore,
+        scheduler: Scheduler,
+        tasks: Tasks,
+        held_by_claims: Callable[[], dict[str, Problem]],
+    ) -> None:
+        """`held_by_claims` has, by vendor, the devices that pods still hold through the other front end."""
+        folder = plugin_folder(flags)
+        vendors = {name: runner.vendor for name, runner in core.runners.items()}
+        self._cluster = cluster
+        self._core = core
+        self._scheduler = scheduler
+        self._tasks = tasks
+        self._stale = asyncio.Event()
+        self._publishing = asyncio.Lock()
+        self._began = clock.now()
+        self._leaving = False
+        self._held_by_claims = held_by_claims
+        self._held_back: dict[str, Problem] = {}  # by vendor
+        self._cost_a_pod: set[str] = set()  # faulty devices
+        self._kubelet = PodResources(flags[options.KUBELET_DIR])
+        self._checkpoint = CheckpointReader(folder)
+        self._allocations = CheckpointAllocations(scheduler, vendors, cluster.pods, self._checkpoint)
+        self._endpoints = Endpoints(folder, tasks)
+        self._ownership = Ownership(core, cluster, self._kubelet, self._endpoints, self._stale.set)
+        self._locks = Locks(scheduler, self._ownership, cluster)
+        self._outcomes = Outcomes(
+            scheduler, self._ownership, cluster, self._allocations, self._locks, state.file("outcomes")
+        )
+        self._publisher = NodeWriter(cluster, self._stale.set)
+        self._status_resources = StatusResources(state)
+        self._first_install = FirstInstall(flags, state, cluster, core, scheduler)
+        identifier = Identifier(cluster, self._kubelet, self._checkpoint, core.ledger, self._allocations)
+        self._forced_env = ForcedEnv(core.host.path(CDI_FOLDER))
+        self._allocator = Allocator(
+            flags,
+            core,
+            scheduler,
+            cluster,
+            self._allocations,
+            identifier,
+            self._outcomes,
+            self._forced_env,
+            self._fault_cost_a_pod,
+        )
+        self.standing = self._ownership.standing
+        self.registered = self._endpoints.registered
+        core.ledger.sources.append(self._allocations)
+        core.store.listeners.append(self._stale.set)
+
+    def start(self) -> None:
+        self._tasks.start("deriving the views", self._keep_publishing)
+        self._tasks.start("following pods", self._follow_pods)
+        self._tasks.start("watching for rivals", self._ownership.watch)
+        self._tasks.start("checking access", self._ownership.check_access)
+        self._tasks.start("looking for ConfigMaps", lambda: self._first_install.look_for_config_maps(self._stale.set))
+        self._tasks.start("writing the Node", self._publisher.run)
+        self._tasks.start("releasing locks", self._locks.run)
+
+    async def stop(self) -> None:
+        """A pod whose call is cut off, or that arrives while the kubelet has no plugin, fails for good."""
+        if not self._endpoints.shared_with_peer():
+            await self._allocator.drain()
+            return
+        async with self._locks.holding_off_pods():
+            await self._allocator.drain()
+            async with self._publishing:
+                self._leaving = True
+            await self._endpoints.leave_to_peer(self._kubelet)
+
+    async def _follow_pods(self) -> None:
+        changed = asyncio.Event()
+        self._cluster.pods.listeners.append(changed.set)
+        while True:
+            await clock.wait(changed, None)
+            self._allocations.prune()
+            self._forced_env.remove_unused(self._allocations.stored_edits())
+            self._stale.set()  # held ids are part of the kubelet's lists
+            if not self._cluster.trouble and self._allocations.has_strangers():
+                await self._cluster.pods.news(clock.now() + _BURST_SECONDS)
+            await asyncio.sleep(_BURST_SECONDS)
+
+    async def _keep_publishing(self) -> None:
+        while True:
+            # What stands in the way ends without any event that we could hear of.
+            gathering = self._is_gathering()
+            obstructed = await self._publish() or self._ownership.waiting() or gathering
+            await clock.wait(self._stale, _RECHECK_SECONDS if obstructed else None)
+
+    def _is_gathering(self) -> bool:
+        """At start the vendors get a moment to finish, so that the Node is patched once."""
+        return bool(self._core.starting()) and clock.now() < self._began + _RECHECK_SECONDS
+
+    async def _publish(self) -> list[Problem]:
+        async with self._publishing:
+            if self._leaving:
+                return []
+            await self._ownership.survey()
+            self._first_install.judge(self._ownership.yields)
+            claimed = self._held_by_claims()
+            self._held_back = self._first_install.problems | claimed
+            state = self._core.state
+            held_ids = self._allocations.kubelet_ids()
+            listed = self._listed(state)
+            amounts = [o for o in self._shown(state) if o not in listed and not self._ownership.yields(o.vendor)]
+            obstacles = self._status_resources.obstacles(amounts, self._checkpoint.read(), held_ids)
+            may_advertise = state.informed and not self._is_gathering() and not self._first_install.undecided
+            if may_advertise and self._publisher.want(self._desired(state, amounts, obstacles)):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._publisher.until_tried(), _ANNOTATION_HEAD_START)
+            self._endpoints.keep_open(listed, self._allocator, self._ownership.may_register)
+            self._endpoints.show(listed, held_ids, state.devices, self._ids_without_room(listed))
+            problems = [*obstacles, *self._ownership.problems(), *self._publisher.problems]
+            problems += self._held_back.values()
+            self._core.reporter.update("device plugin", problems)
+            self._locks.look_again()
+            if self._ownership.scheduled() and state.informed:
+                self._outcomes.resume()
+            return [*obstacles, *claimed.values()]
+
+    def _ids_without_room(self, resources: list[Resource]) -> dict[str, frozenset[str]]:
+        return {
+            resource.name: frozenset(
+                capacity.ids_without_room(
+                    self._core.runners[resource.vendor].vendor, resource, self._allocations.shares_by_id(resource)
+                )
+            )
+            for resource in filter(capacity.applies_to, resources)
+        }
+
+    def _shown(self, state: NodeState) -> list[Resource]:
+        hidden = state.withheld | self._held_back.keys()
+        return [resource for resource in state.resources.values() if resource.vendor not in hidden]
+
+    def _listed(self, state: NodeState) -> list[Resource]:
+        return [resource for resource in self._shown(state) if not self._status_resources.takes(resource)]
+
+    def _desired(self, state: NodeState, amounts: list[Resource], obstacles: list[Problem]) -> DesiredNode:
+        self._cost_a_pod &= {device.id for device in state.devices if device.fault}
+        blocked = {problem.vendor for problem in obstacles}
+        ours = [resource for resource in self._shown(state) if resource.name not in self._ownership.yielded]
+        desired_node = self._scheduler.desired_node(
+            [withdrawn(o) if o.vendor in blocked else o for o in ours], self._cost_a_pod
+        )
+        # Never 0: at its next restart the kubelet would kill the pods that use it.
+        desired_node.capacity = {resource.name: amount for resource in amounts if (amount := sum(resource.tallies))}
+        desired_node.capacity |= self._status_resources.totals(
+            ours, self._cluster.pods.items.values(), self._cluster.node
+        )
+        if not self._ownership.yielded and not self._core.starting():
+            desired_node.description = self._description(state)
+        return desired_node
+
+    def _description(self, state: NodeState) -> description.Metadata:
+        shown = [found for name, found in sorted(state.inventories.items()) if name not in self._held_back]
+        unscheduled = not all(
+            resource.scheduled or resource.unit_kind is UnitKind.TALLY for resource in state.resources.values()
+        )
+        allocations = self._core.ledger.allocations() if unscheduled else []
+        return description.metadata(shown, description.with_holders(shown, allocations))
+
+    async def _fault_cost_a_pod(self, device: str) -> None:
+        """A scheduler that cannot see the fault must be stopped before the pod's replacement gets to it."""
+        if device not in self._cost_a_pod:
+            self._cost_a_pod.add(device)
+            await self._publish()
+
+    def unready(self) -> list[str]:
+        reasons = [
+            *map(str, (*self._ownership.waiting(), *self._ownership.problems())),
+            *self._endpoints.troubles(self._listed(self._core.state)),
+        ]
+        if resources := self._ownership.scheduled():
+            lagging = (
+                None
+                if self._publisher.shows(self._scheduler.register_keys(resources))
+                else "the Node does not show the devices yet"
+            )
+            reasons += filter(None, [self._cluster.trouble or self._publisher.trouble or lagging])
+        return reasons

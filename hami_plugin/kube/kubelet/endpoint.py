@@ -1,0 +1,149 @@
+"""Keeps one resource registered. First start, kubelet restart and recovery all take the same path."""
+
+import asyncio
+import itertools
+import logging
+import os
+from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
+
+import grpc
+
+from hami_plugin import clock
+from hami_plugin.errors import KubeletError
+from hami_plugin.host.files import Signature, signature
+from hami_plugin.kube.kubelet import serving, sockets
+from hami_plugin.kube.kubelet.device_list import Listed
+from hami_plugin.kube.kubelet.pod_resources import channel_to
+from hami_plugin.kube.kubelet.service import Handler, Service, list_message
+from hami_plugin.kube.kubelet.stubs import deviceplugin_pb2 as messages
+from hami_plugin.kube.kubelet.stubs import deviceplugin_pb2_grpc as services
+from hami_plugin.telemetry import metrics
+
+log = logging.getLogger(__name__)
+_QUICK_TRIES = 3
+_LONGEST_BACK_OFF = 5.0
+
+
+class Endpoint:
+    """One resource's socket, and the loop that registers it."""
+
+    def __init__(
+        self,
+        resource: str,
+        steers: bool,
+        folder: Path,
+        instance: int,
+        handler: Handler,
+        may_register: Callable[[], Awaitable[bool]],
+    ) -> None:
+        self.resource = resource
+        self._steers = steers
+        self._folder = folder
+        self._instance = instance
+        self._handler = handler
+        self._may_register = may_register
+        self._kubelet = folder / sockets.KUBELET
+        self._serials = itertools.count()
+        self._devices = self._earlier = messages.ListAndWatchResponse()
+        self._service: Service | None = None
+        self._serving: tuple[str, Signature] | None = None
+        self._yielding = False
+        self.ever_registered = asyncio.Event()
+        self.trouble: str | None = "it has not registered yet"
+
+    def update(self, entries: Iterable[Listed]) -> None:
+        if (devices := list_message(entries)) != self._devices:
+            self._earlier = self._devices
+            self._devices = devices
+            if self._service and not self._yielding:
+                self._service.send(devices)
+
+    def has_listed(self, ids: Iterable[str]) -> bool:
+        ours = {device.ID for message in (self._devices, self._earlier) for device in message.devices}
+        return self.ever_registered.is_set() and ours.issuperset(ids)
+
+    def set_yielding(self, yielding: bool) -> None:
+        """An open stream stays open but silent: closing it would make the kubelet drop the rival as well."""
+        if self._yielding and not yielding and self._service:
+            self._service.ended.set()
+        self._yielding = yielding
+
+    def check_sockets(self) -> None:
+        """A lost socket or a new kubelet means the same as a lost stream."""
+        if self._service and self._serving:
+            path, kubelet = self._serving
+            if not os.path.exists(path) or signature(self._kubelet) != kubelet:
+                self._service.ended.set()
+
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            kubelet = await self._wait_for_kubelet()
+            if not await self._may_register():
+                await asyncio.sleep(0.2)
+                continue
+            began = clock.now()
+            try:
+                await self._serve(kubelet)
+                self.trouble = "the kubelet ended its stream"
+            except KubeletError as error:
+                if str(error) != self.trouble:
+                    log.warning("%s is not registered: %s", self.resource, error)
+                self.trouble = str(error)
+            failures = failures + 1 if clock.now() - began < 2 and signature(self._kubelet) == kubelet else 0
+            until = clock.now() + (
+                min(_LONGEST_BACK_OFF, 2 ** min(failures, 20) / 200) if failures > _QUICK_TRIES else 0
+            )
+            while clock.now() < until and signature(self._kubelet) == kubelet:
+                await asyncio.sleep(0.02)
+
+    async def _wait_for_kubelet(self) -> Signature:
+        while not ((kubelet := signature(self._kubelet)) and sockets.accepts(self._kubelet)):
+            self.trouble = f"no kubelet listens on {self._kubelet}; check that it runs, and --kubelet-dir"
+            await asyncio.sleep(0.02)
+        return kubelet
+
+    async def _serve(self, kubelet: Signature) -> None:
+        name = sockets.name_for(self.resource, self._instance, next(self._serials))
+        path = f"{self._folder}/{name}"
+        service = self._service = Service(self.resource, self._steers, self._handler, self._devices)
+        server = grpc.aio.server(options=[("grpc.max_receive_message_length", 64 << 20)])
+        services.add_DevicePluginServicer_to_server(service, server)
+        try:
+            try:
+                server.add_insecure_port(f"unix:{path}")
+            except RuntimeError:
+                raise KubeletError(
+                    f"cannot listen in {self._folder}; it must be writable, and its path short"
+                ) from None
+            await serving.start(server)
+            await self._register(name, service)
+            self._serving = path, kubelet
+            self.check_sockets()
+            await service.ended.wait()
+        finally:
+            self._service = self._serving = None
+            await server.stop(None)
+
+    async def _register(self, endpoint: str, service: Service) -> None:
+        request = messages.RegisterRequest(
+            version="v1beta1", endpoint=endpoint, resource_name=self.resource, options=service.options
+        )
+        waits = []
+        try:
+            async with channel_to(self._kubelet) as channel:
+                await services.RegistrationStub(channel).Register(request, timeout=3)
+            waits = [asyncio.create_task(event.wait()) for event in (service.opened, service.ended)]
+            await asyncio.wait(waits, timeout=3, return_when=asyncio.FIRST_COMPLETED)
+        except grpc.aio.AioRpcError as error:
+            raise KubeletError(f"the kubelet refused or missed the registration: {error.details()}") from None
+        finally:
+            for wait in waits:
+                wait.cancel()
+        if not service.opened.is_set():
+            raise KubeletError("the kubelet took the registration but never read the devices")
+        self.trouble = None
+        self.ever_registered.set()
+        metrics.REGISTRATIONS.labels(self.resource).inc()
+        log.info("registered %s with the kubelet, %d ids", self.resource, len(self._devices.devices))

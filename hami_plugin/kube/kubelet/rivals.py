@@ -1,0 +1,142 @@
+"""Finds out whether someone else serves a resource.
+
+A rival is never sent a request: opening a stream on upstream's plugins would steal their health events.
+"""
+
+import asyncio
+import contextlib
+import enum
+import os
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from hami_plugin import clock
+from hami_plugin.errors import KubeletError
+from hami_plugin.host.files import Signature, signature
+from hami_plugin.kube.kubelet import sockets
+from hami_plugin.kube.kubelet.pod_resources import PodResources
+from hami_plugin.kube.kubelet.sockets import PluginSocket
+from hami_plugin.model.devices import Resource
+
+DORMANT_SECONDS = 30
+_SETTLING_SECONDS = 3
+_REGISTERING_SECONDS = 0.5  # a daemon has no socket for a moment between two registrations
+
+
+class RivalKind(enum.Enum):
+    """Who the other party is."""
+
+    STRANGER = enum.auto()
+    SUCCESSOR = enum.auto()  # a newer instance of this daemon
+    PREDECESSOR = enum.auto()  # an older one, which keeps serving until this one can
+
+
+class Rival(NamedTuple):
+    """The party that serves a resource in our place."""
+
+    sockets: str
+    kin: RivalKind = RivalKind.STRANGER
+
+
+class Rivals:
+    """Judges the sockets in the kubelet's folder, and holds the verdict for each resource."""
+
+    def __init__(self, folder: Path, instance: int, kubelet: PodResources) -> None:
+        self._folder = folder
+        self._instance = instance
+        self._kubelet = kubelet
+        self._lock = asyncio.Lock()
+        self._seen: tuple[list[PluginSocket], Signature | None, int] = [], None, 0
+        self._folder_seen: Signature | None = None
+        self._changed = self._folder_changed = -float("inf")
+        self._idle_since: dict[str, float] = {}
+        self._dormant: set[tuple[str, Signature | None]] = set()
+        self.current: dict[str, Rival] = {}
+
+    def settled(self) -> bool:
+        """Nobody else serves anything, and no socket has come or gone lately. Costs one `stat`."""
+        folder = signature(self._folder)
+        if folder != self._folder_seen:
+            self._folder_seen = folder
+            self._folder_changed = clock.now()
+        return not self.current and clock.now() - max(self._changed, self._folder_changed) > _SETTLING_SECONDS
+
+    async def survey(
+        self, resources: Iterable[Resource], listed_by_us: Callable[[str, list[str]], bool], unfit: Collection[str] = ()
+    ) -> None:
+        """`unfit` are the resources that this daemon must not take from an earlier instance yet."""
+        async with self._lock:
+            resources = list(resources)
+            now = clock.now()
+            found = sockets.others(self._folder, self._instance)
+            kubelet = self._signature(sockets.KUBELET)
+            if (seen := (found, kubelet, len(resources))) != self._seen:
+                self._seen = seen
+                self._changed = now
+            live = [s for s in found if s.live and (s.name, self._signature(s.name)) not in self._dormant]
+            served = None
+            unsettled = self.current or now - self._changed < _SETTLING_SECONDS
+            if unsettled and any(s.tag is None for s in live):
+                with contextlib.suppress(KubeletError):
+                    served = await self._kubelet.allocatable()
+            strangers = [
+                s.name for s in live if s.tag is None and not any(s.matches(o.rival_sockets) for o in resources)
+            ]
+            before = self.current
+            self.current = {}
+            for resource in resources:
+                rival = self._judge(resource, live, strangers, served, listed_by_us)
+                if rival is None and resource.name in unfit:
+                    rival = self._predecessor(resource, live, before.get(resource.name))
+                # A starting kubelet deletes every socket; the rival gets a moment to come back.
+                starting = kubelet is None or 0 <= time.time() - kubelet[2] / 1e9 < _SETTLING_SECONDS
+                earlier = before.get(resource.name) if starting else None
+                if earlier and earlier.kin is RivalKind.PREDECESSOR and resource.name not in unfit:
+                    earlier = None
+                if rival := rival or earlier:
+                    self.current[resource.name] = rival
+
+    def _predecessor(self, resource: Resource, live: list[PluginSocket], before: Rival | None) -> Rival | None:
+        if older := [s.name for s in live if s.is_ours_for(resource.name)]:
+            return Rival(older[0], RivalKind.PREDECESSOR)
+        between_sockets = clock.now() - self._changed < _REGISTERING_SECONDS
+        return before if before and before.kin is RivalKind.PREDECESSOR and between_sockets else None
+
+    def _signature(self, name: str) -> Signature | None:
+        return signature(f"{self._folder}/{name}")
+
+    def _judge(
+        self,
+        resource: Resource,
+        live: list[PluginSocket],
+        strangers: list[str],
+        served: Mapping[str, list[str]] | None,
+        listed_by_us: Callable[[str, list[str]], bool],
+    ) -> Rival | None:
+        instances = [s for s in live if s.is_ours_for(resource.name)]
+        if newer := [s.name for s in instances if s.instance > self._instance]:
+            return Rival(newer[0], RivalKind.SUCCESSOR)
+        ids = (served or {}).get(resource.name)
+        named = [s.name for s in live if s.matches(resource.rival_sockets)]
+        if ids or served is None or not named:
+            self._idle_since.pop(resource.name, None)
+        elif clock.now() - self._idle_since.setdefault(resource.name, clock.now()) > DORMANT_SECONDS:
+            # The kubelet dropped it, and upstream's plugins never register again by themselves.
+            self._dormant |= {(name, self._signature(name)) for name in named}
+            return None
+        if named:
+            return Rival(", ".join(named))
+        if ids and strangers and not instances and not listed_by_us(resource.name, ids):
+            return Rival(" or ".join(strangers))
+        return None
+
+    def remove_our_dead(self) -> None:
+        """The sockets of earlier instances that were killed."""
+        for each in self._seen[0]:
+            if each.tag and not each.live and each.instance < self._instance:
+                with contextlib.suppress(OSError):
+                    path = f"{self._folder}/{each.name}"
+                    if time.time() - os.stat(path).st_mtime > 1:  # not one that is about to listen
+                        os.unlink(path)

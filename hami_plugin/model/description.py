@@ -1,0 +1,136 @@
+"""What a Node says under our own prefix: its devices, its labels, and the devices that are cordoned."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+
+from hami_plugin.errors import ParseError
+from hami_plugin.host.state import conform
+from hami_plugin.host.system import pci_address
+from hami_plugin.model.devices import Allocation, Device, Inventory, Resource, UnitKind
+from hami_plugin.model.pods import Node
+from hami_plugin.text import compact_json, load_json, printable
+
+DEVICES = "hami-plugin.io/devices"
+CORDON = "hami-plugin.io/cordon"
+_LABELS = ("present", "model", "memory", "count", "driver", "sharing")
+_FAULT_LENGTH = 200
+Metadata = dict[str, dict[str, str | None]]  # labels and annotations; None for one that must be absent
+
+
+@dataclass(frozen=True)
+class DeviceSummary:
+    """One device. The fields from `resource` on are set only where no scheduler's register has them."""
+
+    id: str
+    vendor: str
+    index: int = 0
+    count: int = 0  # 0 when it is not offered; a cordon does not change it
+    fault: str = ""
+    cordoned: bool = False
+    memory_unit: int = 1  # MiB in one unit of the register's
+    bus: str = ""
+    resource: str = ""
+    whole_resource: str = ""
+    model: str = ""
+    memory: int = 0
+    cores: int = 0
+    holders: tuple[tuple[str, str, int, int], ...] = ()  # pod, container, MiB and cores
+    published_as: str = ""  # its name in a ResourceSlice; `resource` is then its DeviceClass
+    sizes: tuple[int, ...] = ()  # in MiB, where a claim's memory is rounded up to one of them
+
+
+def basics(device: Device) -> DeviceSummary:
+    fault = printable(device.fault or "", _FAULT_LENGTH)
+    bus = pci_address(device.bus_id) if device.bus_id else ""
+    return DeviceSummary(device.id, device.vendor, device.index, device.shares, fault, device.cordoned, bus=bus)
+
+
+def _described(device: Device, resources: Sequence[Resource], allocations: Sequence[Allocation]) -> DeviceSummary:
+    here = [resource for resource in resources if resource.unit_kind is not UnitKind.TALLY and resource.find(device.id)]
+    if not here or here[0].scheduled:
+        return replace(basics(device), memory_unit=here[0].memory_unit_mib if here else 1)
+    by_kind = {resource.unit_kind: resource.name for resource in here}
+    return replace(
+        basics(device),
+        resource=by_kind.get(UnitKind.CORE, here[0].name),
+        whole_resource=by_kind.get(UnitKind.DEVICE, "") if UnitKind.CORE in by_kind else "",
+        model=device.model,
+        memory=device.offered_memory_mib,
+        cores=device.offered_cores,
+        holders=tuple(
+            (allocation.pod.key, allocation.container_name, share.memory_mib, share.cores)
+            for allocation in allocations
+            for share in allocation.shares
+            if allocation.pod and share.device == device.id and not (allocation.container and allocation.container.done)
+        ),
+    )
+
+
+def with_holders(inventories: Iterable[Inventory], allocations: Sequence[Allocation]) -> list[DeviceSummary]:
+    return [_described(device, found.resources, allocations) for found in inventories for device in found.devices]
+
+
+def encode(described: Iterable[DeviceSummary]) -> str:
+    return compact_json(
+        [
+            {f.name: getattr(each, f.name) for f in fields(each) if getattr(each, f.name) != f.default}
+            for each in described
+        ]
+    )
+
+
+def decode(annotations: Mapping[str, str]) -> dict[str, DeviceSummary]:
+    try:
+        return {
+            each.id: each for each in conform(list[DeviceSummary], load_json(annotations.get(DEVICES, "[]"), DEVICES))
+        }
+    except ValueError as error:
+        raise ParseError(f"{DEVICES} cannot be read: {printable(' '.join(str(error).split()), 120)}") from None
+
+
+def tells_of_claims(node: Node) -> bool:
+    return '"published_as"' in node.annotations.get(DEVICES, "")
+
+
+def cordoned_ids(annotations: Mapping[str, str], keys: Iterable[str]) -> frozenset[str]:
+    return frozenset(each.strip() for key in keys for each in annotations.get(key, "").split(",")) - {""}
+
+
+def label_keys(vendor: str) -> Iterator[str]:
+    return (f"hami-plugin.io/{vendor}.{name}" for name in _LABELS)
+
+
+def labels(found: Inventory) -> dict[str, str | None]:
+    """None for a label that must be absent. They follow what is offered, and a fault or a cordon changes none."""
+    offered = [device for device in found.devices if device.shares]
+    if not offered:
+        return dict.fromkeys(label_keys(found.vendor))
+    models = {device.model for device in offered}
+    is_divided = any(device.shares > 1 or device.parent for device in offered)
+    values = (
+        "true",
+        models.pop() if len(models) == 1 else "mixed",
+        str(min(device.memory_mib or 0 for device in offered) or ""),
+        str(len(offered)),
+        found.driver,
+        found.sharing if is_divided else "whole",
+    )
+    cleaned = (re.sub(r"[^A-Za-z0-9_.]+", "-", value)[:63].strip("-_.") or None for value in values)
+    return dict(zip(label_keys(found.vendor), cleaned, strict=True))
+
+
+def metadata(inventories: Iterable[Inventory], described: Sequence[DeviceSummary]) -> Metadata:
+    return {
+        "labels": {key: value for found in inventories for key, value in labels(found).items()},
+        "annotations": {DEVICES: encode(described) if described else None},
+    }
+
+
+def changes(node: Node, wanted: Metadata) -> Metadata:
+    present = {"labels": node.labels, "annotations": node.annotations}
+    differing = {
+        part: {key: value for key, value in values.items() if present[part].get(key) != value}
+        for part, values in wanted.items()
+    }
+    return {part: values for part, values in differing.items() if values}

@@ -1,0 +1,146 @@
+"""Joins what the vendors measure to the ledger, and notes since when each holder has been idle."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from hami_plugin import clock
+from hami_plugin.model.devices import MIB, Allocation, Device, Use
+from hami_plugin.model.pods import Json
+from hami_plugin.node.core import NodeCore
+
+_LONGEST_PERIOD = 10
+_OLDEST_SECONDS = 60  # should sampling fail, its last figures must not pass for current ones
+
+
+class Reading(NamedTuple):
+    """One share of one container. Who holds it and how large it is come from the ledger."""
+
+    namespace: str
+    pod: str
+    container: str
+    device: Device
+    memory_bytes: int | None  # None where nothing limits it
+    cores: int
+    use: Use
+    idle_seconds: float | None
+
+
+class _Sample(NamedTuple):
+    """What was last measured of one share."""
+
+    use: Use
+    idle_since: float | None  # None unless it was idle
+    idle_seconds: float | None
+
+
+class Meter:
+    """Samples use on a timer, as the devices are polled, so that a scrape never waits for a tenant's files."""
+
+    def __init__(self, core: NodeCore, poll_interval: float) -> None:
+        self._core = core
+        self._period = min(poll_interval, _LONGEST_PERIOD)
+        self._samples: dict[tuple[object, ...], _Sample] = {}
+        self._sampled_at = clock.now()
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(self._period)
+            await self.sample()
+
+    async def sample(self) -> None:
+        allocations = list(filter(_is_running, self._core.ledger.allocations()))
+        uses = {
+            _key(allocation, at): Use(allocation, at)
+            for allocation in allocations
+            for at in range(len(allocation.shares))
+        }
+        for name, runner in self._core.runners.items():
+            if its_allocations := [allocation for allocation in allocations if allocation.vendor == name]:
+                uses |= {_key(use.allocation, use.position): use for use in await runner.vendor.usage(its_allocations)}
+        devices = {device.id: device for device in self._core.state.devices}
+        now = time.time()
+        self._sampled_at = clock.now()
+        self._samples = {
+            key: _timed(use, device, self._samples.get(key), now)
+            for key, use in uses.items()
+            if (device := devices.get(use.allocation.shares[use.position].device))
+        }
+
+    def readings(self, allocations: Iterable[Allocation]) -> list[Reading]:
+        """The holders are those of this moment. One that came after the last sample has a share and no use yet."""
+        devices = {device.id: device for device in self._core.state.devices}
+        samples = self._samples if clock.now() - self._sampled_at < _OLDEST_SECONDS else {}
+        readings = []
+        for allocation in filter(_is_running, allocations):
+            for position, share in enumerate(allocation.shares):
+                if not (pod := allocation.pod) or not (device := devices.get(share.device)):
+                    continue
+                use, _, idle = samples.get(_key(allocation, position)) or (Use(allocation, position), None, None)
+                mib = share.memory_mib or device.offered_memory_mib * len(share.slots) // (device.cores or 1)
+                cores = len(share.slots) or share.cores
+                readings.append(
+                    Reading(
+                        pod.namespace, pod.name, allocation.container_name, device, mib * MIB or None, cores, use, idle
+                    )
+                )
+        return readings
+
+
+def _key(allocation: Allocation, position: int) -> tuple[object, ...]:
+    """A container with two claims of one resource has two holds, which differ in their folders."""
+    return allocation.key, allocation.folder, position
+
+
+def _timed(use: Use, device: Device, before: _Sample | None, now: float) -> _Sample:
+    is_idle = _is_idle(use, device)
+    idle_since = ((before and before.idle_since) or now) if is_idle else None
+    since = use.active_at or (None if is_idle is None else idle_since or now)
+    return _Sample(use, idle_since, None if since is None else max(0, now - since))
+
+
+def _is_running(allocation: Allocation) -> bool:
+    return allocation.pod is not None and not (allocation.container and allocation.container.done)
+
+
+def _is_idle(use: Use, device: Device) -> bool | None:
+    """None where nothing tells: a busy device does not say which of its holders keeps it so."""
+    if use.busy_percent is not None:
+        return use.busy_percent == 0
+    if use.memory_bytes == 0 or device.usage.busy_percent == 0:
+        return True
+    return None
+
+
+def as_json(node_name: str, devices: list[Device], readings: list[Reading]) -> Json:
+    """What /usage serves and `top` prints. A figure that was not measured is null."""
+    return {
+        "name": node_name,
+        "devices": [
+            {
+                "vendor": device.vendor,
+                "id": device.id,
+                "index": device.index,
+                "model": device.model,
+                "memory_bytes": device.memory_mib and device.memory_mib * MIB,
+                "memory_used_bytes": device.usage.memory_mib and device.usage.memory_mib * MIB,
+                "busy_percent": device.usage.busy_percent,
+            }
+            for device in devices
+        ],
+        "containers": [
+            {
+                "namespace": each.namespace,
+                "pod": each.pod,
+                "container": each.container,
+                "device": each.device.id,
+                "memory_bytes": each.memory_bytes,
+                "cores": each.cores,
+                "memory_used_bytes": each.use.memory_bytes,
+                "busy_percent": each.use.busy_percent,
+                "idle_seconds": each.idle_seconds and round(each.idle_seconds),
+            }
+            for each in readings
+        ],
+    }

@@ -1,0 +1,194 @@
+"""Keeps the Node equal to what it should show.
+
+Invariant: each pass compares the wish with the live object, never with a memory of what was sent. Annotations, taints
+and status are separate writes, and an optional annotation is dropped sooner than let it block a register.
+"""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+
+from hami_plugin import clock
+from hami_plugin.errors import ApiError
+from hami_plugin.kube.api import JSON_PATCH, STRATEGIC_PATCH
+from hami_plugin.kube.client import NodeClient
+from hami_plugin.model import description
+from hami_plugin.model.description import DEVICES
+from hami_plugin.model.devices import Problem
+from hami_plugin.model.pods import Json, Node
+from hami_plugin.schedulers import handshake
+from hami_plugin.schedulers.api import DesiredNode
+
+log = logging.getLogger(__name__)
+# The scheduler asks again after each answer, so answering at once would never end. It waits for 60 s.
+ANSWER_SECONDS = (22.0, 28.0)
+_RECHECK_SECONDS = 30  # a watch that has silently died must not make us miss a request
+_PAUSE = 0.5
+_ANNOTATIONS_LIMIT = 256 << 10  # the API server's, for all keys and values of one object
+_HEADROOM = 16 << 10  # for the lock, the handshakes and other people's keys
+_RETRY_DENIED_SECONDS = 600
+
+
+def fits(annotations: Mapping[str, str]) -> bool:
+    size = sum(len(key) + len(value.encode()) for key, value in annotations.items())
+    return size <= _ANNOTATIONS_LIMIT - _HEADROOM
+
+
+class NodeWriter:
+    """The only writer of the Node's registers, handshakes, taints and status."""
+
+    def __init__(self, cluster: NodeClient, on_problem: Callable[[], None]) -> None:
+        self._cluster = cluster
+        self._on_problem = on_problem
+        self._desired = DesiredNode()
+        self._answer_at: float | None = 0  # a request found at start may be old already
+        self._syncing = asyncio.Lock()
+        self._wake = asyncio.Event()
+        self._optional_denied: tuple[str, float] | None = None  # why, and until when
+        self.trouble: str | None = None
+        self.problems: list[Problem] = []
+        cluster.nodes.listeners.append(self._wake.set)
+
+    def want(self, desired_node: DesiredNode) -> bool:
+        changed = desired_node != self._desired
+        self._desired = desired_node
+        if changed:
+            self._wake.set()
+        return changed
+
+    def shows(self, registers: set[str]) -> bool:
+        """Whether these are wished for, and every annotation that must be on the Node is."""
+        node = self._cluster.node
+        needed = {key: value for key, value in self._desired.annotations.items() if key not in self._desired.optional}
+        return node is not None and registers <= needed.keys() and needed.items() <= node.annotations.items()
+
+    async def until_tried(self) -> None:
+        """A pass that goes on when the caller stops waiting."""
+        await asyncio.shield(self.sync())
+
+    async def run(self) -> None:
+        delay = _PAUSE
+        while True:
+            due = _RECHECK_SECONDS + self._cluster.nodes.heard if self._desired.handshakes else float("inf")
+            wait = delay if self.trouble else min(self._answer_at or due, due) - clock.now()
+            await clock.wait(self._wake, min(60, max(wait, _PAUSE)))
+            if await self.sync() or self.trouble:
+                await asyncio.sleep(_PAUSE)  # so that a fight with another writer stays slow
+            delay = min(3, delay * 2) if self.trouble else _PAUSE
+
+    async def sync(self) -> bool:
+        """One pass; says whether it wrote."""
+        async with self._syncing:
+            wrote = False
+            errors = []
+            for write in (self._write_taints, self._write_annotations, self._write_status):
+                try:
+                    if node := self._cluster.node:
+                        wrote |= await write(node)
+                except ApiError as error:
+                    errors.append(error)
+            if errors and not self.trouble:
+                log.warning("the Node cannot be updated, and will be tried again: %s", errors[0])
+            self.trouble = str(errors[0]) if errors else None
+            self._update_problems([error for error in errors if error.denied])
+            return wrote
+
+    def _update_problems(self, denials: list[ApiError]) -> None:
+        remedy = "check the daemon's ClusterRole, admission policies on Nodes, and the size of the Node's annotations"
+        problems = [Problem("NodeUpdateDenied", f"{error}; {remedy}", blocking=True) for error in denials[:1]]
+        if (node := self._cluster.node) and (reason := self._why_leave_out_optional(node)):
+            keys = sorted([*self._desired.optional, *([DEVICES] if self._denial() else [])])
+            message = f"{', '.join(keys)} is left out, because {reason}; the devices are offered"
+            problems.append(Problem("AnnotationLeftOut", message))
+        if problems != self.problems:
+            self.problems = problems
+            self._on_problem()
+
+    def _denial(self) -> str | None:
+        return self._optional_denied[0] if self._optional_denied and clock.now() < self._optional_denied[1] else None
+
+    def _why_leave_out_optional(self, node: Node) -> str | None:
+        if self._desired.optional and not fits({**node.annotations, **self._desired.annotations}):
+            return f"a Node's annotations hold {_ANNOTATIONS_LIMIT >> 10} KiB at most"
+        return self._denial()
+
+    async def _write_annotations(self, node: Node) -> bool:
+        if self._desired.handshakes and clock.now() - self._cluster.nodes.heard >= _RECHECK_SECONDS:
+            node = await self._cluster.read_node()
+        changes = self._annotation_changes(node, with_optional=not self._why_leave_out_optional(node))
+        own = self._description_changes(node)
+        try:
+            return await self._annotate(changes, own)
+        except ApiError as error:
+            if not error.denied or not (own or any(changes.get(key) for key in self._desired.optional)):
+                raise
+            await self._annotate(self._annotation_changes(node, with_optional=False), {})
+            self._optional_denied = f"it was denied ({error})", clock.now() + _RETRY_DENIED_SECONDS
+            return True
+
+    def _description_changes(self, node: Node) -> Json:
+        desired_node = self._desired
+        needed = {
+            key: value
+            for key, value in {**node.annotations, **desired_node.annotations}.items()
+            if key not in desired_node.optional
+        }
+        return {} if self._denial() or not fits(needed) else description.changes(node, desired_node.description)
+
+    async def _annotate(self, changes: Mapping[str, str | None], own: Json) -> bool:
+        if changes or own:
+            annotations = {**changes, **own.get("annotations", {})}
+            await self._cluster.patch_node({"metadata": {**own, "annotations": annotations}})
+        if self._desired.handshakes & changes.keys():
+            self._answer_at = None
+        return bool(changes or own)
+
+    def _annotation_changes(self, node: Node, with_optional: bool) -> dict[str, str | None]:
+        desired_node = self._desired
+        wanted = desired_node.annotations | ({} if with_optional else dict.fromkeys(desired_node.optional))
+        changes = {key: value for key, value in wanted.items() if node.annotations.get(key) != value}
+        values = [node.annotations.get(key, "") for key in desired_node.handshakes]
+        if not any(map(handshake.is_request, values)):
+            self._answer_at = None if values else self._answer_at
+        elif self._answer_at is None:
+            self._answer_at = clock.now() + random.uniform(*ANSWER_SECONDS)
+        due = self._answer_at is not None and clock.now() >= self._answer_at
+        if changes or due or not all(handshake.is_answer(v) or handshake.is_request(v) for v in values):
+            changes |= dict.fromkeys(desired_node.handshakes, handshake.answer(datetime.now(UTC)))
+        return changes
+
+    async def _write_taints(self, node: Node) -> bool:
+        wishes = self._desired.taints
+        present = {taint.get("key") for taint in node.taints}
+        if all((key in present) == wanted for key, wanted in wishes.items()):
+            return False
+        taints = [taint for taint in node.taints if taint.get("key") not in wishes]
+        taints += [{"key": key, "effect": "NoSchedule"} for key, wanted in wishes.items() if wanted]
+        # The list is replaced whole, so the write must not cross someone else's.
+        unchanged = {"op": "test", "path": "/spec/taints", "value": list(node.taints) or None}
+        replacement = {"op": "add", "path": "/spec/taints", "value": taints}
+        try:
+            await self._cluster.patch_node([unchanged, replacement], kind=JSON_PATCH)
+        except ApiError as error:
+            if error.status != 422 or (await self._cluster.read_node()).taints == node.taints:
+                raise
+        return True
+
+    async def _write_status(self, node: Node) -> bool:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        raised = {"status": "True", "reason": "DeviceUnhealthy", "lastHeartbeatTime": now, "lastTransitionTime": now}
+        conditions = [
+            {"type": name, **({**raised, "message": message} if message else {"$patch": "delete"})}
+            for name, message in self._desired.conditions.items()
+            if node.conditions.get(name) != message
+        ]
+        amounts = {name: amount for name, amount in self._desired.capacity.items() if node.capacity.get(name) != amount}
+        capacity = {name: None if amount is None else str(amount) for name, amount in amounts.items()}
+        removed = {name: None for name, amount in amounts.items() if amount is None}
+        parts = ("conditions", conditions), ("capacity", capacity), ("allocatable", removed)
+        status = {key: value for key, value in parts if value}
+        if status:
+            await self._cluster.patch_node({"status": status}, "/status", STRATEGIC_PATCH)
+        return bool(status)

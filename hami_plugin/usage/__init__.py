@@ -1,1 +1,0 @@
-"""Use per container: joined to the ledger, and shown as metrics and as JSON."""

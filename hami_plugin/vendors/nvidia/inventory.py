@@ -1,0 +1,226 @@
+"""From cards, MIG instances and settings to what is offered."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from hami_plugin.model.devices import Device, Inventory, Link, Problem, Resource, SchedulerCapabilities, UnitKind, Usage
+from hami_plugin.model.topology import PCIE_SCORES
+from hami_plugin.vendors.nvidia import mig_profiles
+from hami_plugin.vendors.nvidia.config import UNIT_SETTING, Settings
+from hami_plugin.vendors.nvidia.dynamic_mig import MigLayouts
+from hami_plugin.vendors.nvidia.gpus import Gpu, Gpus
+from hami_plugin.vendors.nvidia.mig_cli import Instance
+from hami_plugin.vendors.nvidia.mig_devices import MigDevice
+
+WORD = "NVIDIA"
+
+
+def link_score(name: str, same_numa_node: bool) -> int:
+    """Upstream's weights. `topo -m` hides the PCIe path behind an NVLink, so the NUMA nodes stand in for it."""
+    if nvlinks := re.fullmatch(r"NV([0-9]{1,2})", name):
+        return 100 * int(nvlinks[1]) + PCIE_SCORES["NODE" if same_numa_node else "SYS"]
+    return PCIE_SCORES.get(name, 0)
+
+
+@dataclass(frozen=True)
+class InventoryBuilder:
+    """Everything that the offers follow from."""
+
+    vendor: str
+    capabilities: SchedulerCapabilities
+    settings: Settings
+    gpus: Gpus
+    fault: Callable[[str], str | None]
+    instances: Sequence[MigDevice]
+    mig_layouts: Mapping[str, MigLayouts]
+    foreign: Mapping[str, Sequence[Instance]]
+    traits: Mapping[str, Mapping[str, str]]
+    hidden: frozenset[str]
+
+    @property
+    def strategy(self) -> str:
+        return self.settings.mig_strategy
+
+    def inventory(self) -> Inventory:
+        problems: list[Problem] = []
+        cards = [self._card(gpu, problems) for gpu in self.gpus.in_order()]
+        instances = self._static_instances({card.id: card for card in cards})
+        as_gpus = [card for card in cards if card.shares]
+        by_resource = {self.settings.resource: as_gpus}
+        for instance, device in instances:
+            if self.strategy == "mixed":
+                by_resource.setdefault(f"nvidia.com/mig-{instance.profile.replace('+', '.')}", []).append(device)
+            else:
+                as_gpus.append(device)
+        if self.strategy == "single" and instances and len({device.model for device in as_gpus}) > 1:
+            message = "--mig-strategy single needs every card cut into instances of one profile; use mixed"
+            problems.append(Problem("MigLayoutInvalid", message, self.vendor, blocking=True))
+            by_resource = {}
+        resources = [
+            self._time_sliced(resource)
+            for resource_name, devices in by_resource.items()
+            if devices
+            for resource in self._resources(resource_name, devices)
+        ]
+        offered = {device.id: device for resource in resources for device in resource.devices}
+        devices = tuple(offered.get(device.id, device) for device in (*cards, *(device for _, device in instances)))
+        return Inventory(self.vendor, devices, tuple(resources), tuple(problems), sharing=self._sharing())
+
+    def _sharing(self) -> str:
+        if self.strategy != "none" and self.instances:
+            return "static-mig"
+        return "time-slicing" if self.settings.time_slicing.replicas else self.settings.mode
+
+    def _time_sliced(self, resource: Resource) -> Resource:
+        """With the ids and the name that NVIDIA's plugin gives such a resource."""
+        slicing = self.settings.time_slicing
+        if resource.name not in slicing.replicas:
+            return resource
+        resource_name = resource.name + slicing.suffix
+        return replace(
+            resource,
+            name=resource_name,
+            devices=tuple(replace(device, shares=slicing.replicas[resource.name]) for device in resource.devices),
+            unit_format="{id}::{number}",
+            rival_sockets=_upstream_sockets(resource_name),
+        )
+
+    def _card(self, gpu: Gpu, problems: list[Problem]) -> Device:
+        settings = self.settings
+        capabilities = self.capabilities
+        peers = self.gpus.by_uuid
+        card = Device(
+            vendor=self.vendor,
+            id=gpu.uuid,
+            index=gpu.index,
+            model=gpu.name,
+            shares=0,
+            memory_mib=gpu.memory_mib,
+            cores=100,
+            fault=self.fault(gpu.uuid),
+            bus_id=gpu.bus_id,
+            numa_node=gpu.numa_node,
+            minor=gpu.minor,
+            links={
+                peer: Link(name, link_score(name, peers[peer].numa_node == gpu.numa_node))
+                for peer, name in gpu.links.items()
+                if peer in peers
+            },
+            mode=settings.mode,
+            usage=self.gpus.usage(gpu.uuid),
+            memory_busy_percent=self.gpus.memory_busy_percent(gpu.uuid),
+            traits=self.traits.get(gpu.uuid, {}),
+        )
+        memory = gpu.memory_mib or settings.fallback_memory_mib
+        if gpu.uuid in self.hidden:
+            code = "DeviceFiltered"
+            reason = "filterdevices hides it"
+        elif not memory and (capabilities.scheduled or settings.split_count > 1):
+            code = "MemoryUnknown"
+            reason = "the driver reports no memory size; set preConfiguredDeviceMemory to its MiB"
+        elif settings.mode == "mig":
+            rows, placements = self.mig_layouts.get(gpu.uuid, ([], {})) if gpu.mig_enabled else ([], {})
+            allowed = settings.allowed_profiles(gpu.name, [row.name for row in rows])
+            count, profiles = mig_profiles.offered_profiles(allowed, rows, placements, self.foreign.get(gpu.uuid, ()))
+            if count:
+                fault = card.fault or (None if profiles else "instances made by someone else fill it")
+                return replace(
+                    card, shares=count, offered_memory_mib=memory, offered_cores=100, profiles=profiles, fault=fault
+                )
+            code = "MigUnavailable"
+            reason = (
+                "MIG is not switched on yet"
+                if settings.may_partition(gpu.name) and self.gpus.can_partition(gpu.uuid) and not gpu.mig_enabled
+                else "it has no MIG profile, or migProfileAllowlist allows none of them"
+            )
+        elif gpu.mig_enabled:
+            if self.strategy != "none" and any(instance.gpu == gpu.uuid for instance in self.instances):
+                return card  # its instances are offered in its place
+            code = "MigUnavailable"
+            reason = (
+                "MIG is on, so it cannot be used whole; make instances and set --mig-strategy, or set operatingmode mig"
+            )
+        else:
+            unit = settings.memory_unit_mib
+            return replace(
+                card,
+                shares=settings.split_count,
+                offered_memory_mib=memory // unit * unit
+                if capabilities.tallied
+                else int(memory * settings.memory_scaling),
+                offered_cores=int(settings.core_scaling * 100),
+            )
+        problems.append(
+            Problem(code, f"{gpu.uuid} (index {gpu.index}) is not offered: {reason}", self.vendor, gpu.uuid)
+        )
+        return card
+
+    def _static_instances(self, cards: Mapping[str, Device]) -> list[tuple[MigDevice, Device]]:
+        found: list[tuple[MigDevice, Device]] = []
+        for instance in self.instances if self.strategy != "none" else ():
+            card = cards.get(instance.gpu)
+            if card and self.gpus.by_uuid[card.id].mig_enabled and self.hidden.isdisjoint((card.id, instance.uuid)):
+                device = replace(
+                    card,
+                    id=instance.uuid,
+                    index=max(other.index for other in cards.values()) + 1 + len(found),
+                    model=f"{card.model} MIG {instance.profile}",
+                    shares=1,
+                    memory_mib=instance.memory_mib,
+                    links={},
+                    offered_memory_mib=instance.memory_mib,
+                    offered_cores=100,
+                    parent=card.id,
+                    usage=Usage(),
+                    memory_busy_percent=None,
+                    traits={**card.traits, **self.traits.get(instance.uuid, {}), "parent_model": card.model},
+                )
+                found.append((instance, device))
+        return found
+
+    def _resources(self, resource_name: str, devices: list[Device]) -> list[Resource]:
+        settings = self.settings
+        capabilities = self.capabilities
+        resource = Resource(
+            self.vendor,
+            resource_name,
+            WORD,
+            tuple(devices),
+            scheduled=capabilities.scheduled and resource_name == settings.resource,
+            unit_format="{id}-{number}" if devices[0].id in self.gpus.by_uuid else "{id}",
+            numa_hints=settings.numa_hints,
+            memory_unit_mib=settings.memory_unit_mib if capabilities.tallied else 1,
+            memory_resource=settings.memory_resource,
+            rival_sockets=_upstream_sockets(resource_name),
+            unit_setting=UNIT_SETTING,
+        )
+        if resource.scheduled and not capabilities.tallied and settings.reports_capacity:
+            totals = {
+                settings.memory_resource: sum(device.offered_memory_mib for device in devices),
+                settings.core_resource: sum(device.offered_cores for device in devices),
+            }
+            return [replace(resource, totals=totals)]
+        if not (capabilities.tallied and resource.scheduled):
+            return [resource]
+        amounts = {
+            (settings.memory_resource, "memory"): [d.offered_memory_mib // resource.memory_unit_mib for d in devices],
+            (settings.core_resource, "core"): [device.offered_cores for device in devices],
+        }
+        return [resource] + [
+            replace(
+                resource,
+                name=name,
+                unit_kind=UnitKind.TALLY,
+                scheduled=False,
+                numa_hints=False,
+                unit_format=f"{{id}}-{label}-{{number}}",
+                tallies=tuple(tallies),
+                rival_sockets=_upstream_sockets(name),
+            )
+            for (name, label), tallies in amounts.items()
+        ]
+
+
+def _upstream_sockets(resource: str) -> tuple[str, ...]:
+    return (f"nvidia-{resource.partition('/')[2]}.sock",)
