@@ -1,4 +1,4 @@
-"""`hami-plugin cordon`. The Node keeps the list, so it outlives the daemon."""
+"""`hami-plugin cordon` closes one device to new pods. The Node keeps the list, so it outlives the daemon."""
 
 import argparse
 import re
@@ -32,7 +32,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
 
 
 def _device(node: Node, name: str, close: bool) -> tuple[str, str]:
-    """The id, and its vendor. One that has left the node can still be taken off the list."""
+    """Returns the id and vendor of the named device. One that has left the node can still be uncordoned."""
     if not close and name in description.cordoned_ids(node.annotations, registry.CORDON_KEYS):
         return name, ""
     devices = list(description.decode(node.annotations).values())
@@ -55,28 +55,29 @@ def _label(device: DeviceSummary) -> str:
     return f"{device.vendor}:{device.index}"
 
 
-def _namesakes(device: DeviceSummary, devices: Sequence[DeviceSummary]) -> list[DeviceSummary]:
+def _with_same_index(device: DeviceSummary, devices: Sequence[DeviceSummary]) -> list[DeviceSummary]:
     return [other for other in devices if other.id != device.id and _label(other) == _label(device)]
 
 
 def _has_index(device: DeviceSummary, devices: Sequence[DeviceSummary]) -> bool:
-    """Whether the index may still be this device's. A lost one keeps its old index, which may have gone to another."""
-    return all(_absence(device) <= _absence(other) for other in _namesakes(device, devices))
+    """Tells whether the index may still be this device's. A lost device keeps one that may have gone to another."""
+    return all(_absence(device) <= _absence(other) for other in _with_same_index(device, devices))
 
 
 def _absence(device: DeviceSummary) -> int:
-    """Ranks a sound device first, then a faulty one, and last one whose fault says that the driver has lost it."""
+    """Ranks a healthy device first, then a faulty one, and last one that the driver has lost."""
     return bool(device.fault) + bool(_LOST.search(device.fault))
 
 
 def _choice(device: DeviceSummary, devices: Sequence[DeviceSummary]) -> str:
-    """A name that means this device and no other."""
-    if not any(_has_index(other, devices) for other in _namesakes(device, devices)):
+    """Returns a name that means this device and no other."""
+    if not any(_has_index(other, devices) for other in _with_same_index(device, devices)):
         return _label(device)
     return f"{device.id} ({_label(device)}{', faulty' if device.fault else ''})"
 
 
 def _write(api: Api, node: Node, device: str, close: bool) -> bool:
+    """Patches the Node's cordon annotations, and returns whether they changed."""
     changes: dict[str, str | None] = {}
     for key in [description.CORDON] if close else registry.CORDON_KEYS:
         before = description.cordoned_ids(node.annotations, [key])
@@ -89,6 +90,7 @@ def _write(api: Api, node: Node, device: str, close: bool) -> bool:
 
 
 def change(flags: Flags, given: argparse.Namespace, close: bool) -> int:
+    """Cordons or uncordons the device, and retries if the Node changes meanwhile."""
     api = fleet.connect(flags)
     for attempts_left in reversed(range(_ATTEMPTS)):
         node = Node.parse(api.request("GET", node_path(given.node)))
@@ -106,8 +108,8 @@ def change(flags: Flags, given: argparse.Namespace, close: bool) -> int:
     print(paragraph(f"{device} on {node.name} is {'now' if changed else 'already'} {state}."))
     if vendor and not close:
         described = description.decode(node.annotations)
-        namesakes = {other.id for other in _namesakes(described[device], list(described.values()))}
-        for other in sorted(namesakes & description.cordoned_ids(node.annotations, registry.CORDON_KEYS)):
+        same_index = {other.id for other in _with_same_index(described[device], list(described.values()))}
+        for other in sorted(same_index & description.cordoned_ids(node.annotations, registry.CORDON_KEYS)):
             print(paragraph(f"{other}, which had the same index, is still cordoned; give its id to open it."))
     for row in (make(Flags()).rows.get(vendor) for make in registry.SCHEDULERS.values()):
         if close and row and row.alarm and row.register in node.annotations:
