@@ -13,7 +13,7 @@ from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.errors import PluginError
 from hami_plugin.frontends.device_plugin import widening
-from hami_plugin.frontends.device_plugin.first_install import new_vendors, scheduler_config_maps
+from hami_plugin.frontends.device_plugin.first_install import new_vendors
 from hami_plugin.frontends.dra.drivers import drivers_of
 from hami_plugin.frontends.dra.ownership import Neighbours, obstacle
 from hami_plugin.frontends.dra.publisher import discover_features
@@ -190,11 +190,10 @@ def _first_install(flags: Flags, every: list[ConfiguredVendor], found: machine.S
     api = CommandApi(flags[options.KUBECONFIG])
     try:
         annotations = Node.parse(api.request("GET", node_path(machine.node_name(flags)))).annotations
-        config_maps = scheduler_config_maps(api, scheduler)
     except PluginError:
         return  # the check of API access says why
     for each in every:
-        if reason := widening.objection(each, found.resources, scheduler, annotations, config_maps):
+        if reason := widening.objection(flags, each, found.resources, scheduler, annotations):
             is_new = each.name in new_vendors(each.vendor.context.state, set() if each.has_served else {each.name})
             yield Check(f"{each.name} ConfigNotFound", "fault" if is_new else "warning", reason)
 

@@ -7,17 +7,14 @@ from dataclasses import dataclass
 from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
-from hami_plugin.errors import ApiError
 from hami_plugin.frontends.device_plugin import widening
 from hami_plugin.host.state import StateDirectory
-from hami_plugin.kube.api import Api
 from hami_plugin.kube.client import NodeClient
 from hami_plugin.model.devices import Problem
-from hami_plugin.model.pods import Json
 from hami_plugin.node.core import NodeCore
 from hami_plugin.schedulers.api import Scheduler
 
-_LOOK_AGAIN_SECONDS = 30
+_LOOK_AGAIN_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -28,27 +25,17 @@ class _Stored:
 
 
 def new_vendors(state: StateDirectory, never_served: set[str]) -> set[str]:
+    """Adds the vendors that an earlier run held back to those that have never served on this node."""
     return never_served.union(state.file("first-install").load_as(_Stored, _Stored()).held_back)
 
 
-def scheduler_config_maps(api: Api, scheduler: Scheduler) -> list[Json]:
-    """None are found with the rights of an older manifest."""
-    try:
-        return (
-            list(api.pages("/api/v1/configmaps", labelSelector=scheduler.config_maps)) if scheduler.config_maps else []
-        )
-    except ApiError as error:
-        if not error.denied:
-            raise
-        return []
-
-
 class FirstInstall:
-    """Judges each vendor's first offers before the scheduler hears of them."""
+    """Judges each vendor's first resources before the scheduler hears of them."""
 
     def __init__(
         self, flags: Flags, state: StateDirectory, cluster: NodeClient, core: NodeCore, scheduler: Scheduler
     ) -> None:
+        self._flags = flags
         self._cluster = cluster
         self._core = core
         self._scheduler = scheduler
@@ -57,8 +44,7 @@ class FirstInstall:
         self._pending = new_vendors(state, never_served) & scheduler.rows.keys() & core.runners.keys()
         if flags[options.ALLOW_WIDENING]:
             self._pending = set()
-        self._config_maps: list[Json] | None = None
-        self._wanted = asyncio.Event()
+        self._held_back = asyncio.Event()
         self.problems: dict[str, Problem] = {}  # by vendor
         self._save()
 
@@ -66,43 +52,34 @@ class FirstInstall:
         self._file.save({"held_back": sorted(self._pending)})
 
     async def look_for_config_maps(self, on_change: Callable[[], None]) -> None:
+        """Asks for another judgement while a vendor is held back, since a new file may change no resource."""
         while True:
-            await clock.wait(self._wanted, None)
-            try:
-                self._config_maps = await asyncio.to_thread(scheduler_config_maps, self._cluster.api, self._scheduler)
-            except ApiError:
-                self._wanted.set()
-                await asyncio.sleep(1)
-                continue
-            on_change()
+            await clock.wait(self._held_back, None)
             await asyncio.sleep(_LOOK_AGAIN_SECONDS)
+            on_change()
 
     def _offering(self) -> set[str]:
         return self._pending & {resource.vendor for resource in self._core.state.resources.values()}
 
     @property
     def undecided(self) -> bool:
-        return self._config_maps is None and bool(self._offering())
+        return self._cluster.node is None and bool(self._offering())
 
     def judge(self, yields: Callable[[str], bool]) -> None:
-        if self._offering():
-            self._wanted.set()
+        """Updates `problems`, and lets go for good of each vendor that has none and that no other plugin serves."""
         state = self._core.state
         node = self._cluster.node
-        if node is None or self._config_maps is None or not state.informed:
+        if node is None or not state.informed:
             return
         resources = list(state.resources.values())
         for vendor in self._offering():
             configured = self._core.runners[vendor].configured
             self.problems.pop(vendor, None)
-            if reason := widening.objection(
-                configured, resources, self._scheduler, node.annotations, self._config_maps
-            ):
+            if reason := widening.objection(self._flags, configured, resources, self._scheduler, node.annotations):
                 self.problems[vendor] = Problem(
                     "ConfigNotFound", f"nothing is offered: {reason}", vendor, blocking=True
                 )
+                self._held_back.set()
             elif not yields(vendor):
                 self._pending.remove(vendor)
                 self._save()
-        if not self._offering():
-            self._wanted.clear()

@@ -1,61 +1,66 @@
-"""Reasons to think that a new install would offer more than its operator meant. Pure functions."""
+"""Finds reasons to think that a new install would offer more than its operator meant."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from hami_plugin.config import options
+from hami_plugin.config.flags import Flags
+from hami_plugin.config.sources import Source
 from hami_plugin.config.view import BUILT_IN
 from hami_plugin.errors import ParseError
 from hami_plugin.model.devices import Resource, UnitKind
-from hami_plugin.model.pods import Json
 from hami_plugin.node.configured import ConfiguredVendor
 from hami_plugin.schedulers.api import Scheduler, SchedulerKeys
 
 _OVERRIDE = "or set HAMI_PLUGIN_ALLOW_WIDENING=true if built-in values are meant"
+# HAMi's chart names its two ConfigMaps after the release, with these endings.
+_DEVICE_SUFFIX, _NODE_SUFFIX = "-scheduler-device", "-device-plugin"
 _MEMORY_SLACK = 1.05  # plugins measure a card's memory in slightly different ways
 
 
 class GivenConfig(NamedTuple):
     """What the operator has given a vendor."""
 
-    shared_file: bool
     per_node_file: bool
     any_setting: bool
 
     @classmethod
     def of(cls, configured: ConfiguredVendor) -> "GivenConfig":
-        kinds = {source.per_node for source in configured.sources or ()}
-        origins = {each.origin for each in configured.view.effective} - {BUILT_IN, "per-node files"}
-        return cls(False in kinds, True in kinds, bool(origins))
+        origins = {setting.origin for setting in configured.view.effective} - {BUILT_IN, "per-node files"}
+        return cls(per_node_file=any(source.per_node for source in configured.sources or ()), any_setting=bool(origins))
 
 
-def unread_config_maps(told: GivenConfig, scheduler: Scheduler, config_maps: Sequence[Json]) -> str | None:
-    """The scheduler's install has ConfigMaps of a kind of which the daemon was given none."""
-    lacking = {
-        **({} if told.shared_file else {"device-config.yaml": "device"}),
-        **({} if told.per_node_file else {"config.json": "node"}),
+def empty_mounts(flags: Flags, sources: Sequence[Source]) -> str | None:
+    """Describes a kind of config for which folders were given and no file was found.
+
+    An optional ConfigMap of the wrong name or namespace is mounted as an empty folder, which the daemon cannot tell
+    from a cluster that has none. So the installer has to say that there is none, by giving no folder.
+    """
+    device = [path for path in flags[options.CONFIG_FILE] if path.is_dir()]
+    node = [path for path in flags[options.NODE_CONFIG_FILE] if path.is_dir()]
+    # HAMi makes no node config while its own plugin is off. Its device config shows that we look at the right release.
+    siblings = {
+        folder.name.removesuffix(_DEVICE_SUFFIX) + _NODE_SUFFIX
+        for folder in device
+        if folder.name.endswith(_DEVICE_SUFFIX) and any(source.is_within(str(folder)) for source in sources)
     }
-    found = [
-        (each["metadata"], value)
-        for each in config_maps
-        for key, value in lacking.items()
-        if key in each.get("data", {})
-    ]
-    if not found:
+    has_node_config = any(source.per_node for source in sources)
+    if device and all(source.per_node for source in sources):
+        kind, folders = "device", device
+    elif node and not has_node_config and siblings.isdisjoint(folder.name for folder in node):
+        kind, folders = "node", node
+    else:
         return None
-    namespace = found[0][0]["namespace"]
-    values = ",".join(
-        f"configMaps.{value}={about['name']}" for about, value in found if about["namespace"] == namespace
-    )
     return (
-        f"{scheduler.name}'s ConfigMaps in {namespace} may hide devices or limit shares, and this daemon does not read "
-        f"them; install the chart with `-n {namespace} --set {values}`, {_OVERRIDE}"
+        f"there is no {kind} config in {' or '.join(map(str, folders))}, and the scheduler's may hide devices or limit "
+        f"shares; install the chart in the namespace of its ConfigMaps with `--set configMaps.{kind}=NAME`, {_OVERRIDE}"
     )
 
 
 def wider_than_before(
     told: GivenConfig, row: SchedulerKeys, resource: Resource, annotations: Mapping[str, str]
 ) -> str | None:
-    """Against the register that the previous plugin left on the Node."""
+    """Describes how a resource exceeds the register that the previous plugin left on the Node."""
     key = row.register.format(word=resource.word)
     try:
         before = [device for device in row.decode(annotations.get(key, "")) if device.count]
@@ -80,15 +85,16 @@ def wider_than_before(
 
 
 def objection(
+    flags: Flags,
     configured: ConfiguredVendor,
     resources: Sequence[Resource],
     scheduler: Scheduler,
     annotations: Mapping[str, str],
-    config_maps: Sequence[Json],
 ) -> str | None:
+    """Returns the first reason not to offer this vendor's resources on a new node, with its remedy."""
     told = GivenConfig.of(configured)
     scheduled = [resource for resource in resources if resource.scheduled and resource.vendor == configured.name]
-    reasons = [unread_config_maps(told, scheduler, config_maps) if scheduled else None]
+    reasons = [empty_mounts(flags, configured.sources or ()) if scheduled and scheduler.config_maps else None]
     reasons += [
         wider_than_before(told, scheduler.rows[resource.vendor], resource, annotations) for resource in scheduled
     ]

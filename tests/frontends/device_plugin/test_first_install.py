@@ -2,11 +2,14 @@
 
 import json
 
+import pytest
+
 from hami_plugin.simulation.stage import wait_for
 from tests.support.pods import GPU, cards
 
 REGISTER = "hami.io/node-nvidia-register"
-PER_NODE = {"metadata": {"name": "vgpu-hami-device-plugin", "namespace": "hami-system"}, "data": {"config.json": "{}"}}
+HAMI = ["hami-scheduler-device"], ["hami-device-plugin", "hami-device-node-config"]
+DEVICE, NODE = "device-config.yaml", "config.json"
 
 
 def leave_register(node, hidden=0, count=10, memory=23028):
@@ -48,18 +51,69 @@ def test_more_memory_is_wider_too_and_the_operator_can_allow_it(scene):
     assert node.registered(REGISTER)[0]["devmem"] == 23028
 
 
-def test_the_rights_of_an_older_manifest_are_enough(scene):
-    node = scene("pcie")
-    node.api.intercept = lambda method, path, token: 403 if "configmaps" in path else None
-    node.start(node.limiters)
-    assert len(node.registered(REGISTER)) == 8
+def mount(node, device, per_node, *files):
+    """Makes the folders of optional ConfigMaps, with an empty config in each of `files`, and returns their flags."""
+    flags = {"--config-file": device, "--node-config-file": per_node}
+    for name in (*device, *per_node):
+        (node.folder / name).mkdir()
+    for file in files:
+        node.write(file, "{}")
+    return [f"{flag}={','.join(str(node.folder / name) for name in names)}" for flag, names in flags.items() if names]
 
 
-def test_hamis_config_maps_under_another_name_stop_it_with_the_remedy(scene):
+@pytest.mark.parametrize(
+    ("folders", "files", "kind"),
+    [
+        (HAMI, [], "device"),
+        (HAMI, [f"hami-device-node-config/{NODE}"], "device"),
+        (([], HAMI[1]), [], "node"),
+        ((["mine"], HAMI[1]), [f"mine/{DEVICE}"], "node"),
+        ((["hami"], HAMI[1]), [f"hami/{DEVICE}"], "node"),
+        ((["mine", *HAMI[0]], HAMI[1]), [f"mine/{DEVICE}"], "node"),
+        ((HAMI[0], ["misspelt"]), [f"hami-scheduler-device/{DEVICE}"], "node"),
+    ],
+)
+def test_an_empty_mount_stops_it_with_the_remedy_where_no_plugin_ever_ran(scene, folders, files, kind):
     node = scene("pcie")
-    node.api.objects["configmaps"] = {"it": PER_NODE}
-    remedy = "-n hami-system --set configMaps.node=vgpu-hami-device-plugin"
-    assert (remedy in held_back(node), REGISTER in node.annotations) == (True, False)
+    said = held_back(node, *mount(node, *folders, *files))
+    assert (f"--set configMaps.{kind}=NAME" in said, REGISTER in node.annotations) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("folders", "files", "flags"),
+    [
+        (HAMI, [f"hami-scheduler-device/{DEVICE}"], []),  # HAMi with its own plugin switched off
+        ((["mine"], ["nodes"]), [f"mine/{DEVICE}", f"nodes/{NODE}"], []),
+        ((["mine"], []), [f"mine/{DEVICE}"], []),
+        (([], []), [], []),
+        (HAMI, [], ["--allow-widening"]),
+        (HAMI, [], ["--scheduler=volcano"]),
+    ],
+)
+def test_it_serves_with_what_the_installer_stated_and_asks_for_no_config_map(scene, folders, files, flags):
+    node, paths = scene("pcie"), []
+    node.api.intercept = lambda method, path, token: paths.append(path)
+    daemon = node.start(node.limiters, *mount(node, *folders, *files), *flags)
+    assert daemon.get("/readyz")[0] == 200
+    assert paths
+    assert not [path for path in paths if "configmaps" in path]
+
+
+def test_it_serves_once_the_mount_is_filled_even_with_built_in_values(scene):
+    node = scene("pcie")
+    daemon = node.start(node.limiters, *mount(node, *HAMI), ready=False)
+    wait_for(lambda: "there is no device config" in daemon.get("/readyz")[1])
+    node.write(f"hami-scheduler-device/{DEVICE}", "{}")
+    node.wait_healthy(GPU, 80)
+
+
+def test_a_node_that_has_served_is_not_stopped_by_empty_mounts(scene):
+    node = scene("pcie")
+    daemon = node.start(node.limiters)
+    node.wait_healthy(GPU, 80)
+    daemon.stop()
+    node.start(node.limiters, *mount(node, *HAMI))
+    node.wait_healthy(GPU, 80)
 
 
 def test_a_register_of_other_hardware_is_no_objection(scene):
