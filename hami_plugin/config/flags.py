@@ -1,10 +1,12 @@
 """Typed options that come from the command line or the environment."""
 
 import argparse
-import math
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from hami_plugin.errors import ConfigError
 from hami_plugin.text import excerpt
@@ -19,49 +21,47 @@ def text(value: object) -> str:
     return value.strip()
 
 
-def boolean(value: object) -> bool:
-    word = str(value).strip().lower() if isinstance(value, str | bool) else ""
-    if word not in ("true", "t", "1", "yes", "on", "false", "f", "0", "no", "off"):
-        raise ValueError("true or false")
-    return word in ("true", "t", "1", "yes", "on")
+def _reader(schema: Any, expected: str) -> Reader[Any]:
+    """Returns a reader for a pydantic type. Whatever is wrong with a value, its error says what is `expected`."""
+    adapter = TypeAdapter(schema)
+
+    def read(value: object) -> Any:
+        try:
+            return adapter.validate_python(value)
+        except ValidationError:
+            raise ValueError(expected) from None
+
+    return read
 
 
+def matching(pattern: str, expected: str) -> Reader[str]:
+    return _reader(Annotated[str, Field(pattern=f"^(?:{pattern})$"), BeforeValidator(text)], expected)
+
+
+@functools.cache
 def number(low: float, high: float) -> Reader[float]:
-    def read(value: object) -> float:
-        try:
-            result = float(value) if isinstance(value, str) and "_" not in value else math.nan
-        except ValueError:
-            result = math.nan
-        if not low <= result <= high:
-            raise ValueError(f"a number from {low:g} to {high:g}")
-        return result
-
-    return read
+    plain = matching("[^_]+", "a number")
+    parsed = BeforeValidator(lambda value: float(plain(value)))  # Python's float also reads full-width digits
+    return _reader(Annotated[float, Field(ge=low, le=high), parsed], f"a number from {low:g} to {high:g}")
 
 
+@functools.cache
 def whole(low: int = 0, high: int = 2**31 - 1) -> Reader[int]:
-    def read(value: object) -> int:
-        try:
-            if (result := number(low, high)(value)).is_integer():
-                return int(result)
-        except ValueError:
-            pass
-        raise ValueError(f"a whole number from {low} to {high}")
-
-    return read
+    return _reader(Annotated[int, BeforeValidator(number(low, high))], f"a whole number from {low} to {high}")
 
 
+@functools.cache
 def one_of(*choices: str) -> Reader[str]:
-    def read(value: object) -> str:
-        if not isinstance(value, str) or value.strip().lower() not in choices:
-            raise ValueError("one of " + ", ".join(choices))
-        return value.strip().lower()
+    lower_case = BeforeValidator(lambda value: text(value).lower())
+    return _reader(Annotated[Literal[choices], lower_case], "one of " + ", ".join(choices))
 
-    return read
+
+_BOOLEAN_WORDS = one_of("true", "t", "1", "yes", "on", "false", "f", "0", "no", "off")
+boolean: Reader[bool] = _reader(Annotated[bool, BeforeValidator(_BOOLEAN_WORDS)], "true or false")
 
 
 def listed(item: Reader[T]) -> Reader[tuple[T, ...]]:
-    """A list in a file, or comma-separated in a flag."""
+    """Returns a reader for a list in a file, or for comma-separated items in a flag."""
 
     def read(value: object) -> tuple[T, ...]:
         items = [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
@@ -134,5 +134,5 @@ class Flags:
         return value
 
     def origin(self, option: Option[Any]) -> str | None:
-        """None when the option was not set."""
+        """Returns the flag or variable that set the option, or None if none did."""
         return self._found[option][1] if option in self._found else None

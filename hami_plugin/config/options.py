@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from hami_plugin.config.flags import Option, boolean, listed, number, one_of, text
+from hami_plugin.config.flags import Option, boolean, listed, matching, number, one_of, text
 
 
 def folder(value: object) -> Path:
@@ -35,11 +35,7 @@ def _socket_path(value: object) -> str:
     return str(path)
 
 
-def _node_name(value: object) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}", text(value)):
-        raise ValueError("a node's name")
-    return text(value)
-
+_node_name = matching("[A-Za-z0-9][A-Za-z0-9._-]{0,252}", "a node's name")
 
 NODE_NAME = Option("node-name", _node_name, "", "this node's name", ("NODE_NAME",), ("--node_name",))
 KUBECONFIG = Option("kubeconfig", text, "", "kubeconfig file; a pod needs none", ("KUBECONFIG",))
