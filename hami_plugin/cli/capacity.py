@@ -37,7 +37,9 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     models = capacity.totals(reports, flags[MODEL])
     places = None
     if any(map(flags.origin, (MEMORY, CORES, COUNT))):
-        places = capacity.places(reports, flags[MODEL], capacity.Wanted(flags[COUNT], flags[MEMORY], flags[CORES]))
+        places = capacity.places(
+            reports, flags[MODEL], capacity.DeviceRequest(flags[COUNT], flags[MEMORY], flags[CORES])
+        )
     wide = flags[OUTPUT] == "wide"
     if flags[OUTPUT] == "json":
         print_json({"models": models, "fits": places})
@@ -51,16 +53,16 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
 def _draw_totals(models: list[Json], wide: bool) -> str:
     rows = [
         (
-            short_model(each["model"]),
-            each["nodes"],
-            f"{each['devices'] - each['unavailable']}/{each['devices']}",
-            f"{each['shares_free']}/{each['shares']}",
-            of_total(each["memory_free_mib"], each["memory_mib"]),
-            bar(each["memory_held_mib"], each["memory_mib"]),
-            size(each["largest_free_mib"]),
-            *([each["resource"]] if wide else []),
+            short_model(model["model"]),
+            model["nodes"],
+            f"{model['devices'] - model['unavailable']}/{model['devices']}",
+            f"{model['shares_free']}/{model['shares']}",
+            of_total(model["memory_free_mib"], model["memory_mib"]),
+            bar(model["memory_held_mib"], model["memory_mib"]),
+            size(model["largest_free_mib"]),
+            *([model["resource"]] if wide else []),
         )
-        for each in models
+        for model in models
     ]
     headers = (
         "MODEL",
@@ -79,8 +81,8 @@ def _draw_places(places: list[Json], wide: bool) -> str:
     if not places:
         return "That request fits on no node."
     shown = places if wide else places[:_MOST_ROWS]
-    rows = [(each["node"], short_model(each["model"]), ranges(each["devices"])) for each in shown]
+    rows = [(place["node"], short_model(place["model"]), ranges(place["devices"])) for place in shown]
     more = f" {len(shown)} are shown, and -o wide has all." if len(shown) < len(places) else ""
-    count = len({each["node"] for each in places})
+    count = len({place["node"] for place in places})
     drawn = table(("NODE", "MODEL", "DEVICES WITH ROOM"), rows, wide=wide)
     return f"Nodes where that request fits: {count}.{more}\n{drawn}"

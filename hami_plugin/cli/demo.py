@@ -132,7 +132,7 @@ def _show_use(stage: Stage, index: int, core: int) -> None:
 
 
 def _run(*words: str, unseen: str) -> None:
-    """A command as a user would type it. `unseen` points it at the stand-ins."""
+    """Runs a command as a user would type it. `unseen` points it at the stand-ins."""
     print(f"$ kubectl hami {' '.join(words)}", flush=True)
     if cli.main([*words, unseen]) > 1:
         raise PluginError(f"`{words[0]}` failed, which is a bug")

@@ -38,7 +38,8 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         recorder.save()
     if flags[OUTPUT] == "json":
         problems = [
-            {"vendor": p.vendor, "device": p.device, "code": p.code, "message": p.message} for p in found.problems
+            {"vendor": problem.vendor, "device": problem.device, "code": problem.code, "message": problem.message}
+            for problem in found.problems
         ]
         resources = {resource.name: sum(resource.counts()) for resource in found.resources}
         print_json({"devices": list(map(_as_json, found.devices)), "resources": resources, "problems": problems})
@@ -88,10 +89,14 @@ def _sections(found: machine.Survey, wide: bool) -> list[str]:
         if linked := [device for device in inventory.devices if device.links]:
             sections.append(f"Links of {vendor}:\n{_matrix(linked)}")
     if found.resources:
-        sections.append(table(("RESOURCE", "CAPACITY"), ((o.name, sum(o.counts())) for o in found.resources)))
+        sections.append(
+            table(("RESOURCE", "CAPACITY"), ((resource.name, sum(resource.counts())) for resource in found.resources))
+        )
     if found.problems:
         sections.append(
-            "\n".join(["Problems:", *(paragraph(f"{p.vendor}: {p.message}", "  ") for p in found.problems)])
+            "\n".join(
+                ["Problems:", *(paragraph(f"{problem.vendor}: {problem.message}", "  ") for problem in found.problems)]
+            )
         )
     return sections
 
@@ -102,7 +107,9 @@ def _matrix(devices: Sequence[Device]) -> str:
         return name.replace("NeuronLink", "NL") if len(devices) <= _MOST_NAMED else name[0]
 
     drawn = table(
-        ["", *(str(d.index) for d in devices)], ([a.index, *(cell(a, b) for b in devices)] for a in devices), "  "
+        ["", *(str(device.index) for device in devices)],
+        ([source.index, *(cell(source, peer) for peer in devices)] for source in devices),
+        "  ",
     )
     names = sorted({link.name for device in devices for link in device.links.values()})
     legend = f"\n  Shown by their first letters: {', '.join(names)}" if len(devices) > _MOST_NAMED else ""

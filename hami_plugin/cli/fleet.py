@@ -43,7 +43,7 @@ class Fleet(NamedTuple):
 
 
 def kubeconfig(flags: Flags) -> str:
-    """Unlike the daemon, a command that a person runs also looks where kubectl does."""
+    """Returns the kubeconfig's path. Unlike the daemon, a command also looks where kubectl does."""
     usual = Path(os.path.expanduser("~/.kube/config"))
     return flags[options.KUBECONFIG] or (str(usual) if usual.exists() else "")
 
@@ -60,6 +60,7 @@ def connect(flags: Flags) -> Api:
 
 
 def read(flags: Flags, names: Sequence[str] = (), with_causes: bool = False) -> Fleet:
+    """Reads the cluster or the saved files, and reports on the chosen nodes."""
     files = flags[FILE]
     objects = sources.from_files(files) if files else sources.from_cluster(connect(flags), names, with_causes)
     if missing := set(names) - {node.name for node in objects.nodes}:

@@ -39,8 +39,9 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         pod for pod in found.objects.pods if not pod.node and not pod.finished and namespace in ("", pod.namespace)
     ]
     result = summary.inspect(found.reports, found.schemes, sum(bool(explainer.resources_of(pod)) for pod in unplaced))
-    for device in (device for node in result["nodes"] for device in node["devices"]) if namespace else ():
-        device["pods"] = [holder for holder in device["pods"] if holder["pod"].startswith(f"{namespace}/")]
+    if namespace:
+        for device in (device for node in result["nodes"] for device in node["devices"]):
+            device["pods"] = [holder for holder in device["pods"] if holder["pod"].startswith(f"{namespace}/")]
     if flags[OUTPUT] == "json":
         print_json(result)
     else:
@@ -99,7 +100,9 @@ def draw(node: Json, wide: bool = False) -> str:
     )
     lines = [printable(f"Node {node['name']}")]
     for model in dict.fromkeys(device["type"] for device in node["devices"]):
-        devices = sorted((each for each in node["devices"] if each["type"] == model), key=lambda each: each["index"])
+        devices = sorted(
+            (device for device in node["devices"] if device["type"] == model), key=lambda device: device["index"]
+        )
         lines += [printable(f"  {model}"), table(headers, (_row(device, wide) for device in devices), "  ", wide)]
     notes = [] if node["devices"] else ["no devices are registered"]
     notes += [f"handshake {key}: {value or 'none'}" for key, value in node["handshakes"].items() if wide]

@@ -18,7 +18,7 @@ _SHORT_ID = 12
 
 
 def _render(what: RenderableType, width: int, indent: str) -> str:
-    """rich adds colour on a terminal only."""
+    """Renders to text. rich adds colour on a terminal only."""
     console = Console(width=width - len(indent), highlight=False)
     with console.capture() as capture:
         console.print(what)
@@ -26,14 +26,14 @@ def _render(what: RenderableType, width: int, indent: str) -> str:
 
 
 def _cell(value: object) -> RenderableType:
-    """As Text, so that brackets in it are not taken for markup."""
+    """Wraps a value as Text, so that brackets in it are not taken for markup."""
     if isinstance(value, Text | ProgressBar):
         return value
     return Text("-" if value is None or value == "" else printable(value, 300))
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "", wide: bool = False) -> str:
-    """Fits the terminal, or 80 columns, by folding the widest columns."""
+    """Draws a table that fits the terminal, or 80 columns, by folding the widest columns."""
     drawn = Table(box=None, pad_edge=False)
     for header in headers:
         drawn.add_column(Text(header), overflow="fold")
@@ -43,7 +43,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], indent: str 
 
 
 def paragraph(text: str, indent: str = "", style: str = "") -> str:
-    """Wrapped on a terminal. In a pipe it stays one line, which grep can match."""
+    """Wraps text on a terminal. In a pipe it stays one line, which grep can match."""
     width = shutil.get_terminal_size().columns if Console().is_terminal else _UNBOUNDED
     return _render(Text(printable(text), style), width, indent)
 
@@ -61,7 +61,7 @@ def bar(used: float | None, total: float | None) -> ProgressBar | Text:
 
 
 def of_total(used_mib: float | None, total_mib: float | None) -> str:
-    """`3/40 GiB`, in the total's unit."""
+    """Formats an amount as `3/40 GiB`, in the total's unit."""
     if not total_mib:
         return "-" if used_mib is None else size(used_mib)
     scale = {"MiB": 1, "GiB": 1 << 10, "TiB": 1 << 20}[size(total_mib)[-3:]]
@@ -70,7 +70,7 @@ def of_total(used_mib: float | None, total_mib: float | None) -> str:
 
 
 def short_id(device_id: str) -> str:
-    """The start of a random id, and the end of one that counts up."""
+    """Shortens a random id to its start, and one that counts up to its end."""
     if len(device_id) <= _SHORT_ID:
         return device_id
     return device_id[-_SHORT_ID:] if len(device_id.rpartition("-")[2]) <= 3 else device_id[:_SHORT_ID].rstrip("-")
@@ -85,6 +85,7 @@ def print_json(value: object) -> None:
 
 
 def ranges(numbers: Iterable[int]) -> str:
+    """Formats numbers as `0-3,6`."""
     runs: list[list[int]] = []
     for number in sorted(numbers):
         if runs and number == runs[-1][-1] + 1:
@@ -95,7 +96,7 @@ def ranges(numbers: Iterable[int]) -> str:
 
 
 def shown(value: object) -> str:
-    """A setting's value as a user would write it."""
+    """Formats a setting's value as a user would write it."""
     if isinstance(value, list | tuple):
         return ", ".join(map(str, value))
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -37,11 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _read(flags: Flags, names: list[str]) -> tuple[list[Json], list[str]]:
+    """Returns each daemon's usage report, and an error for each that did not answer."""
     if flags.origin(fleet.SELECTOR) and (flags.origin(FILE) or flags.origin(URL)):
         raise ConfigError("-l needs the cluster's Nodes, which -f and --url do not give; name the nodes instead")
     if flags[FILE]:
-        saved = [(path, each) for path in flags[FILE] for each in sources.read_documents(path)]
-        lists = [(path, each.get("nodes", [each]) if isinstance(each, dict) else None) for path, each in saved]
+        saved = [(path, document) for path in flags[FILE] for document in sources.read_documents(path)]
+        lists = [
+            (path, document.get("nodes", [document]) if isinstance(document, dict) else None)
+            for path, document in saved
+        ]
         return [
             usage.checked(node, path)
             for path, nodes in lists
@@ -52,10 +56,10 @@ def _read(flags: Flags, names: list[str]) -> tuple[list[Json], list[str]]:
     if (listen := os.environ.get(options.LISTEN.variable)) and not fleet.kubeconfig(flags):  # in the daemon's own pod
         return [usage.from_url(f"localhost{listen}" if listen.startswith(":") else listen)], []
     api = fleet.connect(flags)
-    if capabilities := flags[fleet.SELECTOR]:
+    if terms := flags[fleet.SELECTOR]:
         every = (node["metadata"] for node in api.pages("/api/v1/nodes"))
         return usage.from_cluster(
-            api, {n["name"] for n in every if selectors.match_all(capabilities, n.get("labels", {}))}
+            api, {metadata["name"] for metadata in every if selectors.match_all(terms, metadata.get("labels", {}))}
         )
     return usage.from_cluster(api, names or None)
 
@@ -64,14 +68,19 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     found, errors = _read(flags, given.nodes)
     if not errors and (missing := set(given.nodes) - {node["name"] for node in found}):
         raise ConfigError(f"no daemon answers for a node named {excerpt(min(missing))}")
-    nodes = sorted((n for n in found if n["name"] in given.nodes or not given.nodes), key=lambda n: natural(n["name"]))
+    nodes = sorted(
+        (report for report in found if report["name"] in given.nodes or not given.nodes),
+        key=lambda report: natural(report["name"]),
+    )
     idle = flags[IDLE]
     for node in nodes:
         node["containers"] = [
-            each
-            for each in sorted(node["containers"], key=lambda each: natural(f"{each['namespace']}/{each['pod']}"))
-            if flags[fleet.NAMESPACE] in ("", each["namespace"])
-            if idle is None or (each["idle_seconds"] is not None and each["idle_seconds"] >= idle)
+            container
+            for container in sorted(
+                node["containers"], key=lambda container: natural(f"{container['namespace']}/{container['pod']}")
+            )
+            if flags[fleet.NAMESPACE] in ("", container["namespace"])
+            if idle is None or (container["idle_seconds"] is not None and container["idle_seconds"] >= idle)
         ]
     if flags[OUTPUT] == "json":
         print_json({"nodes": nodes, "errors": errors})
@@ -84,23 +93,23 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     return 1 if errors else 0
 
 
-def _memory(each: Json) -> list[object]:
-    used, total = (None if each[key] is None else each[key] / 2**20 for key in ("memory_used_bytes", "memory_bytes"))
+def _memory(entry: Json) -> list[object]:
+    used, total = (None if entry[key] is None else entry[key] / 2**20 for key in ("memory_used_bytes", "memory_bytes"))
     return [of_total(used, total), bar(used, total)]
 
 
 def _draw_devices(nodes: list[Json], wide: bool) -> str:
     rows = [
         (
-            f"{node['name']}:{each['index']}",
-            short_model(each["model"]),
-            *_memory(each),
-            None if each["busy_percent"] is None else f"{each['busy_percent']}%",
-            sum(container["device"] == each["id"] for container in node["containers"]),
-            *([each["id"]] if wide else []),
+            f"{node['name']}:{device['index']}",
+            short_model(device["model"]),
+            *_memory(device),
+            None if device["busy_percent"] is None else f"{device['busy_percent']}%",
+            sum(container["device"] == device["id"] for container in node["containers"]),
+            *([device["id"]] if wide else []),
         )
         for node in nodes
-        for each in node["devices"]
+        for device in node["devices"]
     ]
     return table(("DEVICE", "MODEL", "MEMORY", "", "BUSY", "HOLDERS", *(["ID"] if wide else [])), rows, wide=wide)
 
@@ -115,18 +124,18 @@ def draw_containers(nodes: list[Json], wide: bool = False) -> str:
     rows = []
     for node in nodes:
         indexes = {device["id"]: device["index"] for device in node["devices"]}
-        for each in node["containers"]:
-            busy = "-" if each["busy_percent"] is None else each["busy_percent"]
-            where = f"{node['name']}:{indexes.get(each['device'], '?')}"
-            cores = f"{busy}/{each['cores'] or '-'}"
+        for container in node["containers"]:
+            busy = "-" if container["busy_percent"] is None else container["busy_percent"]
+            where = f"{node['name']}:{indexes.get(container['device'], '?')}"
+            cores = f"{busy}/{container['cores'] or '-'}"
             rows.append(
                 (
-                    f"{each['namespace']}/{each['pod']}",
-                    each["container"],
+                    f"{container['namespace']}/{container['pod']}",
+                    container["container"],
                     where,
-                    *_memory(each),
+                    *_memory(container),
                     cores,
-                    _duration(each["idle_seconds"]),
+                    _duration(container["idle_seconds"]),
                 )
             )
     return (

@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _images(flags: Flags) -> dict[str, str]:
-    images = {"": _USUAL_IMAGE} | dict(each.rpartition("=")[::2] for each in flags[IMAGE])
+    images = {"": _USUAL_IMAGE} | dict(image.rpartition("=")[::2] for image in flags[IMAGE])
     for vendor in images.keys() - {"", *VENDORS}:
         raise ConfigError(f"--image names no vendor {excerpt(vendor)}; choose from {', '.join(VENDORS)}")
     return images
@@ -62,11 +62,14 @@ def _report(flags: Flags, node: str) -> NodeReport:
 
 
 def _report_with(flags: Flags, node: str, canaries: Sequence[CanaryPod]) -> NodeReport:
-    """Without a scheduler, the Node names a device's holders a moment after they start."""
+    """Reads the node until it lists the canaries. Without a scheduler it does so a moment after they start."""
     deadline = time.monotonic() + _BOOKING_SECONDS
     while True:
         report = _report(flags, node)
-        if all(judging.assignment(report, each.key) for each in canaries if each.inside) or time.monotonic() > deadline:
+        if (
+            all(judging.assignment(report, canary.key) for canary in canaries if canary.output)
+            or time.monotonic() > deadline
+        ):
             return report
         time.sleep(0.5)
 
@@ -79,15 +82,17 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         raise ConfigError(f"no hami-plugin offers devices on {given.node}; see `kubectl hami inspect {given.node}`")
     if record := flags[RECORD]:
         evidence.make_folder(record)
-    scheduler = flags[SCHEDULER_NAME] or max(each.scheme.scheduler_name for each in before.registers)
+    scheduler = flags[SCHEDULER_NAME] or max(register.scheme.scheduler_name for register in before.registers)
     namespace = flags[NAMESPACE] or api.default_namespace()
-    setting = plan.Setting(namespace, images, scheduler, flags[RUNTIME_CLASS], flags[HOST_NETWORK], flags[TIMEOUT])
+    setting = plan.CanarySettings(
+        namespace, images, scheduler, flags[RUNTIME_CLASS], flags[HOST_NETWORK], flags[TIMEOUT]
+    )
     plans = [plan.plan(before, register) for register in before.registers]
     canaries = CanaryPods(api, given.node, setting)
     handlers = {number: signal.signal(number, signal.default_int_handler) for number in _ENDING_SIGNALS}
     try:
-        for each in plans:
-            canaries.create(each)
+        for planned in plans:
+            canaries.create(planned)
         canaries.watch(time.monotonic() + flags[TIMEOUT])
         rows = judging.results(_report_with(flags, given.node, canaries.all), plans, canaries.all)
     except ApiError as error:
@@ -100,19 +105,19 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
             signal.signal(number, handler)
         if left:
             print(f"{', '.join(left)} may be left; run `kubectl delete pods -A -l {plan.LABEL}`", file=sys.stderr)
-    statuses = {row["status"] for row in rows}
-    result = {"node": given.node, "passed": "ok" in statuses and "failed" not in statuses, "checks": rows}
+    result = {"node": given.node, "passed": judging.passed(rows), "checks": rows}
     if flags[OUTPUT] == "json":
         print_json(result)
     else:
         print(_draw(result, flags[OUTPUT] == "wide"))
-    for missing in evidence.save(record, api, _kubectl(flags), result, canaries.all) if record else ():
-        print(paragraph(f"Not recorded: {missing}"), file=sys.stderr)
+    if record:
+        for missing in evidence.save(record, api, _kubectl(flags), result, canaries.all):
+            print(paragraph(f"Not recorded: {missing}"), file=sys.stderr)
     return int(not result["passed"])
 
 
 def _kubectl(flags: Flags) -> list[str]:
-    """A $KUBECONFIG that lists several files is left for kubectl to read."""
+    """Returns the kubectl command for this cluster. A $KUBECONFIG of several files is left for kubectl to read."""
     given = {"kubeconfig": flags[options.KUBECONFIG], "context": flags[fleet.CONTEXT]}
     return [
         "kubectl",

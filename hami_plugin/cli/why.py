@@ -7,8 +7,8 @@ from hami_plugin.cli import fleet
 from hami_plugin.cli.output import OUTPUT, paragraph, print_json
 from hami_plugin.config import selectors
 from hami_plugin.config.flags import Flags
-from hami_plugin.diagnostics.sources import Story
-from hami_plugin.diagnostics.why import OTHER, Answer, Explainer
+from hami_plugin.diagnostics.sources import PodDetails
+from hami_plugin.diagnostics.why import OTHER, Explainer, Explanation
 from hami_plugin.errors import ConfigError
 from hami_plugin.text import excerpt, natural
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _namespace(flags: Flags, given: argparse.Namespace) -> str:
-    """Empty for all. A saved file has no context that could name one."""
+    """Returns the namespace to look in, or empty text for all. A saved file has no context that names one."""
     if given.all_namespaces:
         return ""
     return flags[fleet.NAMESPACE] or ("" if flags[fleet.FILE] else fleet.connect(flags).default_namespace())
@@ -33,22 +33,22 @@ def _namespace(flags: Flags, given: argparse.Namespace) -> str:
 def main(flags: Flags, given: argparse.Namespace) -> int:
     namespace = _namespace(flags, given)
     found = fleet.read(flags, with_causes=True)
-    stories = found.objects.stories
+    not_running = found.objects.not_running
     if name := (given.pod or "").removeprefix("pod/"):
-        told = {story.pod.key: story for story in stories}
+        by_key = {details.pod.key: details for details in not_running}
         named = [pod for pod in found.objects.pods if pod.name == name and namespace in ("", pod.namespace)]
         if not named:
             raise ConfigError(
                 f"there is no pod {excerpt(name)} in {namespace or 'any namespace'}; check its name and -n"
             )
-        stories = [told.get(pod.key) or Story(pod, {}, "", {}, "", "") for pod in named]
+        not_running = [by_key.get(pod.key) or PodDetails(pod) for pod in named]
     explainer = Explainer(found.reports, found.schemes, found.objects)
     answers = [
-        (story.pod, answer)
-        for story in sorted(stories, key=lambda story: natural(story.pod.key))
-        if namespace in ("", story.pod.namespace) and selectors.match_all(flags[POD_SELECTOR], story.labels)
-        if name or explainer.resources_of(story.pod)
-        if (answer := explainer.explain(story)).cause != OTHER or name
+        (details.pod, answer)
+        for details in sorted(not_running, key=lambda details: natural(details.pod.key))
+        if namespace in ("", details.pod.namespace) and selectors.match_all(flags[POD_SELECTOR], details.labels)
+        if name or explainer.resources_of(details.pod)
+        if (answer := explainer.explain(details)).cause != OTHER or name
     ]
     if flags[OUTPUT] == "json":
         pods = [
@@ -57,7 +57,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         ]
         print_json({"pods": pods})
     else:
-        alike: dict[Answer, list[str]] = {}
+        alike: dict[Explanation, list[str]] = {}
         for pod, answer in answers:
             alike.setdefault(answer._replace(nodes=()), []).append(pod.key)
         nothing = f"No device pod waits or was refused in {namespace or 'any namespace'}."
@@ -65,7 +65,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     return int(any(answer.cause != OTHER for _, answer in answers))
 
 
-def _draw(answer: Answer, names: list[str], wide: bool) -> str:
+def _draw(answer: Explanation, names: list[str], wide: bool) -> str:
     shown = names if wide else names[:_MOST_NAMES]
     more = f" and {len(names) - len(shown)} more" if len(shown) < len(names) else ""
     title = paragraph(f"{', '.join(shown)}{more}: {answer.cause}", style="bold")

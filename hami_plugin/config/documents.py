@@ -44,7 +44,7 @@ def _key_fault(keys: Iterable[str]) -> str:
 
 
 def parse(content: bytes | str, name: str) -> dict[str, Any] | None:
-    """The one mapping that a config file holds; None if it holds nothing at all."""
+    """Returns the one mapping that a config file holds, or None if it holds nothing at all."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(mapping := dict(pairs)) < len(pairs):
@@ -72,7 +72,7 @@ def _check_limits(name: str, depth: int, max_depth: int, values: int, max_values
 
 
 class _JsonLimits:
-    """Holds one JSON document to the limits, and turns its booleans into text like every other scalar."""
+    """Checks one JSON document against the limits, and turns its booleans into text like every other scalar."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -82,13 +82,14 @@ class _JsonLimits:
         self._values += 1
         _check_limits(self._name, depth + isinstance(value, dict | list), MAX_DEPTH, self._values, MAX_VALUES)
         if isinstance(value, dict):
-            return {self.plain(key): self.plain(each, depth + 1) for key, each in value.items()}
+            return {self.plain(key): self.plain(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.plain(each, depth + 1) for each in value]
+            return [self.plain(item, depth + 1) for item in value]
         return str(value).lower() if isinstance(value, bool) else value
 
 
 def read_yaml(content: bytes | str, name: str, max_depth: int, max_values: int) -> list[Any]:
+    """Returns the file's YAML documents. Raises ConfigError if it is malformed or past a limit."""
     try:
         _check_yaml_limits(content, name, max_depth, max_values)
         return list(yaml.load_all(content, _TextLoader))
@@ -99,7 +100,7 @@ def read_yaml(content: bytes | str, name: str, max_depth: int, max_values: int) 
 
 
 def _check_yaml_limits(content: bytes | str, name: str, max_depth: int, max_values: int) -> None:
-    """On the parser's events, before anything is built: the loader recurses and expands aliases without limit."""
+    """Checks the limits on the parser's events, because the loader recurses and expands aliases without any."""
     values = 0
     anchored: dict[str | None, int] = {}  # how many values an alias stands for
     opened: list[tuple[str | None, int]] = []

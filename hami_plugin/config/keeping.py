@@ -22,7 +22,7 @@ class Keeper:
     watched: Collection[Path]  # the files and folders that are read
 
     def merge(self, earlier: Sequence[Source], found: Sequence[Source]) -> list[Source]:
-        """The files that were found, with each kept one in the place that it had, since order decides precedence."""
+        """Returns the files that were found, with each kept one in its old place, since order decides precedence."""
         present = [source for source in found if not source.fault]
         known = {source.path for source in earlier}
         # A path that cannot be read is an error, unless it is known what it held.
@@ -53,6 +53,7 @@ class Keeper:
         )
 
     def _replaces(self, new: Source, old: Source, has_appeared: bool) -> bool:
+        """Tells whether a file that is present succeeds one that has gone."""
         if old.is_within(new.path):
             return True  # a saved ConfigMap has been overwritten
         try:
@@ -75,7 +76,7 @@ class Keeper:
         return before.keys() <= after.keys()
 
     def _settings(self, source: Source) -> Settings:
-        """What the file says that concerns this vendor and may concern this node."""
+        """Returns what the file says that concerns this vendor and may concern this node."""
         document = _folded(source.document())
         if not source.per_node:
             return {(block, ""): document for block in self.blocks if document.get(block)}

@@ -27,7 +27,7 @@ def place(sources: Iterable[Source], blocks: Collection[str], earlier: Sequence[
 
 
 def _unpacked(source: Source) -> Iterator[Source]:
-    """The file as JSON text, or the keys in it if it was saved with `kubectl get configmap -o yaml`."""
+    """Yields the file as JSON text, or the keys in it if it was saved with `kubectl get configmap -o yaml`."""
     try:
         source = source.storable()
     except ConfigError:
@@ -64,12 +64,13 @@ def _saved_keys(holder: Source, config_map: object) -> Iterator[Source]:
 
 
 def _blocks_in(document: dict[str, Any], blocks: Collection[str]) -> set[str]:
-    """Many unrelated files have a `version`, so a plain value counts only if it is `v1`."""
+    """Returns the vendors' blocks in a file. Many files have a `version`, so a plain value counts only as `v1`."""
     shaped = {fold(key) for key, value in document.items() if isinstance(value, dict | list) or value == "v1"}
     return shaped.intersection(blocks) if blocks else shaped.difference(PER_NODE_LISTS)
 
 
 def _by_content(file: Source, blocks: Collection[str], earlier: Sequence[Source]) -> list[Source]:
+    """Returns the file as a node config, a device config or both, or with the reason why it is not used."""
     before = {source.per_node for source in earlier if source.is_within(file.path)}
     try:
         document = file.document()
@@ -94,7 +95,7 @@ def _by_content(file: Source, blocks: Collection[str], earlier: Sequence[Source]
 
 
 def _apparent_kinds(file: Source, blocks: Collection[str]) -> set[bool]:
-    """What a file that cannot be parsed seems to be."""
+    """Guesses the kinds of a file that cannot be parsed. True stands for a node config."""
     if not file.expected and file.path.lower().endswith(_PROSE_SUFFIXES):
         return set()
     keys = file.apparent_keys()
@@ -116,9 +117,9 @@ def _without_profiles(sources: list[Source], blocks: Collection[str]) -> list[So
         for block in found:
             holders.setdefault((Path(source.path).parent, block), []).append(source)
     reasons = {
-        source: f"{len(rivals)} files in {folder} have `{block}`, and none is chosen; name one in --config-file"
-        for (folder, block), rivals in sorted(holders.items())
-        if len(rivals) > 1
-        for source in rivals
+        source: f"{len(files)} files in {folder} have `{block}`, and none is chosen; name one in --config-file"
+        for (folder, block), files in sorted(holders.items())
+        if len(files) > 1
+        for source in files
     }
     return [source.unused(reasons[source]) if source in reasons else source for source in sources]

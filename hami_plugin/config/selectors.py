@@ -20,18 +20,18 @@ class Term(NamedTuple):
         return found == (self.operator in ("in", "exists"))
 
 
-def equalities(wanted: Mapping[str, object]) -> list[Term]:
-    return [Term(key, "in", (str(value or "").strip(),)) for key, value in wanted.items()]
+def equalities(match_labels: Mapping[str, object]) -> list[Term]:
+    return [Term(key, "in", (str(value or "").strip(),)) for key, value in match_labels.items()]
 
 
 def parse(text: object) -> tuple[Term, ...]:
-    """kubectl's form: `a=b,c!=d,e in (f,g),h,!i`."""
+    """Parses a selector in kubectl's form: `a=b,c!=d,e in (f,g),h,!i`."""
     terms = []
     for part in re.findall(r"(?:[^,(]|\([^)]*\)?)+", str(text)):
         if match := re.fullmatch(rf"\s*({_KEY})\s*(==?|!=)\s*([\w.-]*)\s*", part):
             terms.append(Term(match[1], "notin" if match[2] == "!=" else "in", (match[3],)))
         elif match := re.fullmatch(rf"\s*({_KEY})\s+(in|notin)\s*\(([^)]*)\)\s*", part):
-            terms.append(Term(match[1], match[2], tuple(each.strip() for each in match[3].split(","))))
+            terms.append(Term(match[1], match[2], tuple(value.strip() for value in match[3].split(","))))
         elif match := re.fullmatch(rf"\s*(!?)({_KEY})\s*", part):
             terms.append(Term(match[2], "doesnotexist" if match[1] else "exists"))
         else:

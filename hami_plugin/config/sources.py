@@ -34,7 +34,7 @@ class Source(NamedTuple):
     kept: bool = False  # the file has gone, and this is its last good copy
 
     def is_within(self, path: str) -> bool:
-        """Whether it is this file, or a key of this folder or saved ConfigMap."""
+        """Tells whether it is this file, or a key of this folder or saved ConfigMap."""
         return Path(self.path).is_relative_to(path)
 
     def unused(self, reason: str) -> "Source":
@@ -44,12 +44,12 @@ class Source(NamedTuple):
         return documents.parse(self.text, self.path)
 
     def apparent_keys(self) -> set[str]:
-        """What looks like a key, in lower case, also where the file cannot be parsed."""
+        """Returns what looks like a key, in lower case, also where the file cannot be parsed."""
         content = self.text if isinstance(self.text, str) else self.text.decode(errors="replace")
         return set(re.findall(r"""\b(\w{2,40})["']? ?:""", content.lower()))
 
     def storable(self) -> "Source":
-        """The same values as JSON text, which is what the state directory holds."""
+        """Returns the same values as JSON text, which is what the state directory holds."""
         document = self.document()
         return self._replace(text="" if document is None else json.dumps(document, ensure_ascii=False))
 
@@ -63,7 +63,7 @@ def usual_names(per_node: bool) -> tuple[str, ...]:
 
 
 def given_paths(flags: Flags) -> list[tuple[Path, bool]]:
-    """The files and folders to read, each with whether it was given as per-node config."""
+    """Returns the files and folders to read, each with whether it was given as per-node config."""
     per_node = flags[options.NODE_CONFIG_FILE]
     if not per_node and UPSTREAM_PER_NODE_FOLDER.is_dir():
         per_node = (UPSTREAM_PER_NODE_FOLDER,)
@@ -86,7 +86,7 @@ def read_sources(flags: Flags) -> tuple[Source, ...]:
 
 
 def keys_of(holder: Source, names: Collection[str]) -> Iterator[Source]:
-    """A source without text for each key of a folder or a saved ConfigMap, the usual names first."""
+    """Yields a source without text for each key of a folder or a saved ConfigMap, the usual names first."""
     usual = usual_names(holder.per_node)
     for name in [*(name for name in usual if name in names), *sorted(set(names) - set(usual))]:
         key = Source(f"{holder.path}/{name}", holder.per_node, "", expected=name in usual, is_key=True)

@@ -17,6 +17,7 @@ BUILT_IN = "built-in"
 
 
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.85) -> str | None:
+    """Returns the choice that the word may be a misspelling of, if any."""
     by_fold = {re.sub(r"[-_ ]", "", choice.lower()): choice for choice in choices}
     matches = difflib.get_close_matches(re.sub(r"[-_ ]", "", word.lower())[:100], by_fold, 1, cutoff)
     return by_fold[matches[0]] if matches else None
@@ -49,9 +50,11 @@ class Section:
         return isinstance(self._values.get(fold(key)), list)
 
     def get(self, key: str, read: Reader[T], default: T) -> T:
+        """Reads the key's value, or returns the default if it is absent or null."""
         return self.require(key, read) if key in self else default
 
     def require(self, key: str, read: Reader[T]) -> T:
+        """Reads the key's value. Raises a ConfigError that names the file, the path and what is expected."""
         if key not in self:
             raise ConfigError(f"{self.where(key)} is missing; add it")
         try:
@@ -73,7 +76,7 @@ class Section:
             self._warnings.append(warning)
 
     def check_keys(self, ours: Sequence[str], theirs: Sequence[str] = (), closed: bool = False) -> None:
-        """An unknown key is a warning, since upstream's config is always newer than we are.
+        """Warns of each unknown key. It is no error, since upstream's config is always newer than we are.
 
         It is an error where it may be meant to hide a device, which holds for every key of a `closed` section.
         """
@@ -93,7 +96,7 @@ class Section:
 
 
 def _may_hide_devices(key: str, value: object) -> bool:
-    """By its name, by the shape of its value, or by anything below it."""
+    """Tells whether a key looks like a device filter, by its name, its value's shape or anything below it."""
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         return any(_may_hide_devices(key, item) for item in value)
     named_so = bool(re.search("filter|hid[ed]|exclud", key.lower()) or closest(key, ["filterDevices"], 0.75))
@@ -101,7 +104,7 @@ def _may_hide_devices(key: str, value: object) -> bool:
         return named_so and bool(value) and value not in ("true", "false")
     if any(value.values()) and (named_so or {"uuid", "index"} & set(map(fold, value))):
         return True
-    return any(_may_hide_devices(below, each) for below, each in value.items())
+    return any(_may_hide_devices(below, nested) for below, nested in value.items())
 
 
 def _shown(value: object) -> str:
@@ -140,7 +143,7 @@ class ConfigView:
         earlier: Sequence[Source] = (),
         blocks: Sequence[str] = (),
     ) -> None:
-        """`earlier` has the last good version of the files, and `blocks` every vendor's top-level keys."""
+        """Parses the files. `earlier` has their last good version, and `blocks` every vendor's top-level keys."""
         self.flags = flags
         self._node_name = node_name
         self._labels = labels
@@ -162,7 +165,7 @@ class ConfigView:
             try:
                 root = Section(source.document(), source.path, "", self.warnings)
             except ConfigError as error:
-                versions = [source, *(each for each in earlier if each.is_within(source.path))]
+                versions = [source, *(old for old in earlier if old.is_within(source.path))]
                 keys = frozenset(key for version in versions for key in version.apparent_keys())
                 owned = not keys.isdisjoint(PER_NODE_LISTS if source.per_node else blocks)
                 self._unreadable.append(_Unreadable(error, source.per_node, keys, owned))
@@ -176,7 +179,7 @@ class ConfigView:
                 raise file.error
 
     def find_shared(self, key: str) -> Section | None:
-        """The top of the first scheduler config that has this key."""
+        """Returns the top of the first scheduler config that has this key."""
         self._require_readable(key, per_node=False)
         roots = [root for root in self._shared if key in root]
         for root in roots[1:]:
@@ -185,7 +188,7 @@ class ConfigView:
         return next(iter(roots), None)
 
     def shared(self, key: str) -> Section:
-        """The top of the first scheduler config that has a vendor's block; empty if none has."""
+        """Returns the top of the first scheduler config that has a vendor's block, or an empty section."""
         if found := self.find_shared(key):
             return found
         for root in self._shared:
@@ -195,7 +198,7 @@ class ConfigView:
         return Section(None, BUILT_IN)
 
     def entries(self, key: str, keys: Sequence[str], ignored: Sequence[str] = ()) -> list[Section]:
-        """This node's entries in file order: first those that name it, then those with its `matchLabels`.
+        """Returns this node's entries in file order: first those that name it, then those with its `matchLabels`.
 
         As upstream has it, a `nodelabelselector` counts only where there is none of these, and `*` only after that.
         """
@@ -227,12 +230,14 @@ class ConfigView:
         return matched
 
     def _foremost(self, fitting: list[Section]) -> list[Section]:
+        """Returns those of the matching entries that take precedence."""
         named = [entry for entry in fitting if entry.get("name", text, "") == self._node_name]
         labelled = [entry for entry in fitting if entry.section("matchLabels").raw and entry not in named]
         selected = [entry for entry in fitting if entry.section("nodelabelselector").raw]
         return named + labelled or selected or fitting
 
     def _applies(self, entry: Section) -> bool:
+        """Tells whether the entry's name and selectors match this node."""
         name = entry.get("name", text, "")
         if name not in ("", EVERY_NODE, self._node_name):
             if _garbles(name, self._node_name):
@@ -258,7 +263,7 @@ class ConfigView:
         return False
 
     def pick(self, name: str, read: Reader[T], default: T, *layers: Section | tuple[Section, str] | Option[Any]) -> T:
-        """The value from the first layer that sets it. A bare section holds it under `name`."""
+        """Returns the value from the first layer that sets it. A bare section holds it under `name`."""
         found: list[tuple[T, str]] = []
         for layer in layers:
             if not isinstance(layer, Option):
@@ -274,6 +279,7 @@ class ConfigView:
         return value
 
     def note(self, key: str, value: object, origin: str) -> None:
+        """Records a setting and its origin for `hami-plugin config`."""
         self.effective.append(Effective(key, value, origin))
 
 
@@ -286,11 +292,11 @@ def _expression(section: Section) -> selectors.Term:
 
 
 def _garbles(name: str, node_name: str) -> bool:
-    """Whether it is the node's name with something that no name can hold: markup, unseen characters, a second name."""
+    """Tells whether it is the node's name plus what no name can hold: markup, unseen characters, a second name."""
     words = re.findall(r"[A-Za-z0-9.-]+", re.sub(r"\x1b\[[0-9;]*m", "", name))
     return node_name in (*words, "".join(words))
 
 
 def _resembles(name: str, node_name: str) -> bool:
-    """Another case or domain. A differing digit is no slip, since that is how nodes are told apart."""
+    """Tells whether the names differ only in case or domain. A differing digit is how nodes are told apart."""
     return bool(name) and name != node_name and name.lower().split(".")[0] == node_name.lower().split(".")[0]

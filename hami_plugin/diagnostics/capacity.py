@@ -22,8 +22,8 @@ _SUMS = (
 )
 
 
-class Wanted(NamedTuple):
-    """What one container would ask of each of its devices."""
+class DeviceRequest(NamedTuple):
+    """What one container would request of each of its devices."""
 
     devices: int
     memory_mib: int  # 0 is the whole device
@@ -31,7 +31,7 @@ class Wanted(NamedTuple):
 
 
 def _amounts(register: Register, use: Use) -> dict[str, int]:
-    """Memory is free only where a pod could get it: on an open device with a share and a core left."""
+    """Returns one device's part of the totals. Memory is free only on an open device with a share and a core left."""
     device = use.device
     held = use.cores.bit_count() if register.by_core else use.shares
     is_open = device.healthy and not use.cordoned
@@ -40,7 +40,7 @@ def _amounts(register: Register, use: Use) -> dict[str, int]:
     usable = is_open and not is_full
     amounts = (
         *(1, not is_open, device.count, held, device.count - held if usable else 0),
-        *(each * register.memory_unit for each in (device.memory, memory_held)),
+        *(amount * register.memory_unit for amount in (device.memory, memory_held)),
         max(0, device.memory - memory_held) * register.memory_unit if usable else 0,
     )
     return dict(zip(_SUMS, map(int, amounts), strict=True))
@@ -53,6 +53,7 @@ def _of_model(register: Register, model: str) -> Register:
 
 
 def totals(reports: Sequence[NodeReport], model: str) -> list[Json]:
+    """Sums what is free and in use, by vendor, model and resource."""
     sums: dict[tuple[str, str, str], Counter[str]] = {}
     nodes: dict[tuple[str, str, str], set[str]] = {}
     for report in reports:
@@ -70,7 +71,7 @@ def totals(reports: Sequence[NodeReport], model: str) -> list[Json]:
     ]
 
 
-def _request(register: Register, wanted: Wanted) -> fitting.Request:
+def _request(register: Register, wanted: DeviceRequest) -> fitting.Request:
     family = register.family
     if register.by_core:
         by_core = wanted.cores * wanted.devices
@@ -85,21 +86,24 @@ def _request(register: Register, wanted: Wanted) -> fitting.Request:
     return fitting.request_of(register, limits, {})
 
 
-def _share_is_too_small(register: Register, use: Use, request: fitting.Request, wanted: Wanted) -> bool:
-    """Where a request names no memory, a share comes with a fixed part of the device's."""
+def _share_is_too_small(register: Register, use: Use, request: fitting.Request, wanted: DeviceRequest) -> bool:
+    """Tells whether a share's fixed part of the memory falls short, where a request cannot name an amount."""
     if register.scheme.row.capabilities.scheduled and not register.by_core:
         return False
     return use.device.memory * max(1, request.cores) // max(1, use.device.count) < wanted.memory_mib
 
 
-def places(reports: Sequence[NodeReport], model: str, wanted: Wanted) -> list[Json]:
+def places(reports: Sequence[NodeReport], model: str, wanted: DeviceRequest) -> list[Json]:
+    """Lists the nodes where the request fits, each with its devices that have room."""
     found = []
     for report in reports:
         for whole in report.registers:
             request = _request(whole, wanted)
             register = _of_model(whole, model)
             register.uses = {
-                k: u for k, u in register.uses.items() if not _share_is_too_small(whole, u, request, wanted)
+                key: candidate
+                for key, candidate in register.uses.items()
+                if not _share_is_too_small(whole, candidate, request, wanted)
             }
             if not fitting.fit(report.node, register, [request], {}).obstacle:
                 free = [

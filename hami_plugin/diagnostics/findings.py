@@ -18,7 +18,7 @@ _CHECK_PLUGIN = "check that the node's plugin runs and is ready; `hami-plugin do
 
 
 def examine(report: NodeReport, pods: Mapping[str, Pod] | None, schemes: Sequence[Scheme], now: datetime) -> None:
-    """`pods` is None when the input holds none, so that a pod's absence means nothing."""
+    """Adds what is wrong to the report. `pods` is None when the input has none, so that an absence means nothing."""
     annotations = report.node.annotations
     for register in report.registers:
         _check_count(report, register)
@@ -39,12 +39,14 @@ def examine(report: NodeReport, pods: Mapping[str, Pod] | None, schemes: Sequenc
 
 
 def _check_count(report: NodeReport, register: Register) -> None:
-    """Words differ between releases, so a family is also known by its memory and cores."""
+    """Reports chips with too few shares. Words differ between releases, so memory and cores also identify a family."""
     word = register.family.word
     low: Counter[tuple[int, Family]] = Counter()
     for device in (use.device for use in register.uses.values() if use.device.count):
         sized = [family for family in register.scheme.families if family.memory_mib == device.memory]
-        matches = [family for family in sized if family.word == word] or [f for f in sized if f.cores == device.cores]
+        matches = [family for family in sized if family.word == word] or [
+            other for other in sized if other.cores == device.cores
+        ]
         family = min(matches, key=lambda match: match.shares or 0, default=None)
         if family and family.slices and not register.soft and device.count < (family.shares or 0):
             low[device.count, family] += 1
@@ -83,15 +85,15 @@ def _check_allocatable(report: NodeReport, register: Register) -> None:
             message = f"{missing} {register.scheme.vendor.title()} cores are unhealthy, which the scheduler cannot see"
             report.warn("DeviceUnhealthy", message, _CHECK_PLUGIN)
     elif actual != shares and (
-        register.scheme.row.capabilities.scheduled or not any(u.cordoned for u in register.uses.values())
+        register.scheme.row.capabilities.scheduled or not any(listed.cordoned for listed in register.uses.values())
     ):
         message = f"{register.key} offers {shares} healthy shares, but allocatable {family.resource} is {actual}"
         report.fault(
             "AllocatableDiffers", message, f"if it lasts a minute, look for a second plugin, and {_CHECK_PLUGIN}"
         )
-    for name in (
-        (family.memory_resource, family.core_resource) if register.scheme.row.capabilities.tallied and shares else ()
-    ):
+    if not register.scheme.row.capabilities.tallied or not shares:
+        return
+    for name in (family.memory_resource, family.core_resource):
         if name and not report.node.allocatable.get(name):
             report.fault(
                 "AllocatableDiffers",

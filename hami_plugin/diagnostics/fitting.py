@@ -12,7 +12,7 @@ from hami_plugin.schedulers.vendor_annotations import span
 
 
 class Obstacle(enum.IntEnum):
-    """From the nearest miss to the farthest."""
+    """Why a request does not fit a device, from the nearest miss to the farthest."""
 
     NONE = 0
     NOT_LINKED = 1
@@ -40,7 +40,7 @@ class Request(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """For a miss, `use` is the best device that the request would still have needed."""
+    """Whether a request fits. For a miss, `use` is the best device that it would still have needed."""
 
     obstacle: Obstacle
     request: Request
@@ -58,7 +58,7 @@ def is_soft(register: Register, annotations: Mapping[str, str]) -> bool:
 
 
 def request_of(register: Register, limits: Mapping[str, int], annotations: Mapping[str, str]) -> Request:
-    """As the scheduler reads a container's limits, once its webhook has completed them."""
+    """Reads a container's limits as the scheduler does, once its webhook has completed them."""
     family = register.family
     count = limits.get(family.resource, 0)
     if register.by_core:
@@ -73,8 +73,8 @@ def request_of(register: Register, limits: Mapping[str, int], annotations: Mappi
     if not memory and not percent:
         memory = family.default_memory
     if family.memory_mib and not is_soft(register, annotations):
-        sizes = [*(each.memory_mib for each in family.slices), family.memory_mib]
-        memory = next((each for each in sizes if each >= memory > 0), memory)
+        sizes = [*(template.memory_mib for template in family.slices), family.memory_mib]
+        memory = next((size for size in sizes if size >= memory > 0), memory)
     cores = min(100, limits.get(family.core_resource or "", family.default_cores))
     return Request(count or 1, memory, percent or 100, cores)
 
@@ -87,11 +87,13 @@ def free_cores(register: Register, use: Use) -> int:
 
 
 def _free_slices(use: Use, memory: int) -> range | None:
-    """Where the smallest partition that is large enough can be made."""
+    """Returns where the smallest partition that is large enough can be made."""
     profiles = [
-        each for each in use.device.profiles if isinstance(each, dict) and isinstance(each.get("memoryMB"), int)
+        profile
+        for profile in use.device.profiles
+        if isinstance(profile, dict) and isinstance(profile.get("memoryMB"), int)
     ]
-    for profile in sorted(profiles, key=lambda each: each["memoryMB"]):
+    for profile in sorted(profiles, key=lambda profile: profile["memoryMB"]):
         placements = profile.get("placements") if profile["memoryMB"] >= memory else None
         for slices in map(span, placements if isinstance(placements, list) else ()):
             if use.slices_taken.isdisjoint(slices):
@@ -100,6 +102,7 @@ def _free_slices(use: Use, memory: int) -> range | None:
 
 
 def obstacle(register: Register, use: Use, request: Request, annotations: Mapping[str, str]) -> Obstacle:
+    """Returns the farthest reason why the request does not fit this device, or NONE."""
     device = use.device
     memory = request.memory_on(use)
     if annotations and not register.scheme.row.placing.selects(device, register.family.word, annotations):
@@ -123,6 +126,7 @@ def obstacle(register: Register, use: Use, request: Request, annotations: Mappin
 
 
 def _charged(register: Register, use: Use, request: Request) -> Use:
+    """Returns the device's use with the request added."""
     memory = request.memory_on(use)
     cores = use.cores + request.cores
     if register.by_core:
@@ -132,7 +136,7 @@ def _charged(register: Register, use: Use, request: Request) -> Use:
 
 
 def fit(node: Node, register: Register, requests: Sequence[Request], annotations: Mapping[str, str]) -> Verdict:
-    """Containers are placed in turn, each on the emptiest devices, as schedulers do by default."""
+    """Places the containers in turn, each on the emptiest devices, as schedulers do by default."""
     uses = register.uses
     for position, request in enumerate(requests, 1):
         if request.devices > len(uses):

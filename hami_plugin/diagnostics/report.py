@@ -63,7 +63,7 @@ class Register:
 
     @property
     def by_core(self) -> bool:
-        """A share is one core, and assignments hold bit masks."""
+        """Tells whether a share is one core, in which case assignments are bit masks."""
         return self.family.whole_resource is not None
 
     @property
@@ -99,6 +99,7 @@ class NodeReport:
 
 
 def build(node: Node, pods: Sequence[Pod], schemes: Sequence[Scheme]) -> NodeReport:
+    """Reads the node's device lists, and charges each unfinished pod to its devices."""
     report = NodeReport(node)
     try:
         report.described = description.decode(node.annotations)
@@ -107,7 +108,7 @@ def build(node: Node, pods: Sequence[Pod], schemes: Sequence[Scheme]) -> NodeRep
     own = _unscheduled(report)
     for scheme in schemes:
         report.registers += _written(report, scheme)
-        if not any(each.vendor == scheme.vendor and each.resource for each in report.described.values()):
+        if not any(summary.vendor == scheme.vendor and summary.resource for summary in report.described.values()):
             report.registers += _inferred(node, scheme)
     for register in report.registers:
         for pod in pods:
@@ -119,14 +120,19 @@ def build(node: Node, pods: Sequence[Pod], schemes: Sequence[Scheme]) -> NodeRep
 
 
 def _unscheduled(report: NodeReport) -> list[Register]:
+    """Returns the device lists that no scheduler reads, from the daemon's own description."""
     registers: dict[str, Register] = {}
-    for each in (each for each in report.described.values() if each.resource and not each.published_as):
-        if each.resource not in registers:
-            family = Family(each.vendor, each.resource, whole_resource=each.whole_resource or None)
-            registers[each.resource] = Register(description.DEVICES, unscheduled(each.vendor), family, {})
-        register = registers[each.resource]
-        device = Registered(each.id, each.count, each.memory, each.cores, each.model, not each.fault, each.index)
-        use = register.uses[each.id] = Use(device, holders=[Holder(*holder) for holder in each.holders])
+    for summary in report.described.values():
+        if not summary.resource or summary.published_as:
+            continue
+        if summary.resource not in registers:
+            family = Family(summary.vendor, summary.resource, whole_resource=summary.whole_resource or None)
+            registers[summary.resource] = Register(description.DEVICES, unscheduled(summary.vendor), family, {})
+        register = registers[summary.resource]
+        device = Registered(
+            summary.id, summary.count, summary.memory, summary.cores, summary.model, not summary.fault, summary.index
+        )
+        use = register.uses[summary.id] = Use(device, holders=[Holder(*holder) for holder in summary.holders])
         if use.holders:
             count(register, use, use.holders, [])
     return list(registers.values())
@@ -146,6 +152,7 @@ def _add_descriptions(report: NodeReport) -> None:
 
 
 def _written(report: NodeReport, scheme: Scheme) -> Iterator[Register]:
+    """Yields the scheme's device lists that the Node's annotations hold."""
     for key, value in report.node.annotations.items():
         if not (match := scheme.pattern.fullmatch(key)):
             continue
@@ -155,27 +162,34 @@ def _written(report: NodeReport, scheme: Scheme) -> Iterator[Register]:
             remedy = "restart the node's plugin, or check that its --register-format suits the scheduler"
             report.fault("Unparsable", f"{key} cannot be read: {error}", remedy)
             continue
-        if repeated := [name for name, count in Counter(d.id for d in devices).items() if count > 1]:
+        if repeated := [name for name, count in Counter(entry.id for entry in devices).items() if count > 1]:
             report.fault("DuplicateId", f"{key} lists {repeated[0]} twice", "run hami-plugin doctor on the node")
-        word = match.groupdict().get("word") or scheme.row.word or next((d.type for d in devices), scheme.vendor)
+        word = (
+            match.groupdict().get("word") or scheme.row.word or next((entry.type for entry in devices), scheme.vendor)
+        )
         if soft := report.node.annotations.get(scheme.row.soft_switch or "") == "true":
             # Older plugins publish the chip's AI cores there, which the scheduler then reads as 100%.
             devices = [replace(device, cores=max(device.cores, 100)) for device in devices]
-        yield Register(key, scheme, scheme.family(word), {d.id: Use(d) for d in devices}, soft=soft)
+        yield Register(key, scheme, scheme.family(word), {entry.id: Use(entry) for entry in devices}, soft=soft)
 
 
 def _inferred(node: Node, scheme: Scheme) -> Iterator[Register]:
+    """Yields the device lists that a scheduler derives from the Node's capacity."""
     for family in scheme.families:
         total = node.capacity.get(family.whole_resource or "", 0)
         if 0 < total <= 1024 and scheme.row.register not in node.annotations:
-            each = node.capacity.get(family.resource, 0) // total
+            cores = node.capacity.get(family.resource, 0) // total
             devices = [
-                Registered(f"{node.name}-{family.word}-{i}", each, 0, each, family.word, True, i) for i in range(total)
+                Registered(f"{node.name}-{family.word}-{i}", cores, 0, cores, family.word, True, i)
+                for i in range(total)
             ]
-            yield Register("status.capacity", scheme, family, {d.id: Use(d) for d in devices}, inferred=True)
+            yield Register(
+                "status.capacity", scheme, family, {device.id: Use(device) for device in devices}, inferred=True
+            )
 
 
 def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
+    """Adds the pod's assignment to the use of its devices."""
     key = register.annotation(register.scheme.row.allocated)
     if key not in pod.annotations:
         return
@@ -187,8 +201,9 @@ def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
     owners: dict[int, Container] = {}
     with contextlib.suppress(Refusal):
         paired = segments.pair(found, pod.containers, register.resources)
-        owners = {paired[each.name].position: each for each in pod.containers if each.name in paired}
-    # A scheduler counts the larger of a pod's init containers and the sum of its regular ones.
+        owners = {
+            paired[container.name].position: container for container in pod.containers if container.name in paired
+        }
     regular: dict[str, list[Holder]] = {}
     initial: dict[str, list[Holder]] = {}
     for segment in found:
@@ -216,10 +231,11 @@ def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
 
 
 def count(register: Register, use: Use, regular: list[Holder], initial: list[Holder]) -> None:
+    """Adds one pod to a device's use: the larger of an init container and the sum of its regular ones."""
     use.shares += len(regular) or 1
-    use.memory += max([sum(each.memory for each in regular), *(each.memory for each in initial)])
+    use.memory += max([sum(holder.memory for holder in regular), *(holder.memory for holder in initial)])
     if not register.by_core:
-        use.cores += max([sum(each.cores for each in regular), *(each.cores for each in initial)])
+        use.cores += max([sum(holder.cores for holder in regular), *(holder.cores for holder in initial)])
         return
     for holder in regular or initial[:1]:
         mask = holder.cores & ((1 << min(max(use.device.count, 0), 31)) - 1)

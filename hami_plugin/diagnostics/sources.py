@@ -25,30 +25,32 @@ _CLAIMS = f"{RESOURCES}/resourceclaims"
 _UNPREPARED = "FailedPrepareDynamicResources"
 
 
-class Story(NamedTuple):
+class PodDetails(NamedTuple):
     """What the spec and the status say of a pod that does not run."""
 
     pod: Pod
-    labels: Mapping[str, str]
-    scheduler: str
-    node_selector: Mapping[str, str]
-    reason: str
-    said: str  # by the scheduler, or else by the kubelet
+    labels: Mapping[str, str] = {}
+    scheduler: str = ""
+    node_selector: Mapping[str, str] = {}
+    reason: str = ""
+    message: str = ""  # from the scheduler, or else from the kubelet
 
     @classmethod
-    def parse(cls, pod: Pod, raw: Json) -> "Story":
+    def parse(cls, pod: Pod, raw: Json) -> "PodDetails":
         spec = raw.get("spec") or {}
         status = raw.get("status") or {}
-        unmet = [each for each in status.get("conditions") or () if each.get("type") == "PodScheduled"]
-        waits = [(each.get("state") or {}).get("waiting") or {} for each in status.get("containerStatuses") or ()]
-        said = next((each["message"] for each in (status, *unmet, *waits) if each.get("message")), "")
+        unmet = [condition for condition in status.get("conditions") or () if condition.get("type") == "PodScheduled"]
+        waits = [
+            (container.get("state") or {}).get("waiting") or {} for container in status.get("containerStatuses") or ()
+        ]
+        message = next((source["message"] for source in (status, *unmet, *waits) if source.get("message")), "")
         return cls(
             pod,
-            dict(raw["metadata"].get("labels") or {}),
-            str(spec.get("schedulerName") or "default-scheduler"),
-            dict(spec.get("nodeSelector") or {}),
-            str(status.get("reason") or ""),
-            str(said),
+            labels=dict(raw["metadata"].get("labels") or {}),
+            scheduler=str(spec.get("schedulerName") or "default-scheduler"),
+            node_selector=dict(spec.get("nodeSelector") or {}),
+            reason=str(status.get("reason") or ""),
+            message=str(message),
         )
 
 
@@ -58,7 +60,7 @@ class Objects:
 
     nodes: list[Node] = field(default_factory=list)
     pods: list[Pod] = field(default_factory=list)
-    stories: list[Story] = field(default_factory=list)  # of the pending and the failed pods
+    not_running: list[PodDetails] = field(default_factory=list)  # of the pending and the failed pods
     quotas: dict[tuple[str, str], int] = field(default_factory=dict)  # the lowest limit, by namespace and resource
     claims: dict[str, ResourceClaim] = field(default_factory=dict)
     slices: list[ResourceSlice] | None = None  # None where they were not read
@@ -70,7 +72,7 @@ class Objects:
         elif kind == "Pod":
             self.pods.append(pod := _checked(Pod.parse(raw)))
             if pod.phase in ("Pending", "Failed"):
-                self.stories.append(Story.parse(pod, raw))
+                self.not_running.append(PodDetails.parse(pod, raw))
         elif kind == "ResourceClaim":
             claim = ResourceClaim.parse(raw)
             self.claims[claim.key] = claim
@@ -79,8 +81,8 @@ class Objects:
             self.slices.append(ResourceSlice.parse(raw))
         elif kind == "Event" and raw.get("reason") == _UNPREPARED:
             uid = raw["involvedObject"]["uid"]
-            said = str(raw.get("lastTimestamp") or ""), str(raw["message"])
-            self.unprepared[uid] = max(said, self.unprepared.get(uid, said))
+            failure = str(raw.get("lastTimestamp") or ""), str(raw["message"])
+            self.unprepared[uid] = max(failure, self.unprepared.get(uid, failure))
         elif kind == "ResourceQuota":
             for name, amount in ((raw.get("spec") or {}).get("hard") or {}).items():
                 if name.startswith("limits."):
@@ -89,7 +91,7 @@ class Objects:
 
 
 def from_cluster(api: Api, names: Sequence[str], with_causes: bool = False) -> Objects:
-    """`with_causes` adds what only explains a waiting pod: quotas and Events."""
+    """Reads the objects from the API server. `with_causes` adds quotas and Events, which explain a waiting pod."""
     found = Objects()
     for raw in [api.request("GET", node_path(name)) for name in names] or api.pages("/api/v1/nodes"):
         found.add("Node", raw)
@@ -146,7 +148,7 @@ def from_files(paths: Iterable[str]) -> Objects:
 
 
 def _checked(item: Any) -> Any:
-    """An empty YAML value is read as None, and anything else that is not text never came from an API server."""
+    """Raises TypeError for values that no API server gives. An empty YAML annotation becomes empty text."""
     for key, value in item.annotations.items():
         if not isinstance(value, str):
             item.annotations[key] = "".join(() if value is None else [value])
@@ -173,6 +175,7 @@ def _read_within_limit(stream: BinaryIO, name: str) -> bytes:
 
 
 def read_documents(path: str) -> list[Any]:
+    """Returns the JSON or YAML documents in a file, or in standard input for `-`."""
     try:
         if path == "-":
             content = _read_within_limit(sys.stdin.buffer, "standard input")
@@ -193,7 +196,10 @@ def read_documents(path: str) -> list[Any]:
 
 
 def _items(values: list[Any], implied: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    for value in values if depth < 4 else ():
+    """Yields each object with its kind, looking into lists."""
+    if depth >= 4:
+        return
+    for value in values:
         if isinstance(value, list):
             yield from _items(value, implied, depth + 1)
         elif isinstance(value, dict) and isinstance(value.get("items"), list):

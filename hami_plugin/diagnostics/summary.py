@@ -16,6 +16,7 @@ from hami_plugin.text import load_json, natural
 
 
 def reports(objects: Objects, known: Sequence[Scheme], now: datetime, has_pods: bool) -> list[NodeReport]:
+    """Builds and examines a report for each node, in order of name."""
     by_node: dict[str, dict[str, Pod]] = {}
     for pod in objects.pods:
         by_node.setdefault(pod.node, {})[pod.key] = pod
@@ -30,7 +31,7 @@ def reports(objects: Objects, known: Sequence[Scheme], now: datetime, has_pods: 
 
 
 def inspect(built: Sequence[NodeReport], known: Sequence[Scheme], waiting: int) -> Json:
-    described = [_node(each, lock_keys(known)) for each in built]
+    described = [_node(node_report, lock_keys(known)) for node_report in built]
     severities = [finding["severity"] for node in described for finding in node["findings"]]
     counts = {"faults": severities.count("fault"), "warnings": severities.count("warning"), "waiting": waiting}
     return {"nodes": described, **counts}
@@ -38,7 +39,7 @@ def inspect(built: Sequence[NodeReport], known: Sequence[Scheme], waiting: int) 
 
 def _node(built: NodeReport, locks: Sequence[str]) -> Json:
     annotations = built.node.annotations
-    handshakes = [each.annotation(each.scheme.row.handshake) for each in built.registers]
+    handshakes = [register.annotation(register.scheme.row.handshake) for register in built.registers]
     devices = []
     for register in built.registers:
         scores = _scores(built.node, register.scheme.row.links)

@@ -8,7 +8,7 @@ from hami_plugin.diagnostics import claimed, fitting
 from hami_plugin.diagnostics.fitting import Obstacle, Request, Verdict
 from hami_plugin.diagnostics.report import Finding, NodeReport, Register
 from hami_plugin.diagnostics.schemes import Scheme
-from hami_plugin.diagnostics.sources import Objects, Story
+from hami_plugin.diagnostics.sources import Objects, PodDetails
 from hami_plugin.model.pods import Pod, Role
 from hami_plugin.text import printable
 from hami_plugin.vendors.registry import VENDORS
@@ -19,8 +19,8 @@ MOST_NODES = 20  # the search for nodes where a pod fits ends here
 _REFUSAL = "hami-plugin refuses"
 
 
-class Answer(NamedTuple):
-    """`cause` is a stable word."""
+class Explanation(NamedTuple):
+    """Why one pod does not run, and what to do. `cause` is a stable word."""
 
     cause: str
     message: str
@@ -28,7 +28,7 @@ class Answer(NamedTuple):
     nodes: Sequence[str] = ()  # where the devices would fit
 
 
-class _Trial(NamedTuple):
+class _NodeFit(NamedTuple):
     """One register's verdict on a pod."""
 
     verdict: Verdict
@@ -38,7 +38,7 @@ class _Trial(NamedTuple):
 
 
 def refusal_in(said: str) -> str:
-    """The daemon's own words within the kubelet's; empty where it has none."""
+    """Returns the daemon's refusal within the kubelet's message, or empty text if it has none."""
     return "".join(said.partition(_REFUSAL)[1:]).removesuffix(", which is unexpected")
 
 
@@ -48,7 +48,7 @@ def _names(items: Iterable[str], most: int = 3) -> str:
 
 
 class Explainer:
-    """Pods that ask for the same get one answer, so a large deployment costs no more than one pod."""
+    """Explains pods. Those that ask for the same share one answer, so a large deployment costs no more than one pod."""
 
     def __init__(self, reports: Sequence[NodeReport], schemes: Sequence[Scheme], objects: Objects) -> None:
         self._quotas = objects.quotas
@@ -60,110 +60,134 @@ class Explainer:
             for register in report.registers:
                 self._by_resource.setdefault(register.family.resource, []).append((report, register))
         offered = [pairs[0][1].family for pairs in self._by_resource.values()]
-        self._families = {family.resource: family for family in (*(f for s in schemes for f in s.families), *offered)}
+        self._families = {
+            family.resource: family
+            for family in (*(known for scheme in schemes for known in scheme.families), *offered)
+        }
         self._prefixes = tuple(prefix for vendor in VENDORS.values() for prefix in vendor.resource_prefixes)
-        self._answers: dict[str, Answer] = {}
+        self._answers: dict[str, Explanation] = {}
 
     def resources_of(self, pod: Pod) -> list[str]:
-        """The device resources that a pod asks for, each by the name that counts its shares, or by its class."""
-        if pod.claims and (wishes := claimed.wishes_of(pod, self._claims, self._classes)):
-            return sorted({wish.device_class for wish in wishes})
+        """Returns the device resources that a pod asks for, by the names that count shares, or by class."""
+        if pod.claims and (requests := claimed.wishes_of(pod, self._claims, self._classes)):
+            return sorted({request.device_class for request in requests})
         known = {
-            name for name, f in self._families.items() if any(fitting.asks_for(f, c.limits) for c in pod.containers)
+            name
+            for name, family in self._families.items()
+            if any(fitting.asks_for(family, entry.limits) for entry in pod.containers)
         }
         asked = (name for container in pod.containers for name, limit in container.limits.items() if limit)
         return sorted(known) or sorted({name for name in asked if name.startswith(self._prefixes)})[:1]
 
-    def explain(self, story: Story) -> Answer:
-        pod = story.pod
-        if reason := refusal_in(story.said):
-            return Answer("Refused", reason, "mend that, then delete the pod: the kubelet never tries it again")
-        if story.reason == "UnexpectedAdmissionError":
+    def explain(self, details: PodDetails) -> Explanation:
+        pod = details.pod
+        if reason := refusal_in(details.message):
+            return Explanation("Refused", reason, "mend that, then delete the pod: the kubelet never tries it again")
+        if details.reason == "UnexpectedAdmissionError":
             remedy = "delete the pod; if it happens again, check that the node's plugin runs and is ready"
-            return Answer("KubeletRejected", f"the kubelet of {pod.node} rejected it: {story.said}", remedy)
+            return Explanation("KubeletRejected", f"the kubelet of {pod.node} rejected it: {details.message}", remedy)
         resources = self.resources_of(pod)
         if resources and pod.awaits_claims and pod.uid in self._unprepared:
             return _not_prepared(pod, self._unprepared[pod.uid][1])
         if pod.node or not resources:
             where = f"it is {pod.phase} on {pod.node}" if pod.node else "it asks for no device"
-            return Answer(
+            return Explanation(
                 OTHER,
-                ": ".join(filter(None, [where, story.said])),
+                ": ".join(filter(None, [where, details.message])),
                 f"kubectl describe pod -n {pod.namespace} {pod.name}",
             )
-        if wishes := claimed.wishes_of(pod, self._claims, self._classes):
-            pod = claimed.as_limits(pod, wishes, self._classes)
-            story = story._replace(pod=pod)
-        keys = [key for name in resources for _, r in self._by_resource.get(name, ())[:1] for key in r.selector_keys]
+        if requests := claimed.wishes_of(pod, self._claims, self._classes):
+            pod = claimed.as_limits(pod, requests, self._classes)
+            details = details._replace(pod=pod)
+        keys = [
+            key
+            for name in resources
+            for _, register in self._by_resource.get(name, ())[:1]
+            for key in register.selector_keys
+        ]
         annotations = {key: value for key, value in pod.annotations.items() if key in keys}
         limits = [(container.role, container.limits) for container in pod.containers]
-        key = repr((limits, annotations, story.node_selector, story.scheduler, pod.namespace if self._quotas else ""))
+        key = repr(
+            (limits, annotations, details.node_selector, details.scheduler, pod.namespace if self._quotas else "")
+        )
         if key not in self._answers:
-            self._answers[key] = self._explain_waiting(story, resources, annotations)
+            self._answers[key] = self._explain_waiting(details, resources, annotations)
         answer = self._answers[key]
         if answer.cause == FITS:
             said = (
-                f'the scheduler says: "{printable(story.said, 400)}"' if story.said else "no scheduler has looked at it"
+                f'the scheduler says: "{printable(details.message, 400)}"'
+                if details.message
+                else "no scheduler has looked at it"
             )
             answer = answer._replace(message=f"{answer.message}; {said}")
-            if selectors := [each for wish in wishes for each in wish.selectors]:
+            if selectors := [selector for request in requests for selector in request.selectors]:
                 remedy = f"check its selector, which is not evaluated here: {printable(selectors[0], 200)}"
                 return answer._replace(remedy=remedy)
         return answer
 
-    def _explain_waiting(self, story: Story, resources: list[str], annotations: Mapping[str, str]) -> Answer:
+    def _explain_waiting(
+        self, details: PodDetails, resources: list[str], annotations: Mapping[str, str]
+    ) -> Explanation:
         fitting_nodes: dict[str, NodeReport] | None = None
         for resource in resources:
             offering = self._by_resource.get(resource, [])
             if not offering:
                 offered = _names(sorted(self._by_resource), 8) or "no devices"
                 remedy = f"the nodes offer {offered}; correct the name, or see `inspect`"
-                return Answer("NoSuchResource", f"no node offers {resource}", remedy)
-            needs_extender = all(r.scheme.row.capabilities.scheduled and not r.uses_dra for _, r in offering)
-            if story.scheduler == "default-scheduler" and needs_extender:
+                return Explanation("NoSuchResource", f"no node offers {resource}", remedy)
+            needs_extender = all(
+                register.scheme.row.capabilities.scheduled and not register.uses_dra for _, register in offering
+            )
+            if details.scheduler == "default-scheduler" and needs_extender:
                 message = f"it waits for the default scheduler, which cannot share {resource}"
-                return Answer("WebhookMissed", message, offering[0][1].scheme.bypass_hint)
-            selected = [pair for pair in offering if story.node_selector.items() <= pair[0].node.labels.items()]
+                return Explanation("WebhookMissed", message, offering[0][1].scheme.bypass_hint)
+            selected = [pair for pair in offering if details.node_selector.items() <= pair[0].node.labels.items()]
             if not selected:
                 message = f"none of the {len(offering)} nodes that offer {resource} has the labels of its nodeSelector"
-                return Answer("SelectorMismatch", message, "correct the nodeSelector")
+                return Explanation("SelectorMismatch", message, "correct the nodeSelector")
             # With several resources, the nodes that suit all of them may be any.
-            trials = _trials(story.pod, selected, annotations, MOST_NODES if len(resources) == 1 else len(selected))
+            trials = _trials(details.pod, selected, annotations, MOST_NODES if len(resources) == 1 else len(selected))
             good = [trial for trial in trials if not trial.verdict.obstacle]
             if not good:
                 return _miss(trials, annotations)
-            if over := self._over_quota(story.pod, good[0].register, annotations):
+            if over := self._over_quota(details.pod, good[0].register, annotations):
                 return over
             names = {trial.report.node.name: trial.report for trial in good}
-            fitting_nodes = {n: r for n, r in names.items() if fitting_nodes is None or n in fitting_nodes}
+            fitting_nodes = {name: names[name] for name in names if fitting_nodes is None or name in fitting_nodes}
         return _fits(list((fitting_nodes or {}).values()), resources)
 
-    def _over_quota(self, pod: Pod, register: Register, annotations: Mapping[str, str]) -> Answer | None:
+    def _over_quota(self, pod: Pod, register: Register, annotations: Mapping[str, str]) -> Explanation | None:
         family = register.family
         if not register.scheme.row.placing.enforces_quota or not self._quotas:
             return None
         used: Counter[str | None] = Counter()
-        for use in (use for _, each in self._by_resource[family.resource] for use in each.uses.values()):
+        for use in (use for _, other in self._by_resource[family.resource] for use in other.uses.values()):
             for holder in (holder for holder in use.holders if holder.pod.startswith(f"{pod.namespace}/")):
                 used.update({family.memory_resource: holder.memory, family.core_resource: holder.cores})
         smallest = min(register.uses.values(), key=lambda use: use.device.memory)
         requests = [request for request in _requests(pod, register, annotations) if request.lasts]
         for name, asked, factor in (
-            (family.memory_resource, sum(r.devices * r.memory_on(smallest) for r in requests), family.memory_factor),
-            (family.core_resource, sum(r.devices * r.cores for r in requests), 1),
+            (
+                family.memory_resource,
+                sum(request.devices * request.memory_on(smallest) for request in requests),
+                family.memory_factor,
+            ),
+            (family.core_resource, sum(request.devices * request.cores for request in requests), 1),
         ):
             limit = self._quotas.get((pod.namespace, name or ""))
             if limit is not None and used[name] + asked > limit * factor:
                 message = f"it needs {asked} of {name}, and its namespace holds {used[name]} of {limit * factor}"
-                return Answer("QuotaExceeded", message, "raise the ResourceQuota, or end another pod of the namespace")
+                return Explanation(
+                    "QuotaExceeded", message, "raise the ResourceQuota, or end another pod of the namespace"
+                )
         return None
 
 
-def _not_prepared(pod: Pod, said: str) -> Answer:
+def _not_prepared(pod: Pod, said: str) -> Explanation:
     if reason := refusal_in(said):
-        return Answer("Refused", reason, "mend that; the kubelet asks again every minute or two")
+        return Explanation("Refused", reason, "mend that; the kubelet asks again every minute or two")
     remedy = "check that the node's daemon runs and is ready; the pod then starts by itself"
-    return Answer("NotPrepared", f"the kubelet of {pod.node} cannot prepare its claims: {said}", remedy)
+    return Explanation("NotPrepared", f"the kubelet of {pod.node} cannot prepare its claims: {said}", remedy)
 
 
 def _requests(pod: Pod, register: Register, annotations: Mapping[str, str]) -> list[Request]:
@@ -175,13 +199,13 @@ def _requests(pod: Pod, register: Register, annotations: Mapping[str, str]) -> l
 
 
 def _stale_lock(report: NodeReport) -> Finding | None:
-    return next((each for each in report.findings if each.code == "StaleLock"), None)
+    return next((finding for finding in report.findings if finding.code == "StaleLock"), None)
 
 
 def _trials(
     pod: Pod, offering: Sequence[tuple[NodeReport, Register]], annotations: Mapping[str, str], enough: int
-) -> list[_Trial]:
-    """Of each node in turn, until `enough` of them would take the pod."""
+) -> list[_NodeFit]:
+    """Tries the pod on each node in turn, until `enough` of them would take it."""
     trials = []
     requests: list[Request] = []
     read_for = None
@@ -190,28 +214,32 @@ def _trials(
             requests = _requests(pod, register, annotations)
             read_for = register.family
         verdict = fitting.fit(report.node, register, requests, annotations)
-        trials.append(_Trial(verdict, requests, report, register))
+        trials.append(_NodeFit(verdict, requests, report, register))
         if not verdict.obstacle and not _stale_lock(report) and not (enough := enough - 1):
             break
     return trials
 
 
-def _fits(reports: Sequence[NodeReport], resources: Sequence[str]) -> Answer:
+def _fits(reports: Sequence[NodeReport], resources: Sequence[str]) -> Explanation:
     if not reports:
-        return Answer("NoSuchResource", f"no node has room for {' and '.join(resources)} together", "ask for one kind")
+        return Explanation(
+            "NoSuchResource", f"no node has room for {' and '.join(resources)} together", "ask for one kind"
+        )
     names = [report.node.name for report in reports]
     locks = list(map(_stale_lock, reports))
     if locks[0] and all(locks):
-        return Answer(
+        return Explanation(
             "StuckLock", f"it fits on {_names(names)}, but {locks[0].message}", locks[0].remedy, names[:MOST_NODES]
         )
     remedy = "look at its CPU, memory, taints and affinity, and check that its scheduler runs"
     where = _names(names) if len(names) < MOST_NODES else f"{', '.join(names[:3])} and many more"
-    return Answer(FITS, f"its devices would fit on {where}", remedy, names[:MOST_NODES])
+    return Explanation(FITS, f"its devices would fit on {where}", remedy, names[:MOST_NODES])
 
 
-def _miss(trials: Sequence[_Trial], annotations: Mapping[str, str]) -> Answer:
-    def distance(trial: _Trial) -> tuple[int, int]:
+def _miss(trials: Sequence[_NodeFit], annotations: Mapping[str, str]) -> Explanation:
+    """Explains the nearest miss among the nodes."""
+
+    def distance(trial: _NodeFit) -> tuple[int, int]:
         use = trial.verdict.use
         return trial.verdict.obstacle, use.memory - use.device.memory if use else -len(trial.register.uses)
 
@@ -219,7 +247,9 @@ def _miss(trials: Sequence[_Trial], annotations: Mapping[str, str]) -> Answer:
     node = report.node.name
     if use is None:
         message = f"it asks for {request.devices} devices, and the largest node, {node}, has {len(register.uses)}"
-        return Answer("TooManyDevices", message, "ask for fewer: each share of a container lies on a device of its own")
+        return Explanation(
+            "TooManyDevices", message, "ask for fewer: each share of a container lies on a device of its own"
+        )
     device = use.device
     unit = register.memory_unit
     asked = f"{request.memory_on(use) * unit} MiB" + (
@@ -227,47 +257,57 @@ def _miss(trials: Sequence[_Trial], annotations: Mapping[str, str]) -> Answer:
     )
     where = f"device {device.index} of {node}"
     holders = (
-        _names(holder.pod for holder in sorted(use.holders, key=lambda each: -each.memory)) or "its own containers"
+        _names(holder.pod for holder in sorted(use.holders, key=lambda holder: -holder.memory)) or "its own containers"
     )
     wait = "or wait for one of those pods to end"
     match obstacle:
         case Obstacle.SELECTOR:
             given = ", ".join(f"{key}: {printable(value, 80)}" for key, value in annotations.items())
-            types = _names(u.device.type for trial in trials for u in trial.register.uses.values())
+            types = _names(other.device.type for trial in trials for other in trial.register.uses.values())
             message = f"no node has {request.devices} of {register.family.resource} that match {given}"
-            return Answer("SelectorMismatch", message, f"correct that annotation; the nodes have {types}")
+            return Explanation("SelectorMismatch", message, f"correct that annotation; the nodes have {types}")
         case Obstacle.TOO_LARGE:
-            largest = max(u.device.memory * t.register.memory_unit for t in trials for u in t.register.uses.values())
+            largest = max(
+                other.device.memory * tried.register.memory_unit
+                for tried in trials
+                for other in tried.register.uses.values()
+            )
             message = f"it asks for {asked}, and the largest device has {largest} MiB"
-            return Answer("LargerThanAnyDevice", message, "ask for less, or for several devices; the amount is in MiB")
+            return Explanation(
+                "LargerThanAnyDevice", message, "ask for less, or for several devices; the amount is in MiB"
+            )
         case Obstacle.MEMORY:
             free = sum(
-                max(0, u.device.memory - u.memory) * t.register.memory_unit
-                for t in trials
-                for u in t.register.uses.values()
-                if u.device.healthy and not u.cordoned
+                max(0, other.device.memory - other.memory) * tried.register.memory_unit
+                for tried in trials
+                for other in tried.register.uses.values()
+                if other.device.healthy and not other.cordoned
             )
             piece = max(0, device.memory - use.memory) * unit
             message = (
                 f"it asks for {asked}; {free} MiB are free in all, but the largest piece that it could use is "
                 f"{piece} MiB on {where}, where the rest is held by {holders}"
             )
-            needed = sum(each.memory_on(use) * each.devices for each in requests if each.lasts or each is request)
+            needed = sum(part.memory_on(use) * part.devices for part in requests if part.lasts or part is request)
             cause = "MemoryFragmented" if free >= needed * unit else "MemoryFull"
-            return Answer(cause, message, f"ask for {piece} MiB or less, {wait}" if piece else wait.removeprefix("or "))
+            return Explanation(
+                cause, message, f"ask for {piece} MiB or less, {wait}" if piece else wait.removeprefix("or ")
+            )
         case Obstacle.CORES:
             left = max(0, fitting.free_cores(register, use))
             message = f"it asks for {request.cores} cores, and {where} has {left} free; it is held by {holders}"
             note = "a claim that names none asks for all" if register.uses_dra else "100 needs a device to itself"
-            return Answer("CoresFull", message, f"ask for fewer ({note}), {wait}")
+            return Explanation("CoresFull", message, f"ask for fewer ({note}), {wait}")
         case Obstacle.SHARES:
             message = f"{where} has room, but all its {device.count} shares are held by {holders}"
-            return Answer("SharesFull", message, f"raise the node's {register.family.shares_setting}, {wait}")
+            return Explanation("SharesFull", message, f"raise the node's {register.family.shares_setting}, {wait}")
         case Obstacle.FAULTY:
             message = ": ".join(filter(None, [f"it would need {where}, which is unhealthy", use.fault]))
-            return Answer("DeviceFaulty", message, f"mend the device; see `kubectl describe node {node}`")
+            return Explanation("DeviceFaulty", message, f"mend the device; see `kubectl describe node {node}`")
         case Obstacle.CORDONED:
             remedy = f"kubectl hami uncordon {node} {device.id}"
-            return Answer("DeviceCordoned", f"it would need {where}, which is cordoned", remedy)
+            return Explanation("DeviceCordoned", f"it would need {where}, which is cordoned", remedy)
     message = f"{node} has {request.devices} free devices, but not as a set that one container can use together"
-    return Answer("NoLinkedSet", message, "ask for another number, or wait for a neighbouring device to become free")
+    return Explanation(
+        "NoLinkedSet", message, "ask for another number, or wait for a neighbouring device to become free"
+    )

@@ -10,8 +10,8 @@ from hami_plugin.text import excerpt
 _LEAST_OF_LIMIT = 0.8  # a partition shows its size less what the driver keeps: 2690 MiB of a 3072 MiB vNPU
 
 
-class Assigned(NamedTuple):
-    """What the container was booked."""
+class AssignedDevice(NamedTuple):
+    """The device and the limits that the container was assigned."""
 
     id: str
     number: int  # its index
@@ -20,7 +20,7 @@ class Assigned(NamedTuple):
     cores: int  # where they are handed out one by one
 
 
-class Inside(NamedTuple):
+class CanaryOutput(NamedTuple):
     """What the container printed. All of it is untrusted."""
 
     env: Mapping[str, str]
@@ -47,7 +47,7 @@ class CheckResult(NamedTuple):
 
 
 class Canary(abc.ABC):
-    """`command` is a line of shell that runs `program`."""
+    """A vendor's check from inside a container. `command` is a line of shell that runs `program`."""
 
     program: ClassVar[str]
     command: ClassVar[str]
@@ -56,17 +56,18 @@ class Canary(abc.ABC):
 
     @abc.abstractmethod
     def seen_devices(self, answer: str) -> list[SeenDevice]:
-        """Raises ParseError or CommandError."""
+        """Parses the command's output. Raises ParseError or CommandError."""
 
-    def judge(self, assigned: Assigned, inside: Inside) -> Iterator[CheckResult]:
-        if inside.answer is None:
+    def judge(self, assigned: AssignedDevice, output: CanaryOutput) -> Iterator[CheckResult]:
+        """Checks that the container sees its own device alone, and then checks its limit."""
+        if output.answer is None:
             message = f"the container has no {self.program}, so the runtime injected nothing"
             yield CheckResult("device", "failed", message, self.runtime_remedy)
             return
         try:
-            if inside.failure:
-                raise CommandError(excerpt(inside.failure))
-            seen_devices = self.seen_devices(inside.answer)
+            if output.failure:
+                raise CommandError(excerpt(output.failure))
+            seen_devices = self.seen_devices(output.answer)
         except (ParseError, CommandError) as error:
             yield CheckResult(
                 "device", "failed", f"{self.program} fails in the container: {error}", self.runtime_remedy
@@ -79,9 +80,10 @@ class Canary(abc.ABC):
             yield CheckResult("device", "failed", message, remedy)
             return
         yield CheckResult("device", "ok", f"{self.program} sees device {assigned.number} alone")
-        yield self.judge_limit(assigned, inside, seen_devices[0])
+        yield self.judge_limit(assigned, output, seen_devices[0])
 
-    def judge_limit(self, assigned: Assigned, inside: Inside, seen: SeenDevice) -> CheckResult:
+    def judge_limit(self, assigned: AssignedDevice, output: CanaryOutput, seen: SeenDevice) -> CheckResult:
+        """Checks that the memory that the container sees is that of its share."""
         if not assigned.memory_mib:
             return CheckResult("limit", "skipped", "its share has no memory limit")
         message = f"{self.program} sees {seen.memory_mib} MiB, and its share is {assigned.memory_mib}"

@@ -12,24 +12,24 @@ SPARE_ROOT = "/var/lib/hami-plugin/mounts"  # /var is writable even where the re
 
 
 def why_unusable(host: Host, path: str, shared: bool) -> str | None:
-    """Changes nothing. Containers write to a `shared` folder, so a link there could point them anywhere."""
+    """Says why the folder cannot be used, if so. A link in place of a `shared` one could send writes anywhere."""
     if shared and (host.path(os.path.dirname(path)) / os.path.basename(path)).is_symlink():
         return "it is a symbolic link"
     folder = host.path(path)
-    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    nearest = next(ancestor for ancestor in (folder, *folder.parents) if os.path.lexists(ancestor))
     if not nearest.is_dir():
         return "a file is in its way"
     return None if os.access(nearest, os.W_OK) else "it is read-only"
 
 
 def label_for_containers(host: Host, path: Path) -> None:
-    """Under SELinux the runtime never relabels a host path, and a container may touch only files of this type."""
+    """Gives the path SELinux's container type, since the runtime never relabels a host path."""
     if host.read("/sys/fs/selinux/enforce") == "1":
         os.setxattr(path, "security.selinux", b"system_u:object_r:container_file_t:s0", follow_symlinks=False)
 
 
 def make_shared_folder(host: Host, path: str) -> None:
-    """Containers run as any user, so the folder is open to all."""
+    """Makes a folder that is open to all, because containers run as any user."""
     folder = host.path(os.path.dirname(path)) / os.path.basename(path)
     try:
         if folder.is_symlink():

@@ -23,7 +23,7 @@ class Installed(NamedTuple):
 
 
 class Limiter:
-    """Each build gets a folder named for its content, so no file that a container has mapped ever changes."""
+    """Installs each build in a folder named for its content, so no file that a container has mapped ever changes."""
 
     def __init__(self, home: Place, library: str, mounted_at: str, sources: Sequence[Path], helper: str = "") -> None:
         """`helper` names a program that some builds need beside them."""
@@ -38,12 +38,13 @@ class Limiter:
         self._error: str | None = None
 
     def source(self) -> Path | None:
-        """A source if there is one, else our newest build, else what upstream's plugin left."""
+        """Returns the library to install: a source's, else our newest build, else what upstream's plugin left."""
         homes = [self._host.path(f"{home}/hami-plugin") for home in (self._home.usual, self._home.spare)]
         builds = [home / name for home in homes for name in list_folder(home)]
         return self._newest(self._sources) or self._newest(builds) or self._newest([self._host.path(self._home.usual)])
 
     def install(self) -> None:
+        """Installs the library if it is new or missing. A failure is kept for `why_missing`."""
         self._error = None
         try:
             source = self.source()
@@ -85,6 +86,7 @@ class Limiter:
         return f"the limiter {self._library} is missing: {cause}"
 
     def require(self) -> Installed:
+        """Returns the installed build, and installs it if need be. Raises Refusal if there is none."""
         if not self.current():
             self.install()
         if installed := self.current():

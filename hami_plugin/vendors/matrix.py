@@ -10,7 +10,7 @@ _LINK = re.compile(r"[A-Z][A-Z0-9_/]{0,15}")
 
 
 def parse_matrix(text: str, label: str) -> dict[int, dict[int, str]]:
-    """Link names by the numbers in the labels. Devices come first; NICs and affinities follow and are left out."""
+    """Returns link names by the numbers in the labels. NICs and affinities follow the devices and are left out."""
     pattern = re.compile(re.escape(label) + r"([0-9]{1,6})")
     columns: list[int] = []
     rows = {}

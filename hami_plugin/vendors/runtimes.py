@@ -1,4 +1,4 @@
-"""What the container runtime's config says, and whether it will act on a grant."""
+"""What the container runtime's config says, and whether it will apply a container's edits."""
 
 import functools
 import re
@@ -47,7 +47,7 @@ class Config(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def parse_toml(text: str) -> dict[str, Any]:
-    """Text that is not TOML gives an empty table. The result is cached, since every poll reads the same files."""
+    """Parses TOML, or returns an empty table. The result is cached, since every poll reads the same files."""
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError):
@@ -55,7 +55,7 @@ def parse_toml(text: str) -> dict[str, Any]:
 
 
 def lookup(table: object, *keys: str) -> object:
-    """The value under nested keys, or None."""
+    """Returns the value under nested keys, or None."""
     for key in keys:
         table = table.get(key) if isinstance(table, dict) else None
     return table
@@ -80,18 +80,19 @@ def read_config(host: Host) -> Config:
 
 
 def has_crio_hook(host: Host, name: str) -> bool:
-    """Whether CRI-O runs this OCI hook. A package may leave one on a containerd node, where nothing reads it."""
+    """Tells whether CRI-O runs this OCI hook. A package may leave one on a containerd node, which ignores it."""
     return host.exists("/etc/crio") and any(host.exists(f"{folder}/{name}") for folder in _HOOK_FOLDERS)
 
 
 def why_no_cdi(host: Host) -> str | None:
-    """Only a config that says so tells: containerd has CDI on by default from 2.0, and off before."""
+    """Says why CDI is off, if the config says so. By default containerd has it on from 2.0, and off before."""
     if read_config(host).enable_cdi is False:
         return "containerd's config has enable_cdi = false, so pods would start without their devices; set it to true"
     return None
 
 
 def problems(host: Host, vendor: str, runtime: Runtime) -> list[Problem]:
+    """Reports a vendor's runtime that is not installed, or that no config names."""
     if runtime.program in read_config(host).text:
         return []
     if any(host.exists(f"{folder}/{runtime.program}") for folder in (*SYSTEM_PATH, *runtime.homes)):

@@ -11,13 +11,13 @@ _MOST_ENTRIES = 64  # a limiter makes two
 
 
 class TenantFile(NamedTuple):
-    """Never mapped, since truncating a mapped file kills the reader."""
+    """An open file of a tenant's. It is never mapped, since truncating a mapped file kills the reader."""
 
     descriptor: int
     size: int
 
     def read(self, offset: int, count: int) -> bytes:
-        """A short read means that the file was truncated."""
+        """Reads exactly `count` bytes. Raises OSError if the file was truncated."""
         if len(data := os.pread(self.descriptor, count, offset)) < count:
             raise OSError("the file was cut short")
         return data
@@ -28,7 +28,7 @@ class TenantFile(NamedTuple):
 
 
 def _open_regular(folder: int, name: str, sizes: Collection[int], mode: int) -> TenantFile | None:
-    """O_PATH opens no FIFO or device and follows no link. O_NONBLOCK waits for no lease."""
+    """Opens a regular file of a known size. O_PATH opens no FIFO, device or link, and O_NONBLOCK awaits no lease."""
     handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
     try:
         status = os.fstat(handle)
@@ -52,7 +52,7 @@ def _find(path: str, ending: str, sizes: Collection[int], mode: int) -> TenantFi
 
 @contextlib.contextmanager
 def open_in(folder: str, ending: str, sizes: Collection[int], mode: int = os.O_RDONLY) -> Iterator[TenantFile]:
-    """The folder's regular file of this name and one of these sizes. Raises OSError."""
+    """Opens the folder's regular file of this name and one of these sizes. Raises OSError."""
     if (file := _find(folder, ending, sizes, mode)) is None:
         raise FileNotFoundError(f"{folder} has no {ending}")
     try:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hami_plugin.vendors.canary import Assigned, Inside
+from hami_plugin.vendors.canary import AssignedDevice, CanaryOutput
 from hami_plugin.vendors.registry import VENDORS
 
 CARD, MIG = "GPU-aaaa", "MIG-bbbb"
@@ -54,8 +54,10 @@ def neuron(bus):
     ],
 )
 def test_verdicts(vendor, answer, more, expected):
-    assigned = Assigned(CARD, 3, "0000:c1:00.0", more.get("memory", 3072), more.get("cores", 1))
-    inside = Inside(more.get("env", {}), more.get("files", ()), more.get("libraries", ""), answer, more.get("failure"))
-    proofs = list(VENDORS[vendor].canary.judge(assigned, inside))
-    assert " ".join(proof.status for proof in proofs) == expected
-    assert all(proof.remedy for proof in proofs if proof.status == "failed")
+    assigned = AssignedDevice(CARD, 3, "0000:c1:00.0", more.get("memory", 3072), more.get("cores", 1))
+    output = CanaryOutput(
+        more.get("env", {}), more.get("files", ()), more.get("libraries", ""), answer, more.get("failure")
+    )
+    results = list(VENDORS[vendor].canary.judge(assigned, output))
+    assert " ".join(result.status for result in results) == expected
+    assert all(result.remedy for result in results if result.status == "failed")

@@ -44,7 +44,7 @@ def _from_daemon(api: Api, kubectl: Sequence[str], pod: Json, files: dict[str, b
 
 
 def save(folder: Path, api: Api, kubectl: Sequence[str], result: Json, canaries: Sequence[CanaryPod]) -> list[str]:
-    """Returns what could not be had."""
+    """Writes the results, the canaries' logs and the daemon's view, and returns what could not be recorded."""
     objects = {"verify.json": result}
     files = {}
     missing: list[str] = []

@@ -16,7 +16,7 @@ LABEL = "hami-plugin.io/canary"
 _SIZES_MIB = (1024, 512)  # different, so that a canary with the other's limit shows
 
 
-class Setting(NamedTuple):
+class CanarySettings(NamedTuple):
     """What the user has chosen for every canary."""
 
     namespace: str
@@ -51,12 +51,12 @@ def _annotations(register: Register, device: str) -> dict[str, str]:
 
 
 def plan(report: NodeReport, register: Register) -> Plan:
-    """Two on the emptiest device that has room for both, or else one."""
+    """Plans two canaries on the emptiest device that has room for both, or else one."""
     both = [_limits(register, mib) for mib in _SIZES_MIB]
     for limits in (both, both[:1]):
         for name, use in sorted(register.uses.items(), key=lambda item: item[1].shares):
             annotations = _annotations(register, name)
-            requests = [fitting.request_of(register, each, annotations) for each in limits]
+            requests = [fitting.request_of(register, amounts, annotations) for amounts in limits]
             shares = report.described[name].count if name in report.described else 0
             alone = replace(register, uses={name: use})
             if shares >= len(limits) and not fitting.fit(report.node, alone, requests, annotations).obstacle:
@@ -64,8 +64,8 @@ def plan(report: NodeReport, register: Register) -> Plan:
     return Plan(register)
 
 
-def pod_manifest(name: str, node: str, plan: Plan, limits: Mapping[str, int], setting: Setting) -> Json:
-    """It ends by itself, so that a `verify` that is killed holds no device for long."""
+def pod_manifest(name: str, node: str, plan: Plan, limits: Mapping[str, int], setting: CanarySettings) -> Json:
+    """Returns a canary's Pod. It ends by itself, so that a `verify` that is killed blocks no device for long."""
     register = plan.register
     vendor = register.scheme.vendor
     container = {
@@ -99,7 +99,7 @@ def pod_manifest(name: str, node: str, plan: Plan, limits: Mapping[str, int], se
 
 
 def claim_manifest(pod: Json, plan: Plan, limits: Mapping[str, int]) -> Json:
-    """Owned by its pod, so that it goes when that does."""
+    """Returns a canary's ResourceClaim. Its pod owns it, so that both are deleted together."""
     family = plan.register.family
     driver = claimed.by_class()[family.resource]
     capacity = {CORES: "1"} if driver.by_core else {}

@@ -2,7 +2,7 @@
 
 import re
 
-from hami_plugin.vendors.canary import Canary, Inside
+from hami_plugin.vendors.canary import Canary, CanaryOutput
 
 _MARK = "--- canary:"
 _END = f"{_MARK} end"
@@ -10,7 +10,7 @@ _VARIABLES = "^(NVIDIA|CUDA|ASCEND|NPU|NEURON|HAMI)_"  # a webhook may have put 
 
 
 def for_canary(canary: Canary | None, seconds: int) -> str:
-    """It stays until it is removed, so that two hold their device at the same time."""
+    """Returns the shell script. It waits to be removed, so that two canaries use their device at the same time."""
     lines = [
         "trap 'exit 0' TERM; PATH=$PATH:/usr/local/bin:/usr/local/sbin:/opt/aws/neuron/bin",
         f"echo '{_MARK} env'; env | grep -E '{_VARIABLES}'",
@@ -25,16 +25,16 @@ def for_canary(canary: Canary | None, seconds: int) -> str:
     return "\n".join([*lines, f"echo; echo '{_END}'; sleep {seconds} & wait"])
 
 
-def read_log(log: str) -> Inside | None:
-    """None until it is complete."""
+def read_log(log: str) -> CanaryOutput | None:
+    """Parses a canary's log, or returns None while it is incomplete."""
     if _END not in log:
         return None
     _, *parts = re.split(rf"^{_MARK} (\w+)\n", log, flags=re.MULTILINE)
     sections = dict(zip(parts[::2], parts[1::2], strict=True))
-    return Inside(
-        dict(line.partition("=")[::2] for line in sections.get("env", "").splitlines()),
-        frozenset(sections.get("files", "").split()),
-        sections.get("libraries", ""),
-        sections.get("answer"),
-        sections.get("failure", ""),
+    return CanaryOutput(
+        env=dict(line.partition("=")[::2] for line in sections.get("env", "").splitlines()),
+        device_files=frozenset(sections.get("files", "").split()),
+        libraries=sections.get("libraries", ""),
+        answer=sections.get("answer"),
+        failure=sections.get("failure", ""),
     )

@@ -2,13 +2,13 @@
 
 from hami_plugin.host.system import pci_address
 from hami_plugin.vendors.ascend import npu_smi
-from hami_plugin.vendors.canary import Assigned, Canary, CheckResult, Inside, SeenDevice
+from hami_plugin.vendors.canary import AssignedDevice, Canary, CanaryOutput, CheckResult, SeenDevice
 
 _LIBRARIES = ":".join(npu_smi.TOOL.libraries)
 
 
 class NpuCanary(Canary):
-    """A container numbers its chips anew, so they go by their PCI address."""
+    """Identifies chips by their PCI address, because a container numbers them anew."""
 
     program = "npu-smi"
     command = f"LD_LIBRARY_PATH={_LIBRARIES}:$LD_LIBRARY_PATH npu-smi info"
@@ -18,11 +18,11 @@ class NpuCanary(Canary):
     def seen_devices(self, answer: str) -> list[SeenDevice]:
         return [SeenDevice((pci_address(row.bus_id or ""),), row.memory_mib) for row in npu_smi.parse_info(answer)]
 
-    def judge_limit(self, assigned: Assigned, inside: Inside, seen: SeenDevice) -> CheckResult:
-        """The limiter of a soft slice does not change what npu-smi says."""
-        if "NPU_MEM_QUOTA" not in inside.env:
-            return super().judge_limit(assigned, inside, seen)
-        if "libvnpu.so" in inside.libraries and inside.env["NPU_MEM_QUOTA"] == str(assigned.memory_mib):
+    def judge_limit(self, assigned: AssignedDevice, output: CanaryOutput, seen: SeenDevice) -> CheckResult:
+        """Checks a soft slice by its limiter, which does not change what npu-smi says."""
+        if "NPU_MEM_QUOTA" not in output.env:
+            return super().judge_limit(assigned, output, seen)
+        if "libvnpu.so" in output.libraries and output.env["NPU_MEM_QUOTA"] == str(assigned.memory_mib):
             return CheckResult(
                 "limit", "ok", f"the limiter is loaded with {assigned.memory_mib} MiB; npu-smi cannot show it"
             )

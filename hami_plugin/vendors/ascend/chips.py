@@ -13,7 +13,7 @@ LinkMatrix = tuple[bool, dict[int, dict[int, str]]]  # whether its labels are ph
 
 @dataclass(frozen=True)
 class Chip:
-    """One chip, as it is stored. The first release fails on a field that it lacks, so none may be added."""
+    """One chip, as it is stored in the state directory."""
 
     card: int
     chip: int
@@ -59,7 +59,7 @@ class Chips:
         logic_ids = {chip.logic for chip in self.by_key.values()}
         # A lost chip may leave its logic id to another, and then only the cards' order is stable.
         by_logic = None not in logic_ids and len(logic_ids) == len(self.by_key)
-        return sorted(self.by_key.values(), key=lambda c: (c.logic if by_logic else 0, c.card, c.chip))
+        return sorted(self.by_key.values(), key=lambda chip: (chip.logic if by_logic else 0, chip.card, chip.chip))
 
     def usage(self, key: str) -> Usage:
         return Usage(self.rows[key].used_mib, self.rows[key].busy_percent) if key in self.rows else Usage()
@@ -97,6 +97,7 @@ class Chips:
         return {(key, self.by_key[key].bus_id) for key in self.rows}
 
     def after_answers(self, answers: Answers, device_files: Sequence[int]) -> "Chips":
+        """Takes in what the optional queries said: ids, NUMA nodes, templates and links."""
         chips = replace(self, templates={**self.templates, **answers.templates})
         chips = chips._with(replace(chips.by_key[key], numa_node=node) for key, node in answers.numa_nodes.items())
         for mapped in answers.ids:

@@ -8,7 +8,7 @@ from hami_plugin.vendors.ascend.chips import Chip
 
 
 async def run(host: Host, chip: Chip, verb: str, kind: str, *more: str, stdin: str = "") -> Answer:
-    """Raises CommandError for a refusal, whatever its exit status."""
+    """Runs the command. Raises CommandError for a refusal, whatever its exit status."""
 
     async def attempt(*address: str) -> Answer:
         answer = await host.run(npu_smi.TOOL, verb, "-t", kind, *address, *more, stdin=stdin)

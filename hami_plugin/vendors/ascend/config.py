@@ -34,7 +34,7 @@ class ChipSpec:
 
 
 def usual_spec(name: str, word: str, memory: int, cores: int, cpus: int = 0, **templates: int) -> ChipSpec:
-    """An entry with the resource names that upstream derives from the word."""
+    """Returns an entry with the resource names that upstream derives from the word."""
     sizes = tuple(Slice(size, template) for template, size in templates.items())
     return ChipSpec(name, word, f"huawei.com/{word}", f"huawei.com/{word}-memory", memory, cores, sizes, cpus)
 
@@ -76,7 +76,7 @@ class Settings:
 
 
 def read_chips(config: ConfigView) -> tuple[tuple[ChipSpec, ...], Section]:
-    """The chip table in either layout, and the section that holds the global switches."""
+    """Returns the chip table in either layout, and the section that holds the global switches."""
     root = config.shared("vnpus")
     if "vnpus" not in root:
         config.note("chips", [chip.name for chip in DEFAULT_CHIPS], BUILT_IN)
@@ -117,7 +117,7 @@ def _read_chip(section: Section) -> ChipSpec:
 
 
 def _read_softness(config: ConfigView, entries: list[Section], switches: Section) -> bool:
-    """The node's entry comes before the block, and within each `hamiVnpuMode` before the older switch."""
+    """Tells whether the node slices softly. Its entry precedes the block, and `hamiVnpuMode` the older switch."""
     for section, switch in (*((entry, "hami-vnpu-core") for entry in entries), (switches, "hamiVnpuCore")):
         mode = section.get(_MODE, one_of("", "template", "hami-core", "hamicore", "enpu"), "")
         if mode == "enpu":

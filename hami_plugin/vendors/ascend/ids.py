@@ -22,7 +22,7 @@ class IdForm:
 def settle_forms(
     chips: Sequence[Chip], before: Mapping[str, IdForm], early_ids: Mapping[str, str], held: IdsInUse
 ) -> dict[str, IdForm]:
-    """All mappings are by chip key."""
+    """Chooses each chip's form of id, keeping the one that running pods use. All mappings are by chip key."""
     in_use = held.ids | {unit.rpartition("-")[0] for unit in held.ids}
     forms = {chip.key: before.get(chip.key, IdForm()) for chip in chips}
     inherited = any(early_ids[key] in in_use and not form.improvised for key, form in forms.items())

@@ -74,7 +74,7 @@ class ChipIdRefused(CommandError):
 
 
 def _raise_refusal(text: str) -> None:
-    """A refused query exits with 0, and prints one sentence in place of its answer."""
+    """Raises if the query was refused. It then exits with 0, and prints one sentence in place of its answer."""
     if "does not support input parameter of -c" in text:
         raise ChipIdRefused("npu-smi takes no chip id for this device")
     if sentence := re.search(r"This command cannot be executed on a (VM or container|container|VM)", text):
@@ -101,7 +101,7 @@ def _cells(line: str) -> list[str]:
 
 
 def parse_info(text: str) -> list[Row]:
-    """`npu-smi info`: two lines a chip, then a process table whose rows look much the same."""
+    """Parses `npu-smi info`: two lines a chip, then a process table whose rows look much the same."""
     raise_known_failure(text)
     lines = [cells for cells in map(_cells, text.splitlines()) if len(cells) >= 3]
     start = next((i for i, cells in enumerate(lines) if "Bus-Id" in cells), None)
@@ -143,7 +143,7 @@ def _row(first: list[str], second: list[str], extra: str, has_hbm: bool) -> Row:
 
 
 def parse_map(text: str) -> list[Mapped]:
-    """`npu-smi info -m`, whose columns differ by chip. Rows with neither id are management chips."""
+    """Parses `npu-smi info -m`, whose columns differ by chip. Rows with neither id are management chips."""
     raise_known_failure(text)
     header = next((line for line in text.splitlines() if "NPU ID" in line), "")
     columns = re.findall(r"(\w+)[ -]ID\b", header)
@@ -161,7 +161,7 @@ def parse_map(text: str) -> list[Mapped]:
 
 
 def parse_fields(text: str) -> dict[str, str]:
-    """The `key : value` lines of the `-t` queries."""
+    """Parses the `key : value` lines of the `-t` queries."""
     raise_known_failure(text)
     pairs = (line.partition(":") for line in text.splitlines())
     return {key.strip(): value.strip() for key, colon, value in pairs if colon and key.strip()}
@@ -185,14 +185,14 @@ def parse_remap(text: str) -> Mapped:
 
 
 def parse_topology(text: str) -> tuple[bool, dict[int, dict[int, str]]]:
-    """Whether the labels are physical ids rather than card ids, and the links between them."""
+    """Returns whether the labels are physical ids rather than card ids, and the links between them."""
     raise_known_failure(text)
     by_physical = "Phy-ID" in text
     return by_physical, parse_matrix(text, "Phy-ID" if by_physical else "NPU")
 
 
 def parse_templates(text: str) -> dict[str, tuple[int, ...]]:
-    """AI cores, GB and AI CPUs by template name."""
+    """Returns AI cores, GB and AI CPUs by template name."""
     raise_known_failure(text)
     found = re.findall(r"^\| *(vir\w{1,40}) +([0-9]{1,4}) +([0-9]{1,4}) +([0-9]{1,4}) ", text, re.MULTILINE)
     if not found:

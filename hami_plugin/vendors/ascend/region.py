@@ -11,7 +11,7 @@ _SLOT = struct.Struct("<8x8QI4x")  # two PIDs, the bytes on each of 8 devices, a
 
 
 def used_bytes(folder: str) -> list[int]:
-    """By the device's position in the container. Raises OSError."""
+    """Returns the bytes in use, by the device's position in the container. Raises OSError."""
     with tenant_files.open_in(folder, _NAME, [_SIZE]) as file:
         slots = _SLOT.iter_unpack(file.read(_FIRST_SLOT, _SIZE - _FIRST_SLOT))
     active = [amounts for *amounts, is_active in slots if is_active]

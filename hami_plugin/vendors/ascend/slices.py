@@ -10,12 +10,13 @@ from hami_plugin.vendors.ascend.config import ChipSpec
 
 
 def wants_soft(share: Share, spec: ChipSpec, node_is_soft: bool) -> bool:
-    """A slice that names no mode follows the node's, since the scheduler sends it to nodes of either."""
+    """Tells whether a share is soft. One that names no mode follows the node, as the scheduler sends it to either."""
     follows_node = not share.details.get("mode") and share.memory_mib < spec.memory_mib
     return bool(share.details.get("soft")) or (node_is_soft and follows_node)
 
 
 def vet_soft(share: Share, node_is_soft: bool) -> Share:
+    """Returns the share as a soft slice. Raises Refusal if the node cannot limit it."""
     if not node_is_soft:
         raise Refusal(
             "it asks for soft slicing (huawei.com/vnpu-mode: hami-core), but this node slices by template; "
@@ -27,7 +28,7 @@ def vet_soft(share: Share, node_is_soft: bool) -> Share:
 
 
 def vet_hard(share: Share, spec: ChipSpec, supported: Collection[str] | None, node_is_soft: bool) -> Share:
-    """The template must be no larger than the memory that the scheduler charged for it."""
+    """Returns the share with its template. Raises Refusal if that is larger than the scheduler charged for."""
     fitting = [template.name for template in spec.templates if template.memory_mib <= share.memory_mib]
     whole = share.memory_mib >= spec.memory_mib
     name = share.details.get("temp", None if whole or not fitting else fitting[-1]) or None

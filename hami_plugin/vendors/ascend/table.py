@@ -21,7 +21,10 @@ def disagrees(spec: ChipSpec, memory_mib: int) -> bool:
 
 
 def measured_spec(name: str, memory_mib: int, templates: Templates, configured: ChipSpec | None) -> ChipSpec:
-    """Of several templates of one size the plainest is taken, since a scheduler picks by memory alone."""
+    """Builds a chip's entry from what the driver reports.
+
+    Of several templates of one size the plainest is taken, since a scheduler picks by memory alone.
+    """
     plainest_last = sorted(templates, key=lambda template: (-len(template), template))
     by_size = {templates[template][1] * 1024: template for template in plainest_last}
     slices = tuple(sorted(Slice(size, template) for size, template in by_size.items() if 0 < size < memory_mib))
@@ -30,7 +33,7 @@ def measured_spec(name: str, memory_mib: int, templates: Templates, configured: 
 
 
 def entry(spec: ChipSpec, templates: Templates) -> Json:
-    """As it stands under `vnpus.configs`."""
+    """Returns the chip's entry as it is written under `vnpus.configs`."""
     return {
         "chipName": spec.name,
         "commonWord": spec.word,

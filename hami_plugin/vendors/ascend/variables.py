@@ -1,4 +1,4 @@
-"""The environment variables that carry a share of a chip: which values are safe, and what an earlier grant said."""
+"""The environment variables that carry a share of a chip: which values are safe, and what a container was given."""
 
 from collections.abc import Iterator, Sequence
 
@@ -23,9 +23,9 @@ def protected(edits: ContainerEdits) -> Iterator[ProtectedVariable]:
 
     The runtime takes the first of several templates and not the last, so CDI cannot force that one.
     """
-    granted = edits.env[VISIBLE_DEVICES]
-    own = {"", "void", *granted.split(",")}
-    yield ProtectedVariable(VISIBLE_DEVICES, granted, lambda value: own.issuperset(value.split(",")))
+    visible = edits.env[VISIBLE_DEVICES]
+    own = {"", "void", *visible.split(",")}
+    yield ProtectedVariable(VISIBLE_DEVICES, visible, lambda value: own.issuperset(value.split(",")))
     yield ProtectedVariable(TEMPLATE, None, lambda value: not value and TEMPLATE not in edits.env)
     yield ProtectedVariable("ASCEND_RUNTIME_OPTIONS", None, lambda value: value in ("", "NODRV"))
     if _QUOTA in edits.env:
@@ -33,7 +33,7 @@ def protected(edits: ContainerEdits) -> Iterator[ProtectedVariable]:
 
 
 def granted_share(chip: Device, spec: ChipSpec | None, edits: ContainerEdits) -> Share:
-    """Reads the size of a share back from its grant. A template that is no longer known counts as the whole chip."""
+    """Reads a share's size back from the edits. A template that is no longer known counts as the whole chip."""
     if quota := integer(edits.env.get(_QUOTA)):
         cores = integer(edits.env.get("NPU_PRIORITY")) or 0
         return Share(chip.id, quota, cores, details={"soft": True, "template": None})
@@ -44,7 +44,7 @@ def granted_share(chip: Device, spec: ChipSpec | None, edits: ContainerEdits) ->
 
 
 def check_replay(edits: ContainerEdits, chips: Sequence[Device]) -> None:
-    """Raises Refusal if a grant names other physical ids than its chips have now."""
-    granted = edits.env.get(VISIBLE_DEVICES, "")
-    if granted and set(granted.split(",")) != set(physical_ids(chips).split(",")):
-        raise Refusal(f"it was given {VISIBLE_DEVICES}={granted}, and its chips are now {physical_ids(chips)}")
+    """Raises Refusal if the edits name other physical ids than their chips have now."""
+    visible = edits.env.get(VISIBLE_DEVICES, "")
+    if visible and set(visible.split(",")) != set(physical_ids(chips).split(",")):
+        raise Refusal(f"it was given {VISIBLE_DEVICES}={visible}, and its chips are now {physical_ids(chips)}")

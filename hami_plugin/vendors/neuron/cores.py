@@ -22,18 +22,18 @@ def as_mask(cores: frozenset[int]) -> int:
 
 
 def require_run(indexes: Sequence[int]) -> None:
-    """The driver shifts a container's core numbers by one constant."""
+    """Refuses devices that are not consecutive, as the driver shifts a container's core numbers by one constant."""
     if list(indexes) != list(range(indexes[0], indexes[0] + len(indexes))):
         raise Refusal(f"its devices {list(indexes)} are not consecutive, so the Neuron runtime would not start")
 
 
 def whole_device(share: Share, stride: int) -> Share:
-    """A device request takes every core, whatever its mask says."""
+    """Returns the share with every core, which a device request takes whatever its mask says."""
     return replace(share, cores=(1 << stride) - 1, slots=frozenset(range(stride)))
 
 
 def take_cores(shares: Sequence[Share], stride: int, count: int) -> tuple[Share, ...]:
-    """`count` cores without a gap, from shares on consecutive devices in index order.
+    """Takes `count` cores without a gap, from shares on consecutive devices in index order.
 
     In the result `cores` is the mask of what the container sees, and `slots` what it keeps others from.
     """
@@ -66,9 +66,9 @@ def visible_cores(masks: dict[int, int], stride: int, relative: bool) -> str:
     return str(cores[0] - shift) if len(cores) == 1 else f"{cores[0] - shift}-{cores[-1] - shift}"
 
 
-def lies_within(granted: str, value: str) -> bool:
-    """Whether a value of NEURON_RT_VISIBLE_CORES names only cores of the granted range."""
+def lies_within(allocated: str, value: str) -> bool:
+    """Tells whether a value of NEURON_RT_VISIBLE_CORES names only cores of the allocated range."""
     if not re.fullmatch(r"[0-9]{1,4}([,-][0-9]{1,4})*", value):
         return False
-    first, _, last = granted.partition("-")
+    first, _, last = allocated.partition("-")
     return all(int(first) <= int(core) <= int(last or first) for core in re.split("[,-]", value))

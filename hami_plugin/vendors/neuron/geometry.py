@@ -10,6 +10,7 @@ from hami_plugin.vendors.neuron.neuron_ls import Entry
 
 
 def flaw(entries: Sequence[Entry]) -> str | None:
+    """Says why the listing may not be advertised, or returns None."""
     indexes = [entry.index for entry in entries]
     if len(set(indexes)) < len(indexes):
         return "a device index is listed twice"
@@ -28,6 +29,6 @@ def flaw(entries: Sequence[Entry]) -> str | None:
 
 
 def shape(entries: Sequence[Entry]) -> Shape:
-    """A torus takes aligned blocks only. Chains, rings and switches take any run."""
+    """Returns which sets of devices work together: aligned blocks on a torus, and any run elsewhere."""
     on_torus = len(entries) > 5 and all(len(entry.connected_to or ()) == 4 for entry in entries)
     return Shape.ALIGNED_RUN if on_torus else Shape.RUN

@@ -20,7 +20,7 @@ _LARGEST = 4096  # no index or core count comes near it
 
 @dataclass
 class Entry:
-    """One device, as it is stored. The first release fails on a field that it lacks, so none may be added."""
+    """One device, as it is stored in the state directory."""
 
     index: int
     cores: int  # logical
@@ -47,7 +47,7 @@ def _text(value: object) -> str | None:
 
 
 def parse_listing(text: str) -> list[Entry]:
-    """Both shapes: a list of devices, or an object that holds one."""
+    """Parses the JSON of neuron-ls, which is a list of devices or an object that holds one."""
     document = load_json(text, "the output of neuron-ls")
     shared: dict[str, Any] = {}
     if isinstance(document, dict):
@@ -87,7 +87,7 @@ def failure_of(answer: Answer) -> CommandError:
 
 
 def read_sysfs(host: Host) -> list[Entry]:
-    """sysfs counts physical cores, which the node's logical core config joins in twos on devices with eight."""
+    """Lists the devices in sysfs. It counts physical cores, which the node's config joins on devices with eight."""
     setting = re.search(r"NEURON_LOGICAL_NC_CONFIG=([1-9])", host.read(_LOGICAL_CONFIG_FILE) or "")
     entries = []
     for name in host.list(SYSFS):
@@ -106,6 +106,7 @@ def read_sysfs(host: Host) -> list[Entry]:
 
 
 def memory_in_use(host: Host, entry: Entry, logical_cores: Iterable[int]) -> int | None:
+    """Returns the bytes that these cores use, or None if a counter cannot be read."""
     width = entry.logical_config or 1
     physical = [core * width + part for core in logical_cores for part in range(width)]
     files = (f"{SYSFS}/neuron{entry.index}/neuron_core{core}/stats/memory_usage/device_mem/total" for core in physical)

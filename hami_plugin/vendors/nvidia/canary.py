@@ -1,6 +1,6 @@
 """`nvidia-smi` in a container. The runtime brings it along, and the limiter changes what it says of memory."""
 
-from hami_plugin.vendors.canary import Assigned, Canary, CheckResult, Inside, SeenDevice
+from hami_plugin.vendors.canary import AssignedDevice, Canary, CanaryOutput, CheckResult, SeenDevice
 from hami_plugin.vendors.nvidia import nvidia_smi
 
 _FIELDS = ("uuid", "memory.total")
@@ -8,7 +8,7 @@ _DIVIDER = "=="
 
 
 class GpuCanary(Canary):
-    """Only `-L` names MIG instances."""
+    """Runs `-L` as well as a query, because only that names MIG instances."""
 
     program = "nvidia-smi"
     command = f"nvidia-smi -L && echo {_DIVIDER} && nvidia-smi --query-gpu={','.join(_FIELDS)} --format=csv,noheader"
@@ -27,10 +27,10 @@ class GpuCanary(Canary):
         memory = {
             row["uuid"]: nvidia_smi.amount(row["memory.total"]) for row in nvidia_smi.parse_table(table, _FIELDS).rows
         }
-        instances = [SeenDevice((each.uuid, card.uuid), None) for card in cards for each in card.mig_devices]
+        instances = [SeenDevice((instance.uuid, card.uuid), None) for card in cards for instance in card.mig_devices]
         return instances + [SeenDevice((card.uuid,), memory.get(card.uuid)) for card in cards if not card.mig_devices]
 
-    def judge_limit(self, assigned: Assigned, inside: Inside, seen: SeenDevice) -> CheckResult:
+    def judge_limit(self, assigned: AssignedDevice, output: CanaryOutput, seen: SeenDevice) -> CheckResult:
         if len(seen.names) > 1:
             return CheckResult("limit", "ok", "it has one MIG instance, which the card itself limits")
-        return super().judge_limit(assigned, inside, seen)
+        return super().judge_limit(assigned, output, seen)

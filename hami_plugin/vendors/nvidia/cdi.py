@@ -16,7 +16,7 @@ _RETRY_SECONDS = 60
 
 
 def spec_path(device_class: str) -> str:
-    """Upstream's file name: a second file with the same devices would make the runtime reject both."""
+    """Returns upstream's file name, since a second file with the same devices would make the runtime reject both."""
     return f"{CDI_FOLDER}/{KIND_VENDOR}-{device_class}.json"
 
 
@@ -48,6 +48,7 @@ class CdiSpecs:
         return name in self._files.get(device_class, ())
 
     def missing_file(self, gpus: Iterable[str]) -> str | None:
+        """Returns a host file that the spec names for these GPUs and that does not exist, if any."""
         paths = (path for name in gpus for path in self._files.get("gpu", {}).get(name, ()))
         return next((path for path in paths if not self._host.exists(path)), None)
 

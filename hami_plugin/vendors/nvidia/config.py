@@ -83,7 +83,7 @@ class Settings:
         return self.allowlist is DEFAULT_ALLOWLIST or bool(self.allowed_profiles(model))
 
     def allowed_profiles(self, model: str, listed: Sequence[str] = ()) -> tuple[str, ...]:
-        """With built-in values, a model that they lack gets the plain profiles among those `listed` by its driver."""
+        """Returns the model's MIG profiles. One that the built-in list lacks gets the plain ones `listed` for it."""
         for models, profiles in self.allowlist:
             # Whole words only, or the entry for H20 would claim an H200.
             if any(re.search(rf"(?<![A-Za-z0-9]){re.escape(name)}(?![0-9])", model) for name in models):
@@ -114,7 +114,9 @@ def read_settings(config: ConfigView, capabilities: SchedulerCapabilities) -> Se
     # It spells it "none" for the strategy.
     strategy = flags.MIG_STRATEGY
     partitioned = [
-        (each, "migstrategy") for each in (*entries, block) if each.get("migstrategy", text, "") not in ("", "none")
+        (section, "migstrategy")
+        for section in (*entries, block)
+        if section.get("migstrategy", text, "") not in ("", "none")
     ]
 
     settings = Settings(
@@ -168,7 +170,7 @@ def read_family(config: ConfigView, capabilities: SchedulerCapabilities, word: s
 
 
 def _warn_of_repeats(entries: list[Section]) -> None:
-    """Entries that are chosen in the same way, and disagree."""
+    """Warns of entries that are chosen in the same way, and disagree."""
     for position, entry in enumerate(entries):
         for winner in (other for other in entries[:position] if ("name" in other) == ("name" in entry)):
             for key in _ENTRY_KEYS:

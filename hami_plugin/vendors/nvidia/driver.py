@@ -47,23 +47,29 @@ class Driver:
         return replace(self.location.tool, patience=self.patience)
 
     def find(self, given_root: str, given_dev_root: str) -> None:
-        told = dict(re.findall(r"^(\w+)=(/\S*)$", self._host.read(f"{_VALIDATIONS}/driver-ready") or "", re.MULTILINE))
+        """Looks for the driver in the given root, or in the usual places, and updates `location`."""
+        validated = dict(
+            re.findall(r"^(\w+)=(/\S*)$", self._host.read(f"{_VALIDATIONS}/driver-ready") or "", re.MULTILINE)
+        )
         places: tuple[str, ...] = (given_root, OPERATOR_ROOT)
         if given_root == AUTO:
-            places = tuple(dict.fromkeys([told.get("NVIDIA_DRIVER_ROOT", "/"), *_USUAL_PLACES]))
+            places = tuple(dict.fromkeys([validated.get("NVIDIA_DRIVER_ROOT", "/"), *_USUAL_PLACES]))
         found = next(((place, tool) for place in places if (tool := self._tool_in(place))), None)
         root, tool = found or (places[0], Tool(_PROGRAM, _HOMES, roots=places))
-        told_dev_root = told.get("NVIDIA_DEV_ROOT") if told.get("NVIDIA_DRIVER_ROOT") == root else None
+        validated_dev_root = validated.get("NVIDIA_DEV_ROOT") if validated.get("NVIDIA_DRIVER_ROOT") == root else None
         own_dev_root = root if self._host.exists(f"{root}/dev/nvidiactl") or not found else "/"
-        dev_root = (given_dev_root or told_dev_root or own_dev_root).rstrip("/")
+        dev_root = (given_dev_root or validated_dev_root or own_dev_root).rstrip("/")
         self.location = Location(root, dev_root, tool, toolkit.detect(self._host))
 
     def _tool_in(self, place: str) -> Tool | None:
-        """A root is entered. A folder has no loader, so its tool runs on the host's with the folder's libraries."""
+        """Finds nvidia-smi there.
+
+        It is run inside a root; a mere folder only lends its libraries to the host's loader.
+        """
         path = self._host.path
         own = os.get_exec_path() if str(path(place)) == "/" else []
         folders = (*own, *SYSTEM_PATH, *_HOMES) if path(place).is_dir() else ()
-        folder = next((each for each in folders if os.path.isfile(path(f"{place}/{each}/{_PROGRAM}"))), None)
+        folder = next((home for home in folders if os.path.isfile(path(f"{place}/{home}/{_PROGRAM}"))), None)
         if folder is None:
             return None
         if place == "/" or any(os.path.lexists(path(place + sign)) for sign in _SIGNS_OF_A_ROOT):

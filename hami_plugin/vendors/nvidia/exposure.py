@@ -56,7 +56,7 @@ def read_delivery(file: PluginFile) -> Delivery:
 
 
 class Exposure:
-    """Makes the part of a grant that names the devices."""
+    """Makes the container edits that name the devices."""
 
     def __init__(self, host: Host, delivery: Delivery, location: Location) -> None:
         self._host = host
@@ -81,11 +81,11 @@ class Exposure:
             self.cdi = CdiSpecs(host, Tool("nvidia-ctk", location.setup.homes), arguments, modes, delivery.cdi_hook)
 
     def choice(self) -> tuple[tuple[str, ...], str]:
-        """The device list strategies in force, and why."""
+        """Returns the device list strategies in force, and why."""
         return self._strategies, self._setup.reason if AUTO in self._delivery.strategies else "set explicitly"
 
     def runtime_problems(self, vendor: str) -> list[Problem]:
-        """What the runtime and the toolkit lack for these strategies. It runs the toolkit, so it blocks."""
+        """Lists what the runtime and the toolkit lack for these strategies. It runs the toolkit, so it blocks."""
         if self.cdi and not self.cdi.toolkit_path():
             message = "no CDI spec can be made, because nvidia-ctk is not installed; install NVIDIA's container toolkit"
             return [Problem("CdiSpecMissing", message, vendor, blocking=True)]
@@ -131,7 +131,7 @@ class Exposure:
         ]
 
     async def require_files(self, names: Iterable[str]) -> None:
-        """A spec outlives the driver upgrade that removes its libraries, and then no container can be created."""
+        """Renews a CDI spec that names a missing file, as after a driver upgrade, and refuses if it still does."""
         wanted = ["all"] if self._on_wsl else list(names)
         if self.cdi and self.cdi.missing_file(wanted):
             await self.cdi.renew()
@@ -139,7 +139,7 @@ class Exposure:
                 raise Refusal(f"the toolkit's CDI spec names {path}, which is missing; check the driver's install")
 
     def grant(self, cards: Sequence[Device], instances: Sequence[MigDevice | None]) -> ContainerEdits:
-        """For each card, the MIG instance on it that is meant, if any."""
+        """Returns the edits for these cards. `instances` has the MIG instance that is meant on each, if any."""
         by_index = self._delivery.id_strategy == "index"
         names = [
             (f"{card.index}:{mig.position}" if by_index else mig.uuid)

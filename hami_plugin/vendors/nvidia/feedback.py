@@ -40,14 +40,17 @@ class Tenant(NamedTuple):
 
 
 def treatment(tenant: Tenant, active_neighbours: Iterable[Tenant]) -> Treatment:
-    """An idle container stays throttled, because some builds read the switch only as a process starts."""
+    """Decides whether to throttle or pause a container, given the active ones on its cards.
+
+    An idle container stays throttled, because some builds read the switch only as a process starts.
+    """
     priorities = [other.priority for other in active_neighbours if other.cards & tenant.cards]
-    rivals = [priority for priority in priorities if priority <= tenant.priority]
-    return Treatment(bool(rivals) or not tenant.active, any(priority < tenant.priority for priority in rivals))
+    competing = [priority for priority in priorities if priority <= tenant.priority]
+    return Treatment(bool(competing) or not tenant.active, any(priority < tenant.priority for priority in competing))
 
 
 def priority_of(allocation: Allocation, resource: str) -> int:
-    """From the pod, never from the region."""
+    """Reads the priority from the pod, and never from the region, which the tenant can write."""
     if allocation.container is None:
         return _USUAL_PRIORITY
     given = allocation.container.limits.get(resource, integer(allocation.container.env.get("CUDA_TASK_PRIORITY")))
@@ -104,10 +107,14 @@ class Feedback:
         return bool(self._overwritten_at)
 
     def period(self, poll_interval: float) -> float:
-        """Without priorities a pass only looks out for another writer, which is rare and has no hurry."""
+        """Returns the seconds between passes.
+
+        Without priorities a pass only looks for another writer, which can wait.
+        """
         return min(_STEERING_SECONDS, poll_interval) if self._priorities else min(_REPAIR_SECONDS, 3 * poll_interval)
 
     def stop(self, folders: Iterable[str]) -> None:
+        """Leaves every container throttled and not paused, except those whose regions someone else writes."""
         with self._lock:
             self._left = {}
             for folder in set(folders).difference(self._overwritten_at):

@@ -33,7 +33,7 @@ Row = Mapping[str, str | None]
 
 @dataclass(frozen=True)
 class Gpu:
-    """One card, as it is stored. The first release fails on a field that it lacks, so none may be added."""
+    """One card, as it is stored in the state directory."""
 
     uuid: str
     index: int
@@ -76,7 +76,7 @@ class Gpus:
         return self.faults.get(uuid) or remap
 
     def needs_no_recovery(self, uuid: str) -> bool:
-        """By the driver's own word, which only newer drivers give."""
+        """Tells whether the driver says that the card needs no recovery. Only newer drivers say so."""
         return self.rows.get(uuid, {}).get(_RECOVERY) == "None"
 
     def can_partition(self, uuid: str) -> bool:
@@ -100,7 +100,10 @@ class Gpus:
         return replace(self, by_uuid=by_uuid, rows={key: row for key, row in self.rows.items() if key != uuid})
 
     def after(self, table: Table, contained: Collection[str] = ()) -> "Gpus":
-        """`contained` has the addresses of cards whose ECC errors harmed one process only."""
+        """Takes in one query's answer.
+
+        `contained` has the addresses of cards whose ECC errors harmed one process only.
+        """
         by_uuid = dict(self.by_uuid)
         rows = {}
         faults = {}
@@ -141,7 +144,7 @@ def _updated(known: Mapping[str, Gpu], row: Row) -> Gpu | None:
 
 
 def reset_fault(row: Row, contained: bool = False) -> str | None:
-    """Faults that last until the card is reset. A contained error raises the ECC count, too, and needs no reset."""
+    """Returns a fault that lasts until a reset, if any. A contained error raises the ECC count but needs none."""
     action = row.get(_RECOVERY)
     if amount(row.get(_ECC)) and action != "None" and not contained:
         return "it has uncorrected ECC errors; reset it"

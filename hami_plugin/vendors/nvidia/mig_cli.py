@@ -43,15 +43,17 @@ class Instance(NamedTuple):
 
 
 def parse_profiles(text: str) -> list[ProfileRow]:
-    """`-lgip`."""
+    """Parses `-lgip`."""
     rows = re.findall(rf"{_ROW}[0-9]+/{_N} +([0-9]{{1,4}}\.[0-9]{{1,4}}) +\w+ +{_N} ", text, re.MULTILINE | re.ASCII)
     if not rows:
         raise ParseError(f"`nvidia-smi mig -lgip` printed no profiles: {excerpt(text)}")
-    return [ProfileRow(int(g), name, int(i), int(total), float(gib), int(sm)) for g, name, i, total, gib, sm in rows]
+    return [
+        ProfileRow(int(gpu), name, int(i), int(total), float(gib), int(sm)) for gpu, name, i, total, gib, sm in rows
+    ]
 
 
 def parse_placements(text: str) -> dict[int, Placements]:
-    """`-lgipp` of one GPU, by profile id."""
+    """Parses `-lgipp` of one GPU, by profile id."""
     rows = re.findall(rf"Profile ID +{_N} Placements? ?: \{{([0-9]{{1,2}}(?:,[0-9]{{1,2}}){{0,63}})\}}:{_N}", text)
     if not rows:
         raise ParseError(f"`nvidia-smi mig -lgipp` printed no placements: {excerpt(text)}")
@@ -59,7 +61,7 @@ def parse_placements(text: str) -> dict[int, Placements]:
 
 
 def parse_instances(text: str) -> list[Instance]:
-    """`-lgi`. Its word for an empty list reads like an error, and comes with a failing exit status."""
+    """Parses `-lgi`. Its word for an empty list reads like an error, and comes with a failing exit status."""
     if "No GPU instances found" in text:
         return []
     rows = re.findall(rf"{_ROW}{_N} +{_N}:{_N} ", text, re.MULTILINE | re.ASCII)
@@ -69,7 +71,7 @@ def parse_instances(text: str) -> list[Instance]:
 
 
 def parse_created(text: str) -> dict[int, list[int]]:
-    """`-cgi`: compute instance ids by GPU instance id. It can fail after making some."""
+    """Parses `-cgi` into compute instance ids by GPU instance id. The command can fail after making some."""
     created: dict[int, list[int]] = {int(i): [] for i in re.findall(rf"created GPU instance ID +{_N}", text)}
     for compute, gpu in re.findall(rf"created compute instance ID +{_N} on GPU +[0-9]+ GPU instance ID +{_N}", text):
         created.setdefault(int(gpu), []).append(int(compute))

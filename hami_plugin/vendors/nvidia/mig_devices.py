@@ -23,7 +23,7 @@ class MigDevice(NamedTuple):
 
 
 class MigDevices:
-    """The last complete list of them."""
+    """Keeps the last complete list of the node's MIG instances."""
 
     def __init__(self, host: Host, driver: Driver, remembered: Sequence[MigDevice]) -> None:
         self._host = host
@@ -32,12 +32,14 @@ class MigDevices:
         self._listing: object = None
 
     def uses(self, allocations: Sequence[Allocation]) -> list[Use]:
-        """Which instance each share is. What a container uses of one is not measured."""
+        """Says which instance each share is. What a container uses of one is not measured."""
         found = []
-        for allocation in allocations if self.known else ():
+        for allocation in allocations:
             given = [device for device in self.known if device.uuid.encode() in allocation.response]
             for position, share in enumerate(allocation.shares):
-                if device := next((each for each in given if share.device in (each.gpu, each.uuid)), None):
+                if device := next(
+                    (instance for instance in given if share.device in (instance.gpu, instance.uuid)), None
+                ):
                     given.remove(device)
                     ids = {
                         "gpu_instance_id": str(device.gpu_instance),
@@ -49,7 +51,7 @@ class MigDevices:
         return found
 
     async def refresh(self, force: bool = False) -> list[MigDevice]:
-        """Instances of a card that is not listed stay known. The XML is slow, so it is read only on a change."""
+        """Lists the instances again; those of an unlisted card stay known. The slow XML is read only on a change."""
         listing = nvidia_smi.parse_list((await self._host.run(self._driver.tool, "-L")).stdout)
         if listing == self._listing and not force:
             return self.known

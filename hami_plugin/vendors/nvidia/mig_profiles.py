@@ -12,7 +12,7 @@ from hami_plugin.vendors.nvidia.mig_cli import Instance, Placements, ProfileRow
 
 
 def match_row(name: str, rows: Sequence[ProfileRow]) -> ProfileRow | None:
-    """By name, else the plain profile with as many slices: allowlists spell sizes their own way (7g.79gb)."""
+    """Finds a profile by name, or else by its slices, since allowlists spell sizes their own way (7g.79gb)."""
     slices = name.partition(".")[0]
     alike = [row for row in rows if re.fullmatch(rf"{re.escape(slices)}\.[0-9]+gb", row.name)]
     exact = next((row for row in rows if row.name == name), None)
@@ -25,7 +25,7 @@ def offered_profiles(
     placements: Mapping[int, Placements],
     foreign: Sequence[Instance],
 ) -> tuple[int, tuple[Profile, ...]]:
-    """The most instances that fit, and the profiles, less the placements under someone else's instances."""
+    """Returns the most instances that fit, and the profiles, less the placements under someone else's instances."""
     count = 0
     profiles = []
     for name in allowed:
@@ -45,6 +45,7 @@ def offered_profiles(
 
 
 def validate_shares(share: Share, device: Device) -> Share:
+    """Returns the share with its placement. Raises Refusal unless the card has it, at the size that was charged."""
     placement = share.details.get("placement")
     if not isinstance(placement, dict):
         raise Refusal("this node makes MIG instances, and its assignment names none; that takes HAMi 2.10 or later")

@@ -77,13 +77,13 @@ def rejected_field(text: str) -> str | None:
 
 
 def amount(cell: str | None) -> int | None:
-    """A whole number, with or without its unit."""
+    """Parses a whole number, with or without its unit."""
     number = integer((cell or "").strip().partition(" ")[0])
     return number if number is not None and number >= 0 else None
 
 
 def parse_table(text: str, fields: Sequence[str]) -> Table:
-    """CSV with or without a header and units. The driver reports a lost GPU on a line among the rows."""
+    """Parses CSV with or without a header and units. The driver reports a lost GPU on a line among the rows."""
     raise_known_failure(text)
     table = Table([], [], {})
     for line in filter(str.strip, text.splitlines()):
@@ -105,7 +105,7 @@ def parse_table(text: str, fields: Sequence[str]) -> Table:
 
 
 def parse_list(text: str) -> list[ListedGpu]:
-    """`nvidia-smi -L`."""
+    """Parses `nvidia-smi -L`."""
     gpus: list[ListedGpu] = []
     for line in map(str.strip, text.splitlines()):
         if gpu := _LISTED_GPU.fullmatch(line):
@@ -118,7 +118,7 @@ def parse_list(text: str) -> list[ListedGpu]:
 
 
 def parse_details(text: str) -> dict[str, Detail]:
-    """`nvidia-smi -q -x`, by GPU UUID. No other query has minor numbers."""
+    """Parses `nvidia-smi -q -x`, by GPU UUID. No other query has minor numbers."""
     try:
         if "<!ENTITY" in text:
             raise ValueError("it declares entities")

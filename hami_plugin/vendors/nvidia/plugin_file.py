@@ -40,7 +40,7 @@ class TimeSlicing:
 
 
 class PluginFile:
-    """Empty where no config file has a `version`."""
+    """Reads the config file that has a `version`. It is empty where none has."""
 
     def __init__(self, config: ConfigView, capabilities: SchedulerCapabilities) -> None:
         self._config = config
@@ -61,11 +61,12 @@ class PluginFile:
         return section
 
     def layer(self, option: Option[Any]) -> tuple[Section, str]:
+        """Returns the section and the key under which the file has this flag."""
         path, _, key = _FLAGS[option].rpartition(".")
         return self._section(path), key
 
     def value(self, option: Option[T]) -> T:
-        """A flag or a variable comes before the file, as for NVIDIA's plugin."""
+        """Returns the option's value. A flag or a variable comes before the file, as for NVIDIA's plugin."""
         section, key = self.layer(option)
         default: T = self._capabilities.defaults.get(option.name, option.default)
         if key in section:

@@ -19,7 +19,7 @@ MEMORY_PARTS = ("context", "module", "buffer", "offset")  # then comes their tot
 
 
 class Layout(NamedTuple):
-    """Byte offsets. Those from `memory` on are within a slot, of which each process has one."""
+    """The byte offsets in one build's region. Those from `memory` on are within a process's slot."""
 
     uuids: int
     slots: int
@@ -33,7 +33,9 @@ class Layout(NamedTuple):
 
     @property
     def tail(self) -> int:
-        """The slot count, the switch, `recent_kernel`, the priority, and then the time of the last kernel."""
+        """Returns the offset of the slot count, switch, `recent_kernel`, priority and last kernel's time, in that
+        order.
+        """
         return self.slots + _MOST_SLOTS * self.slot_size
 
 
@@ -67,7 +69,7 @@ def opened(folder: str, writable: bool = False) -> AbstractContextManager[Tenant
 
 
 def controls(file: TenantFile) -> Controls:
-    """Raises OSError, also for a file that the library has not finished making."""
+    """Reads the control fields. Raises OSError, also for a file that the library has not finished making."""
     layout = LAYOUTS[file.size]
     if file.read(0, len(_MAGIC)) != _MAGIC:
         raise OSError("the region is not made yet")
@@ -85,7 +87,7 @@ def set_recent_kernel(file: TenantFile, value: int) -> None:
 
 
 def card_uses(file: TenantFile, slot_count: int, wanted: set[str]) -> dict[str, CardUse]:
-    """By UUID, for those of the `wanted` cards that the region names."""
+    """Returns the use by UUID, for those of the `wanted` cards that the region names."""
     layout = LAYOUTS[file.size]
     names = file.read(layout.uuids, _MOST_DEVICES * _UUID_SIZE)
     slots = file.read(layout.slots, slot_count * layout.slot_size)

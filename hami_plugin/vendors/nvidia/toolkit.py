@@ -54,14 +54,14 @@ def detect(host: Host) -> Setup:
 
 
 def _rejects_uuids(own_config: str) -> bool:
-    """Whether NVIDIA's runtime looks devices up in the Operator's CDI spec, whose only device is `all`."""
+    """Tells whether NVIDIA's runtime looks devices up in the Operator's CDI spec, whose only device is `all`."""
     runtime = runtimes.lookup(runtimes.parse_toml(own_config), RUNTIME)
     kind = runtimes.lookup(runtime, "modes", "cdi", "default-kind")
     return runtimes.lookup(runtime, "mode") == "cdi" and kind == _OPERATOR_KIND
 
 
 async def version(host: Host, tool: Tool) -> tuple[int, ...] | None:
-    """The release that one of the toolkit's programs reports, or None if it reports none."""
+    """Returns the release that one of the toolkit's programs reports, or None if it reports none."""
     try:
         text = await host.output(tool, "--version")
     except CommandError:

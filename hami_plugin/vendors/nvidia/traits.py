@@ -11,7 +11,7 @@ from hami_plugin.vendors.nvidia.mig_devices import MigDevice
 
 
 class Traits:
-    """By the UUID of a card or an instance."""
+    """Keeps the attributes by the UUID of a card or an instance."""
 
     def __init__(self, host: Host, driver: Driver, remembered: Mapping[str, dict[str, str]]) -> None:
         self._host = host
@@ -20,7 +20,7 @@ class Traits:
         self._tried: set[str] = set()
 
     def are_due(self, uuids: Iterable[str]) -> bool:
-        """Once for each, since a query that has failed is asked again by other means."""
+        """Tells whether any UUID is new. Each counts once, since a query that has failed is retried by other means."""
         new = set(uuids) - self._tried
         self._tried |= new
         return bool(new)
@@ -36,9 +36,9 @@ class Traits:
         answer = await self._host.run(tool, "--query-gpu=uuid,compute_cap", "--format=csv,noheader", *chosen)
         too_old = nvidia_smi.rejected_field(answer.stdout + answer.stderr)
         rows = [] if too_old else nvidia_smi.parse_table(answer.stdout, ("uuid", "compute_cap")).rows
-        mig_layouts = {row["uuid"]: row["compute_cap"] or "" for row in rows}
+        compute_caps = {row["uuid"]: row["compute_cap"] or "" for row in rows}
         for gpu in (gpu for gpu in gpus if gpu.uuid in details):
-            more = {"compute_cap": mig_layouts.get(gpu.uuid, ""), "pcie_root": self._pcie_root(gpu)}
+            more = {"compute_cap": compute_caps.get(gpu.uuid, ""), "pcie_root": self._pcie_root(gpu)}
             self.by_uuid[gpu.uuid] = {**details[gpu.uuid].traits, **more}
 
     def _pcie_root(self, gpu: Gpu) -> str:
@@ -47,7 +47,7 @@ class Traits:
 
     async def read_instances(self, gpu: str, devices: Sequence[MigDevice]) -> None:
         answer = await self._host.run(self._driver.tool, "mig", "-i", gpu, "-lgi")
-        instances = {each.id: each for each in mig_cli.parse_instances(answer.stdout + answer.stderr)}
+        instances = {instance.id: instance for instance in mig_cli.parse_instances(answer.stdout + answer.stderr)}
         for device in devices:
             if instance := instances.get(device.gpu_instance):
                 self.by_uuid[device.uuid] = {
