@@ -8,8 +8,7 @@ from hami_plugin.config.flags import Flags, Option, listed, text
 from hami_plugin.config.options import folder
 from hami_plugin.errors import ConfigError
 from hami_plugin.simulation.machine import MOODS, TOOLS, Machine
-from hami_plugin.simulation.profiles import PROFILES
-from hami_plugin.simulation.vendors import SIMULATED
+from hami_plugin.simulation.profiles import PROFILES, SIMULATORS
 from hami_plugin.text import excerpt
 
 PROFILE = Option("profile", text, "", f"make the machine; join several with +: {', '.join(PROFILES)}")
@@ -46,13 +45,17 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
 def _set_fault(machine: Machine, request: str) -> None:
     match = re.fullmatch(r"(\w+):([0-9]{1,3})=(\w+)", request)
     state = machine.read()
-    if not match or match[1] not in state.keys() & SIMULATED.keys() or int(match[2]) >= len(state[match[1]]["devices"]):
+    if (
+        not match
+        or match[1] not in state.keys() & SIMULATORS.keys()
+        or int(match[2]) >= len(state[match[1]]["devices"])
+    ):
         raise ConfigError(f"--fault {excerpt(request)} must be VENDOR:INDEX=FAULT, for a device of this machine")
     vendor = match[1]
     index = int(match[2])
     fault = match[3]
-    if fault == "ok" or fault in SIMULATED[vendor].faults:
+    if fault == "ok" or fault in SIMULATORS[vendor].faults:
         machine.set_fault(vendor, index, None if fault == "ok" else fault)
     elif not machine.log_fault(vendor, index, fault):
-        kinds = ", ".join(["ok", *SIMULATED[vendor].faults, *SIMULATED[vendor].logged_faults])
+        kinds = ", ".join(["ok", *SIMULATORS[vendor].faults, *SIMULATORS[vendor].logged_faults])
         raise ConfigError(f"{vendor} has no fault {excerpt(fault)}; choose from {kinds}")

@@ -21,10 +21,10 @@ from hami_plugin.host.files import write_atomically
 from hami_plugin.host.processes import Answer
 from hami_plugin.host.system import Host, Tool
 from hami_plugin.simulation import profiles
-from hami_plugin.simulation.profiles import State
-from hami_plugin.simulation.vendors import SIMULATED
+from hami_plugin.simulation.profiles import SIMULATORS
+from hami_plugin.vendors.simulator import State
 
-TOOLS = {tool: (vendor, run) for vendor, each in SIMULATED.items() for tool, run in each.programs.items()}
+TOOLS = {tool: (vendor, run) for vendor, simulator in SIMULATORS.items() for tool, run in simulator.programs.items()}
 MOODS = ("ok", "hang", "garbage", "fail", "missing")
 _BOOT_ID = "proc/sys/kernel/random/boot_id"
 
@@ -51,7 +51,7 @@ class Machine:
             (folder / "limiters").mkdir(parents=True, exist_ok=True)
             shutil.rmtree(machine.root, ignore_errors=True)
             machine._file.write_text("{}")
-            for library in (library for each in SIMULATED.values() for library in each.libraries):
+            for library in (library for simulator in SIMULATORS.values() for library in simulator.libraries):
                 (folder / "limiters" / library).write_text(f"a placeholder for {library}; it limits nothing\n")
             with machine.edit() as state:
                 state |= vendors | {"profile": names, "boot": str(uuid.uuid4()), "moods": {}, "refused": [], "delay": 0}
@@ -97,7 +97,7 @@ class Machine:
     def reload_driver(self, vendor: str) -> None:
         """Makes the vendor's files under /dev, /proc and /sys anew, as unloading and loading its driver does."""
         with self.edit() as state:
-            for path, text in SIMULATED[vendor].files(state[vendor]).items():
+            for path, text in SIMULATORS[vendor].files(state[vendor]).items():
                 write_atomically(self.root / path, f"{text}\n".encode())
 
     def set_mood(self, tool: str, mood: str) -> None:
@@ -112,7 +112,7 @@ class Machine:
 
     def log_fault(self, vendor: str, index: int, fault: str) -> bool:
         """False if that fault is not one that the kernel logs."""
-        if line := SIMULATED[vendor].log_line(self.read()[vendor]["devices"][index], fault):
+        if line := SIMULATORS[vendor].log_line(self.read()[vendor]["devices"][index], fault):
             self.log(line)
         return bool(line)
 
@@ -144,9 +144,9 @@ class Machine:
 def _tree(state: State) -> dict[str, str]:
     tree = {
         path: text
-        for vendor, each in SIMULATED.items()
+        for vendor, simulator in SIMULATORS.items()
         if vendor in state
-        for path, text in each.files(state[vendor]).items()
+        for path, text in simulator.files(state[vendor]).items()
     }
     return tree | ({_BOOT_ID: state["boot"], "etc/machine-id": state["profile"]} if state else {})
 

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from hami_plugin.host.processes import Answer
-from hami_plugin.simulation.profiles import State
+from hami_plugin.vendors.simulator import Links, Simulator, State, digest, link_matrix
 
-FAULTS = ("Warning", "Alarm", "Critical", "UNKNOWN", "lost")
 _TEMPLATES = {  # AI cores, GB and AI CPUs
     "910A": {"vir02": (2, 2, 1), "vir04": (4, 4, 1), "vir08": (8, 8, 3), "vir16": (16, 17, 7)},
     "910B2": {"vir03_1c_8g": (3, 8, 1), "vir06_1c_16g": (6, 16, 1), "vir12_3c_32g": (12, 32, 3)},
@@ -142,3 +141,51 @@ def files(state: State) -> dict[str, str]:
             tree[f"dev/davinci{chip['physical']}"] = ""
             tree |= {f"dev/vdavinci{vnpu['id']}": "" for vnpu in chip["vnpus"]}
     return tree
+
+
+def _machine(name: str, count: int, memory: int, link: Links, cards: list[int] | None = None) -> State:
+    cards = cards or list(range(count))
+    chips: list[State] = [
+        {
+            "card": card,
+            "chip": cards[:i].count(card),
+            "logic": i,
+            "physical": i,
+            "name": name,
+            "memory": memory,
+            "bus": f"0000:{0x11 + i:02X}:00.0",
+            "numa": 2 * i // count,
+            "die": " ".join(digest(name, i).upper()[part * 8 : part * 8 + 8] for part in range(5)),
+            "fault": None,
+            "shared": False,
+            "vnpus": [],
+        }
+        for i, card in enumerate(cards)
+    ]
+    return {"devices": chips, "links": link_matrix(count, link)}
+
+
+def _box16(a: int, b: int) -> str:
+    return "HCCS" if a // 8 == b // 8 else "PIX" if b - a == 8 else "PHB" if a % 8 // 4 == b % 8 // 4 else "SYS"
+
+
+_PAIRED = [i // 2 for i in range(16)]
+_PROFILES = {
+    "910a": lambda: _machine("910A", 8, 32768, lambda a, b: "HCCS" if a // 4 == b // 4 else "SYS"),
+    "910b2": lambda: _machine("910B2", 8, 65536, lambda a, b: "HCCS"),
+    "910b3": lambda: _machine("910B3", 8, 65536, lambda a, b: "HCCS"),
+    "910b4": lambda: _machine("910B4", 8, 32768, lambda a, b: "HCCS"),
+    "950pr": lambda: _machine("Ascend950PR", 2, 131072, lambda a, b: "UB"),
+    "910b-box16": lambda: _machine("910B2", 16, 65536, _box16),
+    "910c": lambda: _machine("Ascend910", 16, 65536, lambda a, b: "SIO" if a // 2 == b // 2 else "HCCS_SW", _PAIRED),
+    "310p3": lambda: _machine("310P3", 1, 21525, lambda a, b: "PHB", [7]),
+    "310p3-duo": lambda: _machine("310P3", 4, 44280, lambda a, b: "PHB", [2, 2, 5, 5]),
+}
+SIMULATOR = Simulator(
+    profiles=_PROFILES,
+    usual_profile="910b3",
+    programs={"npu-smi": run},
+    files=files,
+    faults=("Warning", "Alarm", "Critical", "UNKNOWN", "lost"),
+    libraries=("libvnpu.so",),
+)

@@ -1,12 +1,11 @@
 """A simulated `neuron-ls`, and the driver's files."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hami_plugin.host.processes import Answer
-from hami_plugin.simulation.profiles import State
+from hami_plugin.vendors.simulator import Simulator, State
 
-FAULTS = ("ecc", "repairable", "unreachable", "lost")
 LOGGED_FAULTS = ("SRAM_UNCORRECTABLE_ERROR", "NC_UNCORRECTABLE_ERROR", "HBM_UNCORRECTABLE_ERROR", "DMA_ERROR")
 
 
@@ -60,3 +59,45 @@ def files(state: State) -> dict[str, str]:
 def log_line(device: State, fault: str) -> str | None:
     where = f"instance-id=i-0 hostname=simulated nd-id={device['index']} nc-id=0"
     return f"NEURON_HW_ERR={fault} {where} action=TERMINATE_INSTANCE" if fault in LOGGED_FAULTS else None
+
+
+def _machine(kind: str, count: int, cores: int, gib: int, peers: Callable[[int], list[int]], logical: int = 0) -> State:
+    devices = [
+        {
+            "index": i,
+            "cores": cores,
+            "memory": gib << 30,
+            "bus": f"0000:{0x41 + i:02x}:1e.0",
+            "numa": 2 * i // count,
+            "peers": [peer for peer in peers(i) if 0 <= peer < count],
+            "fault": None,
+        }
+        for i in range(count)
+    ]
+    return {"devices": devices, "kind": kind, "logical": logical, "new_cli": bool(logical)}
+
+
+def _chain(i: int) -> list[int]:
+    return [i - 1, i + 1]
+
+
+def _torus(i: int) -> list[int]:
+    row = i - i % 4
+    return [(i - 4) % 16, row + (i - 1) % 4, (i + 4) % 16, row + (i + 1) % 4]
+
+
+_PROFILES = {
+    "inf1.6xlarge": lambda: _machine("Inf1", 4, 4, 8, _chain),
+    "inf2.24xlarge": lambda: _machine("Inf2", 6, 2, 32, _chain),
+    "trn1.32xlarge": lambda: _machine("Trn1", 16, 2, 32, _torus),
+    "trn2.48xlarge": lambda: _machine("Trn2", 16, 4, 96, _torus, logical=2),
+}
+SIMULATOR = Simulator(
+    profiles=_PROFILES,
+    usual_profile="inf2.24xlarge",
+    programs={"neuron-ls": run},
+    files=files,
+    faults=("ecc", "repairable", "unreachable", "lost"),
+    logged_faults=LOGGED_FAULTS,
+    log_line=log_line,
+)

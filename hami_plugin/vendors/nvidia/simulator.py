@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 from hami_plugin.host.processes import Answer
 from hami_plugin.host.system import pci_address
-from hami_plugin.simulation.profiles import State
 from hami_plugin.vendors.nvidia import simulator_mig as mig
+from hami_plugin.vendors.simulator import Links, Simulator, State, link_matrix, uuid_of
 
-FAULTS = ("ecc", "remap", "contained", "reset", "lost", "fading")  # a fading card is lost, but still has its row
 _SINCE_DRIVER = {"reset_status.reset_required": 520, "gpu_recovery_action": 570, "remapped_rows.failure": 570}
 _SINCE_DRIVER["compute_cap"] = 510
 _GENERATIONS = {
@@ -167,3 +166,56 @@ def files(state: State) -> dict[str, str]:
                 f"{caps}/ci0/access": f"DeviceFileMinor: {minor + 1}",
             }
     return tree
+
+
+def _machine(name: str, count: int, memory: int | None, link: Links, driver: int = 570, minors: str = "") -> State:
+    gpus: list[State] = [
+        {
+            "uuid": f"GPU-{uuid_of(name, i)}",
+            "name": name,
+            "memory": memory,
+            "bus": f"00000000:{0x81 + i:02X}:00.0",
+            "numa": 2 * i // count,
+            "minor": int(minors[i]) if minors else i,
+            "fault": None,
+            "mig": False if "A100" in name or "H200" in name else None,
+            "instances": [],
+            "processes": [],
+        }
+        for i in range(count)
+    ]
+    return {"devices": gpus, "links": link_matrix(count, link), "driver": driver}
+
+
+def _two_sockets(a: int, b: int) -> str:
+    return "PIX" if a // 2 == b // 2 else "PHB" if a // 4 == b // 4 else "SYS"
+
+
+def _cube_mesh(a: int, b: int) -> str:
+    """Two fully linked quads, joined corner to corner; some edges have two NVLinks."""
+    if a // 4 == b // 4:
+        return "NV2" if (a % 4, b % 4) in ((0, 3), (1, 2), (2, 3)) else "NV1"
+    return "SYS" if b - a != 4 else "NV2" if a < 2 else "NV1"
+
+
+_PROFILES = {
+    "t4": lambda: _machine("Tesla T4", 1, 15360, _two_sockets, driver=470),
+    "a100": lambda: _machine("NVIDIA A100-SXM4-40GB", 8, 40960, lambda a, b: "NV12", 535, "23016745"),
+    "a100-80gb": lambda: _machine("NVIDIA A100-SXM4-80GB", 8, 81920, lambda a, b: "NV12"),
+    "a100-single": lambda: _machine("NVIDIA A100-PCIE-40GB", 1, 40960, _two_sockets),
+    "h200": lambda: _machine("NVIDIA H200", 8, 143771, lambda a, b: "NV18"),
+    "dgx1": lambda: _machine("Tesla V100-SXM2-16GB", 8, 16384, _cube_mesh, driver=535),
+    "pcie": lambda: _machine("NVIDIA A10", 8, 23028, _two_sockets),
+    "pcie-interleaved": lambda: _machine("NVIDIA A10", 8, 23028, _two_sockets, minors="04261537"),
+    "gb10": lambda: _machine("NVIDIA GB10", 1, None, _two_sockets, driver=580),
+}
+SIMULATOR = Simulator(
+    profiles=_PROFILES,
+    usual_profile="a100",
+    programs={"nvidia-smi": run, "nvidia-ctk": run_toolkit, "nvidia-container-cli": run_container_cli},
+    files=files,
+    faults=("ecc", "remap", "contained", "reset", "lost", "fading"),  # a fading card is lost, but still has its row
+    libraries=("libvgpu.so",),
+    logged_faults=("xidN",),
+    log_line=log_line,
+)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hami_plugin.host.processes import Answer
-from hami_plugin.simulation.profiles import State, uuid_of
+from hami_plugin.vendors.simulator import State, uuid_of
 
 
 class Profile(NamedTuple):
