@@ -1,11 +1,11 @@
-"""Gauges of what the node has and who holds it, computed at each scrape."""
+"""Gauges of the node's devices and of the daemon's state, computed at each scrape."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from hami_plugin import __version__
 from hami_plugin.model.devices import MIB, Allocation, Device, Problem, Share
-from hami_plugin.telemetry.metrics import Page, label_set
+from hami_plugin.telemetry.metrics import Gauges
 from hami_plugin.text import printable
 
 _PER_DEVICE = {
@@ -21,22 +21,23 @@ _PER_DEVICE = {
 }
 
 
-def add_devices(page: Page, devices: Sequence[Device], allocations: Iterable[Allocation]) -> None:
+def add_devices(gauges: Gauges, devices: Sequence[Device], allocations: Iterable[Allocation]) -> None:
+    """Adds each device's facts, capacity and allocated part. Shares with the same booking count once."""
     booked: dict[str, dict[object, Share]] = {}
     for allocation in allocations:
-        for position, share in enumerate(
-            () if allocation.container and allocation.container.done else allocation.shares
-        ):
+        if allocation.container and allocation.container.done:
+            continue
+        for position, share in enumerate(allocation.shares):
             booked.setdefault(share.device, {})[share.booking or (allocation.key, position)] = share
-    labels = [label_set(vendor=device.vendor, device=device.id) for device in devices]
+    labels = [{"vendor": device.vendor, "device": device.id} for device in devices]
     facts = [
-        label_set(vendor=each.vendor, device=each.id, index=str(each.index), model=printable(each.model, 100))
-        for each in devices
+        identity | {"index": str(device.index), "model": printable(device.model, 100)}
+        for identity, device in zip(labels, devices, strict=True)
     ]
-    page.gauge("hami_plugin_device_info", "Fixed facts of a device", facts, [1] * len(facts))
-    figures = [_figures(device, booked) for device in devices]
+    gauges.add("hami_plugin_device_info", "Fixed facts of a device", facts, [1] * len(facts))
+    rows = [_figures(device, booked) for device in devices]
     for name, help in _PER_DEVICE.items():
-        page.gauge(f"hami_plugin_device_{name}", help, labels, [each[name] for each in figures])
+        gauges.add(f"hami_plugin_device_{name}", help, labels, [figures[name] for figures in rows])
 
 
 def _figures(device: Device, booked: Mapping[str, Mapping[object, Share]]) -> dict[str, float | None]:
@@ -55,12 +56,14 @@ def _figures(device: Device, booked: Mapping[str, Mapping[object, Share]]) -> di
     }
 
 
-def add_daemon(page: Page, ready: bool, registered: Mapping[str, bool], problems: Iterable[Problem]) -> None:
-    page.gauge("hami_plugin_build_info", "The release that runs", [label_set(version=__version__)], [1])
-    page.gauge("hami_plugin_ready", "1 while /readyz succeeds", [label_set()], [ready])
-    resources = [label_set(resource=resource) for resource in registered]
+def add_daemon(gauges: Gauges, ready: bool, registered: Mapping[str, bool], problems: Iterable[Problem]) -> None:
+    """Adds the daemon's version, readiness, registrations and problems."""
+    gauges.add("hami_plugin_build_info", "The release that runs", [{"version": __version__}], [1])
+    gauges.add("hami_plugin_ready", "1 while /readyz succeeds", [{}], [ready])
+    resources = [{"resource": resource} for resource in registered]
     help = "1 while the kubelet reads this resource from us"
-    page.gauge("hami_plugin_resource_registered", help, resources, registered.values())
-    counts = Counter(label_set(vendor=problem.vendor or "", code=problem.code) for problem in problems)
+    gauges.add("hami_plugin_resource_registered", help, resources, registered.values())
+    counts = Counter((problem.vendor or "", problem.code) for problem in problems)
+    labels = [{"vendor": vendor, "code": code} for vendor, code in counts]
     help = "Problems that last, by the reason of their Event"
-    page.gauge("hami_plugin_problems", help, counts, counts.values(), keep_empty=True)
+    gauges.add("hami_plugin_problems", help, labels, counts.values(), keep_empty=True)

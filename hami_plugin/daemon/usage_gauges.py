@@ -1,10 +1,10 @@
-"""Use per container under our own names, and under those of upstream's monitor."""
+"""Gauges of each container's use, under our own names and under those of HAMi's monitors."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
 from hami_plugin.model.devices import MIB, Device
 from hami_plugin.node.usage import Reading
-from hami_plugin.telemetry.metrics import Labels, Page, label_set
+from hami_plugin.telemetry.metrics import Gauges, Labels
 from hami_plugin.text import printable
 from hami_plugin.vendors.api import Monitor
 
@@ -31,30 +31,29 @@ _LEGACY_LABELS = {
 }
 
 
-def add_ours(page: Page, readings: Iterable[Reading]) -> None:
-    """A container can have two shares of one device, which are one series here."""
-    by_labels: dict[Labels, list[Reading]] = {}
-    for each in readings:
-        device = each.device
-        labels = label_set(
-            vendor=device.vendor, device=device.id, namespace=each.namespace, pod=each.pod, container=each.container
-        )
-        by_labels.setdefault(labels, []).append(each)
-    groups = by_labels.values()
+def add_containers(gauges: Gauges, readings: Iterable[Reading]) -> None:
+    """Adds the `hami_plugin_container_*` series. Two shares that a container has of one device are one series."""
+    grouped: dict[tuple[str, ...], list[Reading]] = {}
+    for reading in readings:
+        key = reading.device.vendor, reading.device.id, reading.namespace, reading.pod, reading.container
+        grouped.setdefault(key, []).append(reading)
+    labels = [dict(zip(("vendor", "device", "namespace", "pod", "container"), key, strict=True)) for key in grouped]
+    groups = grouped.values()
     firsts = [group[0] for group in groups]
 
     def add(name: str, help: str, values: Sequence[float | None]) -> None:
-        page.gauge(f"hami_plugin_container_{name}", help, by_labels, values)
+        gauges.add(f"hami_plugin_container_{name}", help, labels, values)
 
-    memory = [_total([each.memory_bytes for each in group]) for group in groups]
+    memory = [_total([reading.memory_bytes for reading in group]) for group in groups]
     add("memory_allocated_bytes", "Memory that a container was given on a device", memory)
-    cores = [sum(each.cores for each in group) for group in groups]
+    cores = [sum(reading.cores for reading in group) for group in groups]
     add("cores_allocated", "Cores that a container was given on a device, in the vendor's unit", cores)
-    used = [_total([each.use.memory_bytes for each in group]) for group in groups]
+    used = [_total([reading.use.memory_bytes for reading in group]) for group in groups]
     add("memory_used_bytes", "Memory that a container uses on a device", used)
-    busy = [each.use.busy_percent and each.use.busy_percent / 100 for each in firsts]
+    busy = [reading.use.busy_percent and reading.use.busy_percent / 100 for reading in firsts]
     add("cores_used_ratio", "Share of time that a container keeps a device's cores busy", busy)
-    add("idle_seconds", "For how long a container has not used a device", [each.idle_seconds for each in firsts])
+    idle = [reading.idle_seconds for reading in firsts]
+    add("idle_seconds", "For how long a container has not used a device", idle)
 
 
 def _total(amounts: Sequence[int | None]) -> int | None:
@@ -62,57 +61,49 @@ def _total(amounts: Sequence[int | None]) -> int | None:
     return sum(known) if known else None
 
 
-class _Rows:
-    """Containers or devices, for which each gauge gives one figure apiece."""
-
-    def __init__(self, page: Page, labels: Sequence[Mapping[str, str]], legacy: bool) -> None:
-        self._page = page
-        self._labels = [label_set(**each) for each in labels]
-        self._legacy_labels = [label_set(**_as_legacy(each)) for each in labels] if legacy else None
-
-    def add(self, name: str, help: str, values: Sequence[float | None]) -> None:
-        self._page.gauge(name, help, self._labels, values)
-        if self._legacy_labels and name in _LEGACY_NAMES:
-            self._page.gauge(_LEGACY_NAMES[name], help, self._legacy_labels, values)
-
-
-def _as_legacy(labels: Mapping[str, str]) -> dict[str, str]:
+def _as_legacy(labels: Labels) -> dict[str, str]:
     return {_LEGACY_LABELS[key]: value for key, value in labels.items() if key in _LEGACY_LABELS}
 
 
 class UpstreamGauges:
-    """Adds the series of upstream's monitors to one scrape's page, for the vendors that have one."""
+    """Adds the series of HAMi's monitors to one scrape, for the vendors that have such a monitor."""
 
-    def __init__(self, page: Page, monitors: Mapping[str, Monitor], legacy: bool) -> None:
-        self._page = page
+    def __init__(self, gauges: Gauges, monitors: Mapping[str, Monitor], legacy: bool) -> None:
+        self._gauges = gauges
         self._monitors = monitors
         self._legacy = legacy
 
+    def _add(self, name: str, help: str, labels: Sequence[Labels], values: Sequence[float | None]) -> None:
+        """Adds a gauge, and with --legacy-metrics also its copy under the older name and labels."""
+        self._gauges.add(name, help, labels, values)
+        if self._legacy and name in _LEGACY_NAMES:
+            self._gauges.add(_LEGACY_NAMES[name], help, map(_as_legacy, labels), values)
+
     def add_containers(self, readings: Iterable[Reading]) -> None:
-        readings = [each for each in readings if each.device.vendor in self._monitors]
-        self._add_use([each for each in readings if each.use.memory_bytes is not None])
-        labels = [{**self._container_labels(each), **each.use.partition} for each in readings if each.use.partition]
-        partitions = _Rows(self._page, labels, self._legacy)
-        partitions.add("hami_mig_device_info", "The MIG instance that a container has", [1] * len(labels))
+        readings = [reading for reading in readings if reading.device.vendor in self._monitors]
+        self._add_use([reading for reading in readings if reading.use.memory_bytes is not None])
+        partitioned = [reading for reading in readings if reading.use.partition]
+        labels = [{**self._container_labels(reading), **reading.use.partition} for reading in partitioned]
+        self._add("hami_mig_device_info", "The MIG instance that a container has", labels, [1] * len(labels))
 
     def _add_use(self, readings: Sequence[Reading]) -> None:
-        labels = [self._container_labels(each) for each in readings]
-        rows = _Rows(self._page, labels, self._legacy)
-        used = [each.use.memory_bytes for each in readings]
-        rows.add("hami_vgpu_memory_used_bytes", "Memory that a container uses on a device", used)
-        rows.add("hami_container_device_memory_bytes", "Equal to hami_vgpu_memory_used_bytes", used)
-        limits = [each.memory_bytes for each in readings]
-        rows.add("hami_vgpu_memory_limit_bytes", "Memory that a container may use on a device", limits)
+        labels = [self._container_labels(reading) for reading in readings]
+        used = [reading.use.memory_bytes for reading in readings]
+        self._add("hami_vgpu_memory_used_bytes", "Memory that a container uses on a device", labels, used)
+        self._add("hami_container_device_memory_bytes", "Equal to hami_vgpu_memory_used_bytes", labels, used)
+        limits = [reading.memory_bytes for reading in readings]
+        self._add("hami_vgpu_memory_limit_bytes", "Memory that a container may use on a device", labels, limits)
         for part in ("context", "module", "buffer"):
-            amounts = [each.use.memory_parts.get(part) for each in readings]
-            rows.add(f"hami_vgpu_memory_{part}_bytes", f"The part that its {part}s take", amounts)
+            amounts = [reading.use.memory_parts.get(part) for reading in readings]
+            self._add(f"hami_vgpu_memory_{part}_bytes", f"The part that its {part}s take", labels, amounts)
+        busy = [reading.use.busy_percent for reading in readings]
         help = "How busy a container keeps a device's cores, from 0 to 100"
-        rows.add("hami_container_device_utilization_ratio", help, [each.use.busy_percent for each in readings])
-        elapsed = [int(each.idle_seconds or 0) if each.use.active_at else None for each in readings]
-        rows.add("hami_container_last_kernel_elapsed_seconds", "Time since a container's last kernel", elapsed)
+        self._add("hami_container_device_utilization_ratio", help, labels, busy)
+        elapsed = [int(reading.idle_seconds or 0) if reading.use.active_at else None for reading in readings]
+        self._add("hami_container_last_kernel_elapsed_seconds", "Time since a container's last kernel", labels, elapsed)
         if self._legacy:
             with_parts = map(_legacy_labels_with_parts, labels, readings)
-            self._page.gauge("Device_memory_desc_of_container", "Memory in use, with its parts", with_parts, used)
+            self._gauges.add("Device_memory_desc_of_container", "Memory in use, with its parts", with_parts, used)
 
     def _container_labels(self, reading: Reading) -> dict[str, str]:
         labels = {
@@ -128,18 +119,15 @@ class UpstreamGauges:
 
     def add_devices(self, devices: Iterable[Device], node_name: str) -> None:
         devices = [device for device in devices if device.vendor in self._monitors]
-        labels = [self._device_labels(device) for device in devices]
-        on_node = [each | {"node": node_name} if "zone" in each else each for each in labels]
-        rows = _Rows(self._page, on_node, self._legacy)
-        used = [each.usage.memory_mib and each.usage.memory_mib * MIB for each in devices]
-        rows.add("hami_host_gpu_memory_used_bytes", "Memory in use on a device", used)
-        busy = [each.usage.busy_percent for each in devices]
-        rows.add("hami_host_gpu_utilization_ratio", "How busy a device's cores are, from 0 to 100", busy)
-        _Rows(self._page, labels, legacy=False).add(
-            "hami_host_gpu_memory_controller_utilization_ratio",
-            "How busy a device's memory is, from 0 to 100",
-            [each.memory_busy_percent for each in devices],
-        )
+        without_node = [self._device_labels(device) for device in devices]
+        with_node = [labels | {"node": node_name} if "zone" in labels else labels for labels in without_node]
+        used = [device.usage.memory_mib and device.usage.memory_mib * MIB for device in devices]
+        self._add("hami_host_gpu_memory_used_bytes", "Memory in use on a device", with_node, used)
+        busy = [device.usage.busy_percent for device in devices]
+        self._add("hami_host_gpu_utilization_ratio", "How busy a device's cores are, from 0 to 100", with_node, busy)
+        memory_busy = [device.memory_busy_percent for device in devices]
+        help = "How busy a device's memory is, from 0 to 100"
+        self._add("hami_host_gpu_memory_controller_utilization_ratio", help, without_node, memory_busy)
 
     def _device_labels(self, device: Device) -> dict[str, str]:
         monitor = self._monitors[device.vendor]
@@ -151,6 +139,6 @@ class UpstreamGauges:
         }
 
 
-def _legacy_labels_with_parts(labels: Mapping[str, str], reading: Reading) -> Labels:
+def _legacy_labels_with_parts(labels: Labels, reading: Reading) -> Labels:
     parts = {"data" if part == "buffer" else part: str(amount) for part, amount in reading.use.memory_parts.items()}
-    return label_set(**_as_legacy(labels), **parts)
+    return _as_legacy(labels) | parts

@@ -8,8 +8,7 @@ import logging
 from hami_plugin import __version__
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
-from hami_plugin.daemon import gauges, http
-from hami_plugin.daemon.usage_gauges import UpstreamGauges, add_ours
+from hami_plugin.daemon import gauges, http, usage_gauges
 from hami_plugin.frontends.device_plugin.front_end import DevicePlugin
 from hami_plugin.frontends.dra.allocations import held_by_claims
 from hami_plugin.frontends.dra.front_end import DraDriver
@@ -79,18 +78,19 @@ class Daemon:
         devices = core.state.devices
         allocations = core.ledger.allocations()
         readings = self._meter.readings(allocations)
-        page = metrics.Page()
-        gauges.add_daemon(page, not self._unready(), self._front_end.registered(), core.reporter.current)
-        gauges.add_devices(page, devices, allocations)
-        add_ours(page, readings)
+        scrape = metrics.Gauges()
+        gauges.add_daemon(scrape, not self._unready(), self._front_end.registered(), core.reporter.current)
+        gauges.add_devices(scrape, devices, allocations)
+        usage_gauges.add_containers(scrape, readings)
         monitors = {name: runner.vendor.monitor for name, runner in core.runners.items() if runner.vendor.monitor}
-        upstream = UpstreamGauges(page, monitors, self._legacy_metrics)
+        upstream = usage_gauges.UpstreamGauges(scrape, monitors, self._legacy_metrics)
         upstream.add_containers(readings)
         upstream.add_devices(devices, self._cluster.node_name)
-        return page.with_counters()
+        return metrics.exposition(scrape)
 
     async def _usage(self) -> bytes:
-        """A person asks, so this measures anew."""
+        """Returns the body of /usage. It takes a new sample first, because a person is asking."""
         await self._meter.sample()
         readings = self._meter.readings(self._core.ledger.allocations())
-        return json.dumps(meter.as_json(self._cluster.node_name, self._core.state.devices, readings)).encode()
+        usage = meter.node_usage(self._cluster.node_name, self._core.state.devices, readings)
+        return json.dumps(usage.model_dump()).encode()

@@ -4,13 +4,12 @@ import json
 import urllib.request
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
 from urllib.parse import quote
 
 from hami_plugin.errors import ApiError, ConfigError, ParseError
-from hami_plugin.host.state import conform
 from hami_plugin.kube.api import Api
 from hami_plugin.model.pods import Json
+from hami_plugin.model.usage import NodeUsage
 from hami_plugin.text import printable
 
 _DAEMONS = "hami-plugin.io/component=daemon"
@@ -19,46 +18,10 @@ _AT_ONCE = 16
 _SECONDS = 10
 
 
-@dataclass(frozen=True)
-class _Device:
-    """The schemas from here on are those of /usage."""
-
-    vendor: str
-    id: str
-    index: int
-    model: str
-    memory_bytes: int | None
-    memory_used_bytes: int | None
-    busy_percent: int | None
-
-
-@dataclass(frozen=True)
-class _Container:
-    """One share of one container."""
-
-    namespace: str
-    pod: str
-    container: str
-    device: str
-    memory_bytes: int | None
-    cores: int
-    memory_used_bytes: int | None
-    busy_percent: int | None
-    idle_seconds: int | None
-
-
-@dataclass(frozen=True)
-class _Node:
-    """One daemon's answer."""
-
-    name: str
-    devices: list[_Device]
-    containers: list[_Container]
-
-
 def checked(raw: object, source: str) -> Json:
+    """Validates one node's usage, and returns it without the fields that this release does not know."""
     try:
-        return asdict(conform(_Node, raw))
+        return NodeUsage.model_validate(raw).model_dump()
     except ValueError:
         raise ParseError(f"{source} is neither a daemon's /usage nor the output of `top -o json`") from None
 

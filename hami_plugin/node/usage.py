@@ -1,4 +1,4 @@
-"""Joins what the vendors measure to the ledger, and notes since when each holder has been idle."""
+"""Joins what the vendors measure to the ledger, and notes since when each container has been idle."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hami_plugin import clock
 from hami_plugin.model.devices import MIB, Allocation, Device, Use
-from hami_plugin.model.pods import Json
+from hami_plugin.model.usage import ContainerUsage, DeviceUsage, NodeUsage
 from hami_plugin.node.core import NodeCore
 
 _LONGEST_PERIOD = 10
@@ -15,7 +15,7 @@ _OLDEST_SECONDS = 60  # should sampling fail, its last figures must not pass for
 
 
 class Reading(NamedTuple):
-    """One share of one container. Who holds it and how large it is come from the ledger."""
+    """One share of one container, with its measured use. The container and the size come from the ledger."""
 
     namespace: str
     pod: str
@@ -50,11 +50,12 @@ class Meter:
             await self.sample()
 
     async def sample(self) -> None:
+        """Asks each vendor what its running containers use, and replaces the previous sample."""
         allocations = list(filter(_is_running, self._core.ledger.allocations()))
         uses = {
-            _key(allocation, at): Use(allocation, at)
+            _key(allocation, position): Use(allocation, position)
             for allocation in allocations
-            for at in range(len(allocation.shares))
+            for position in range(len(allocation.shares))
         }
         for name, runner in self._core.runners.items():
             if its_allocations := [allocation for allocation in allocations if allocation.vendor == name]:
@@ -69,7 +70,7 @@ class Meter:
         }
 
     def readings(self, allocations: Iterable[Allocation]) -> list[Reading]:
-        """The holders are those of this moment. One that came after the last sample has a share and no use yet."""
+        """Returns a reading for each share of the running containers. One that is newer than the sample has no use."""
         devices = {device.id: device for device in self._core.state.devices}
         samples = self._samples if clock.now() - self._sampled_at < _OLDEST_SECONDS else {}
         readings = []
@@ -79,21 +80,27 @@ class Meter:
                     continue
                 use, _, idle = samples.get(_key(allocation, position)) or (Use(allocation, position), None, None)
                 mib = share.memory_mib or device.offered_memory_mib * len(share.slots) // (device.cores or 1)
-                cores = len(share.slots) or share.cores
-                readings.append(
-                    Reading(
-                        pod.namespace, pod.name, allocation.container_name, device, mib * MIB or None, cores, use, idle
-                    )
+                reading = Reading(
+                    namespace=pod.namespace,
+                    pod=pod.name,
+                    container=allocation.container_name,
+                    device=device,
+                    memory_bytes=mib * MIB or None,
+                    cores=len(share.slots) or share.cores,
+                    use=use,
+                    idle_seconds=idle,
                 )
+                readings.append(reading)
         return readings
 
 
 def _key(allocation: Allocation, position: int) -> tuple[object, ...]:
-    """A container with two claims of one resource has two holds, which differ in their folders."""
+    """Identifies one share. A container with two claims of one resource has two allocations, in different folders."""
     return allocation.key, allocation.folder, position
 
 
 def _timed(use: Use, device: Device, before: _Sample | None, now: float) -> _Sample:
+    """Adds the idle time to a measurement: since the last activity if that is known, else since first seen idle."""
     is_idle = _is_idle(use, device)
     idle_since = ((before and before.idle_since) or now) if is_idle else None
     since = use.active_at or (None if is_idle is None else idle_since or now)
@@ -105,7 +112,7 @@ def _is_running(allocation: Allocation) -> bool:
 
 
 def _is_idle(use: Use, device: Device) -> bool | None:
-    """None where nothing tells: a busy device does not say which of its holders keeps it so."""
+    """Returns whether a container is idle, or None if unknown: a busy device does not say which container uses it."""
     if use.busy_percent is not None:
         return use.busy_percent == 0
     if use.memory_bytes == 0 or device.usage.busy_percent == 0:
@@ -113,34 +120,34 @@ def _is_idle(use: Use, device: Device) -> bool | None:
     return None
 
 
-def as_json(node_name: str, devices: list[Device], readings: list[Reading]) -> Json:
-    """What /usage serves and `top` prints. A figure that was not measured is null."""
-    return {
-        "name": node_name,
-        "devices": [
-            {
-                "vendor": device.vendor,
-                "id": device.id,
-                "index": device.index,
-                "model": device.model,
-                "memory_bytes": device.memory_mib and device.memory_mib * MIB,
-                "memory_used_bytes": device.usage.memory_mib and device.usage.memory_mib * MIB,
-                "busy_percent": device.usage.busy_percent,
-            }
+def node_usage(node_name: str, devices: list[Device], readings: list[Reading]) -> NodeUsage:
+    """Builds the answer to /usage."""
+    return NodeUsage(
+        name=node_name,
+        devices=[
+            DeviceUsage(
+                vendor=device.vendor,
+                id=device.id,
+                index=device.index,
+                model=device.model,
+                memory_bytes=device.memory_mib and device.memory_mib * MIB,
+                memory_used_bytes=device.usage.memory_mib and device.usage.memory_mib * MIB,
+                busy_percent=device.usage.busy_percent,
+            )
             for device in devices
         ],
-        "containers": [
-            {
-                "namespace": each.namespace,
-                "pod": each.pod,
-                "container": each.container,
-                "device": each.device.id,
-                "memory_bytes": each.memory_bytes,
-                "cores": each.cores,
-                "memory_used_bytes": each.use.memory_bytes,
-                "busy_percent": each.use.busy_percent,
-                "idle_seconds": each.idle_seconds and round(each.idle_seconds),
-            }
-            for each in readings
+        containers=[
+            ContainerUsage(
+                namespace=reading.namespace,
+                pod=reading.pod,
+                container=reading.container,
+                device=reading.device.id,
+                memory_bytes=reading.memory_bytes,
+                cores=reading.cores,
+                memory_used_bytes=reading.use.memory_bytes,
+                busy_percent=reading.use.busy_percent,
+                idle_seconds=None if reading.idle_seconds is None else round(reading.idle_seconds),
+            )
+            for reading in readings
         ],
-    }
+    )

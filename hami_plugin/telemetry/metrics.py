@@ -1,12 +1,12 @@
-"""Counters of what the daemon does, and the page that shows them beside the gauges of what it has."""
+"""Counters of what the daemon does, and the collector for the gauges of what it has."""
 
-import functools
 from collections.abc import Iterable
-from typing import NewType
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
-from prometheus_client.utils import floatToGoString
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
+Labels = dict[str, str]
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -36,37 +36,27 @@ def observe_command(tool: str, seconds: float, succeeded: bool) -> None:
     COMMAND_FAILURES.labels(tool).inc(not succeeded)
 
 
-Labels = NewType("Labels", str)
-_number = functools.lru_cache(1024)(floatToGoString)  # most figures are limits and sizes, which repeat
-
-
-@functools.lru_cache(1024)  # the same containers and devices are in every scrape
-def label_set(**values: str) -> Labels:
-    pairs = (
-        name + '="' + value.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"") + '"'
-        for name, value in sorted(values.items())
-    )
-    return Labels("{" + ",".join(pairs) + "}" if values else "")
-
-
-class Page:
-    """One scrape, in the text format.
-
-    prometheus_client checks and escapes the labels anew for each series, which was four fifths of a scrape. Here a
-    container's dozen series share one `label_set`.
-    """
+class Gauges(Collector):
+    """Collects the gauges of one scrape. They are computed anew each time, so a series ends with its container."""
 
     def __init__(self) -> None:
-        self._lines: list[str] = []
+        self._families: list[GaugeMetricFamily] = []
 
-    def gauge(
+    def add(
         self, name: str, help: str, labels: Iterable[Labels], values: Iterable[float | None], keep_empty: bool = False
     ) -> None:
-        """All series of one name. A figure that was not measured gets none."""
-        pairs = zip(labels, values, strict=True)
-        series = [f"{name}{each} {_number(value)}\n" for each, value in pairs if value is not None]
-        if series or keep_empty:
-            self._lines += [f"# HELP {name} {help}\n# TYPE {name} gauge\n", *series]
+        """Adds one series for each pair of labels and value. A value that was not measured gets no series."""
+        family = GaugeMetricFamily(name, help)
+        for series_labels, value in zip(labels, values, strict=True):
+            if value is not None:
+                family.add_sample(name, series_labels, value)
+        if family.samples or keep_empty:
+            self._families.append(family)
 
-    def with_counters(self) -> bytes:
-        return generate_latest(REGISTRY) + "".join(self._lines).encode()
+    def collect(self) -> list[GaugeMetricFamily]:
+        return self._families
+
+
+def exposition(gauges: Gauges) -> bytes:
+    """Returns the body of /metrics: the counters and histograms, and then the gauges."""
+    return generate_latest(REGISTRY) + generate_latest(gauges)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from hami_plugin.simulation.stage import wait_for
-from hami_plugin.telemetry.metrics import Page, label_set
+from hami_plugin.telemetry.metrics import Gauges, exposition
 from tests.support.pods import CORE, GPU, ascend_pod, cards, chips, gpu_pod, neuron_pod, pod, volcano_pod
 from tests.support.regions import MIB, Region
 
@@ -128,7 +128,7 @@ def test_a_tenants_pod_with_the_daemons_label_is_not_asked(scene, cli):
 
 @given(st.text(st.characters(codec="utf-8")))
 def test_any_text_stays_one_label_value(text):
-    page = Page()
-    page.gauge("it", "", [label_set(name=text)], [1])
-    families = text_string_to_metric_families(page.with_counters().decode())
+    gauges = Gauges()
+    gauges.add("it", "", [{"name": text}], [1])
+    families = text_string_to_metric_families(exposition(gauges).decode())
     assert [each.labels for family in families if family.name == "it" for each in family.samples] == [{"name": text}]

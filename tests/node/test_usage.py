@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from hami_plugin.daemon.usage_gauges import add_ours
+from hami_plugin.daemon.usage_gauges import add_containers
 from hami_plugin.model.devices import MIB, Allocation, Device, Share, Use
 from hami_plugin.model.pods import Pod
 from hami_plugin.node.usage import Meter
-from hami_plugin.telemetry.metrics import Page
+from hami_plugin.telemetry.metrics import Gauges, exposition
 from tests.support.clocked import clocked
 from tests.support.pods import GPU, pod
 
@@ -103,6 +103,6 @@ async def test_two_claims_of_one_container_on_one_device_are_summed():
     node = Node(first := allocation("a", "one"), replace(first, folder="two"))
     node.figures = {"one": {"memory_bytes": 5}, "two": {"memory_bytes": 70}}
     await node.meter.sample()
-    add_ours(page := Page(), node.readings)
-    lines = page.with_counters().decode().splitlines()
+    add_containers(gauges := Gauges(), node.readings)
+    lines = exposition(gauges).decode().splitlines()
     assert [line.split()[-1] for line in lines if line.startswith("hami_plugin_container_memory_used")] == ["75.0"]
