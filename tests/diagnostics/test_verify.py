@@ -152,6 +152,8 @@ def test_no_canary_goes_to_a_device_that_the_daemon_does_not_offer():
     report = node()
     report.described[A] = replace(report.described[A], count=0)
     assert plan(report, report.registers[0]).device == B
+    del report.described[B]
+    assert plan(report, report.registers[0]).limits == ()
 
 
 class Cluster:
@@ -178,8 +180,10 @@ class Cluster:
 def watched(monkeypatch):
     monkeypatch.setattr(pods, "_POLL_SECONDS", 0)
 
-    def watch(status, spec=None, events=(), log=""):
+    def watch(status, spec=None, events=(), log="", webhook=True):
         report = node()
+        if not webhook:
+            report.registers[0].scheme = replace(report.registers[0].scheme, bypass_hint="")
         planned = Plan(report.registers[0])
         cluster = Cluster(status, {"nodeName": "node-1"} if spec is None else spec, events, log)
         canaries = CanaryPods(cluster, "node-1", CanarySettings("default", {}, "", "", False, 1))
@@ -220,6 +224,11 @@ def warning(message):
             False,
         ),
         ({"status": {}, "spec": {}}, "it waits for the default scheduler, which cannot share devices", True),
+        (
+            {"status": {}, "spec": {}, "webhook": False},
+            "it was not scheduled in time: no scheduler looked at it",
+            False,
+        ),
         (
             {"status": {}, "spec": {"schedulerName": "hami-scheduler"}},
             "it was not scheduled in time: no scheduler looked at it",

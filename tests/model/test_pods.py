@@ -2,7 +2,7 @@
 
 import pytest
 
-from hami_plugin.model.pods import Pod, Role
+from hami_plugin.model.pods import UNKNOWN_VALUE, Pod, Role
 
 RUNNING = {"running": {}}
 WAITING = {"waiting": {"reason": "PodInitializing"}}
@@ -58,3 +58,10 @@ def test_the_status_of_another_init_container_says_nothing():
 def test_a_container_is_stopped_only_when_its_status_says_so(role):
     assert not parsed(role).stopped
     assert [parsed(role, {"state": state}).stopped for state in (WAITING, RUNNING, ended(0))] == [True, False, True]
+
+
+def test_only_a_variable_that_the_kubelet_fills_in_is_unknown():
+    env = [{"name": "A", "value": "1"}, {"name": "B", "valueFrom": {"secretKeyRef": {"name": "b", "key": "b"}}}]
+    entry = {"name": "one", "env": env, "resources": {"limits": {"nvidia.com/gpu": "1"}}}
+    pod = Pod.parse({"metadata": {"name": "pod"}, "spec": {"containers": [entry]}})
+    assert pod.containers[0].env == {"A": "1", "B": UNKNOWN_VALUE}
