@@ -8,7 +8,7 @@ from hami_plugin.cli.output import OUTPUT, paragraph, print_json
 from hami_plugin.config import selectors
 from hami_plugin.config.flags import Flags
 from hami_plugin.diagnostics.sources import PodDetails
-from hami_plugin.diagnostics.why import OTHER, Explainer, Explanation
+from hami_plugin.diagnostics.why import OTHER, Explainer, Reason
 from hami_plugin.errors import ConfigError
 from hami_plugin.text import excerpt, natural
 
@@ -57,7 +57,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         ]
         print_json({"pods": pods})
     else:
-        alike: dict[Explanation, list[str]] = {}
+        alike: dict[Reason, list[str]] = {}
         for pod, answer in answers:
             alike.setdefault(answer._replace(nodes=()), []).append(pod.key)
         nothing = f"No device pod waits or was refused in {namespace or 'any namespace'}."
@@ -65,7 +65,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     return int(any(answer.cause != OTHER for _, answer in answers))
 
 
-def _draw(answer: Explanation, names: list[str], wide: bool) -> str:
+def _draw(answer: Reason, names: list[str], wide: bool) -> str:
     shown = names if wide else names[:_MOST_NAMES]
     more = f" and {len(names) - len(shown)} more" if len(shown) < len(names) else ""
     title = paragraph(f"{', '.join(shown)}{more}: {answer.cause}", style="bold")

@@ -131,10 +131,7 @@ def _check_devices(report: NodeReport, register: Register) -> None:
             report.warn("DeviceDraining", message, "none is needed; it takes new pods once enough have ended")
         excess = ["a core is booked twice"] if use.booked_twice else []
         if not register.by_core:
-            limits = (
-                ("MiB", use.memory, device.memory),
-                ("cores", use.cores, device.cores),
-            )
+            limits = (("MiB", use.memory, device.memory), ("cores", use.cores, device.cores))
             excess = [f"{used} of {limit} {what}" for what, used, limit in limits if 0 < limit < used]
         if excess and register.scheme.row.capabilities.scheduled:  # without a scheduler nothing is booked by size
             holders = ", ".join(dict.fromkeys(holder.pod for holder in use.holders))

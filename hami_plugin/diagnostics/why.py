@@ -19,7 +19,7 @@ MOST_NODES = 20  # the search for nodes where a pod fits ends here
 _REFUSAL = "hami-plugin refuses"
 
 
-class Explanation(NamedTuple):
+class Reason(NamedTuple):
     """Why one pod does not run, and what to do. `cause` is a stable word."""
 
     cause: str
@@ -65,7 +65,7 @@ class Explainer:
             for family in (*(known for scheme in schemes for known in scheme.families), *offered)
         }
         self._prefixes = tuple(prefix for vendor in VENDORS.values() for prefix in vendor.resource_prefixes)
-        self._answers: dict[str, Explanation] = {}
+        self._answers: dict[str, Reason] = {}
 
     def resources_of(self, pod: Pod) -> list[str]:
         """Returns the device resources that a pod asks for, by the names that count shares, or by class."""
@@ -79,19 +79,19 @@ class Explainer:
         asked = (name for container in pod.containers for name, limit in container.limits.items() if limit)
         return sorted(known) or sorted({name for name in asked if name.startswith(self._prefixes)})[:1]
 
-    def explain(self, details: PodDetails) -> Explanation:
+    def explain(self, details: PodDetails) -> Reason:
         pod = details.pod
         if reason := refusal_in(details.message):
-            return Explanation("Refused", reason, "mend that, then delete the pod: the kubelet never tries it again")
+            return Reason("Refused", reason, "mend that, then delete the pod: the kubelet never tries it again")
         if details.reason == "UnexpectedAdmissionError":
             remedy = "delete the pod; if it happens again, check that the node's plugin runs and is ready"
-            return Explanation("KubeletRejected", f"the kubelet of {pod.node} rejected it: {details.message}", remedy)
+            return Reason("KubeletRejected", f"the kubelet of {pod.node} rejected it: {details.message}", remedy)
         resources = self.resources_of(pod)
         if resources and pod.awaits_claims and pod.uid in self._unprepared:
             return _not_prepared(pod, self._unprepared[pod.uid][1])
         if pod.node or not resources:
             where = f"it is {pod.phase} on {pod.node}" if pod.node else "it asks for no device"
-            return Explanation(
+            return Reason(
                 OTHER,
                 ": ".join(filter(None, [where, details.message])),
                 f"kubectl describe pod -n {pod.namespace} {pod.name}",
@@ -125,26 +125,24 @@ class Explainer:
                 return answer._replace(remedy=remedy)
         return answer
 
-    def _explain_waiting(
-        self, details: PodDetails, resources: list[str], annotations: Mapping[str, str]
-    ) -> Explanation:
+    def _explain_waiting(self, details: PodDetails, resources: list[str], annotations: Mapping[str, str]) -> Reason:
         fitting_nodes: dict[str, NodeReport] | None = None
         for resource in resources:
             offering = self._by_resource.get(resource, [])
             if not offering:
                 offered = _names(sorted(self._by_resource), 8) or "no devices"
                 remedy = f"the nodes offer {offered}; correct the name, or see `inspect`"
-                return Explanation("NoSuchResource", f"no node offers {resource}", remedy)
+                return Reason("NoSuchResource", f"no node offers {resource}", remedy)
             needs_extender = all(
                 register.scheme.row.capabilities.scheduled and not register.uses_dra for _, register in offering
             )
             if details.scheduler == "default-scheduler" and needs_extender:
                 message = f"it waits for the default scheduler, which cannot share {resource}"
-                return Explanation("WebhookMissed", message, offering[0][1].scheme.bypass_hint)
+                return Reason("WebhookMissed", message, offering[0][1].scheme.bypass_hint)
             selected = [pair for pair in offering if details.node_selector.items() <= pair[0].node.labels.items()]
             if not selected:
                 message = f"none of the {len(offering)} nodes that offer {resource} has the labels of its nodeSelector"
-                return Explanation("SelectorMismatch", message, "correct the nodeSelector")
+                return Reason("SelectorMismatch", message, "correct the nodeSelector")
             # With several resources, the nodes that suit all of them may be any.
             trials = _trials(details.pod, selected, annotations, MOST_NODES if len(resources) == 1 else len(selected))
             good = [trial for trial in trials if not trial.verdict.obstacle]
@@ -156,7 +154,7 @@ class Explainer:
             fitting_nodes = {name: names[name] for name in names if fitting_nodes is None or name in fitting_nodes}
         return _fits(list((fitting_nodes or {}).values()), resources)
 
-    def _over_quota(self, pod: Pod, register: Register, annotations: Mapping[str, str]) -> Explanation | None:
+    def _over_quota(self, pod: Pod, register: Register, annotations: Mapping[str, str]) -> Reason | None:
         family = register.family
         if not register.scheme.row.placing.enforces_quota or not self._quotas:
             return None
@@ -177,17 +175,15 @@ class Explainer:
             limit = self._quotas.get((pod.namespace, name or ""))
             if limit is not None and used[name] + asked > limit * factor:
                 message = f"it needs {asked} of {name}, and its namespace holds {used[name]} of {limit * factor}"
-                return Explanation(
-                    "QuotaExceeded", message, "raise the ResourceQuota, or end another pod of the namespace"
-                )
+                return Reason("QuotaExceeded", message, "raise the ResourceQuota, or end another pod of the namespace")
         return None
 
 
-def _not_prepared(pod: Pod, said: str) -> Explanation:
+def _not_prepared(pod: Pod, said: str) -> Reason:
     if reason := refusal_in(said):
-        return Explanation("Refused", reason, "mend that; the kubelet asks again every minute or two")
+        return Reason("Refused", reason, "mend that; the kubelet asks again every minute or two")
     remedy = "check that the node's daemon runs and is ready; the pod then starts by itself"
-    return Explanation("NotPrepared", f"the kubelet of {pod.node} cannot prepare its claims: {said}", remedy)
+    return Reason("NotPrepared", f"the kubelet of {pod.node} cannot prepare its claims: {said}", remedy)
 
 
 def _requests(pod: Pod, register: Register, annotations: Mapping[str, str]) -> list[Request]:
@@ -220,23 +216,21 @@ def _trials(
     return trials
 
 
-def _fits(reports: Sequence[NodeReport], resources: Sequence[str]) -> Explanation:
+def _fits(reports: Sequence[NodeReport], resources: Sequence[str]) -> Reason:
     if not reports:
-        return Explanation(
-            "NoSuchResource", f"no node has room for {' and '.join(resources)} together", "ask for one kind"
-        )
+        return Reason("NoSuchResource", f"no node has room for {' and '.join(resources)} together", "ask for one kind")
     names = [report.node.name for report in reports]
     locks = list(map(_stale_lock, reports))
     if locks[0] and all(locks):
-        return Explanation(
+        return Reason(
             "StuckLock", f"it fits on {_names(names)}, but {locks[0].message}", locks[0].remedy, names[:MOST_NODES]
         )
     remedy = "look at its CPU, memory, taints and affinity, and check that its scheduler runs"
     where = _names(names) if len(names) < MOST_NODES else f"{', '.join(names[:3])} and many more"
-    return Explanation(FITS, f"its devices would fit on {where}", remedy, names[:MOST_NODES])
+    return Reason(FITS, f"its devices would fit on {where}", remedy, names[:MOST_NODES])
 
 
-def _miss(trials: Sequence[_NodeFit], annotations: Mapping[str, str]) -> Explanation:
+def _miss(trials: Sequence[_NodeFit], annotations: Mapping[str, str]) -> Reason:
     """Explains the nearest miss among the nodes."""
 
     def distance(trial: _NodeFit) -> tuple[int, int]:
@@ -247,9 +241,7 @@ def _miss(trials: Sequence[_NodeFit], annotations: Mapping[str, str]) -> Explana
     node = report.node.name
     if use is None:
         message = f"it asks for {request.devices} devices, and the largest node, {node}, has {len(register.uses)}"
-        return Explanation(
-            "TooManyDevices", message, "ask for fewer: each share of a container lies on a device of its own"
-        )
+        return Reason("TooManyDevices", message, "ask for fewer: each share of a container lies on a device of its own")
     device = use.device
     unit = register.memory_unit
     asked = f"{request.memory_on(use) * unit} MiB" + (
@@ -265,7 +257,7 @@ def _miss(trials: Sequence[_NodeFit], annotations: Mapping[str, str]) -> Explana
             given = ", ".join(f"{key}: {printable(value, 80)}" for key, value in annotations.items())
             types = _names(other.device.type for trial in trials for other in trial.register.uses.values())
             message = f"no node has {request.devices} of {register.family.resource} that match {given}"
-            return Explanation("SelectorMismatch", message, f"correct that annotation; the nodes have {types}")
+            return Reason("SelectorMismatch", message, f"correct that annotation; the nodes have {types}")
         case Obstacle.TOO_LARGE:
             largest = max(
                 other.device.memory * tried.register.memory_unit
@@ -273,9 +265,7 @@ def _miss(trials: Sequence[_NodeFit], annotations: Mapping[str, str]) -> Explana
                 for other in tried.register.uses.values()
             )
             message = f"it asks for {asked}, and the largest device has {largest} MiB"
-            return Explanation(
-                "LargerThanAnyDevice", message, "ask for less, or for several devices; the amount is in MiB"
-            )
+            return Reason("LargerThanAnyDevice", message, "ask for less, or for several devices; the amount is in MiB")
         case Obstacle.MEMORY:
             free = sum(
                 max(0, other.device.memory - other.memory) * tried.register.memory_unit
@@ -290,24 +280,20 @@ def _miss(trials: Sequence[_NodeFit], annotations: Mapping[str, str]) -> Explana
             )
             needed = sum(part.memory_on(use) * part.devices for part in requests if part.lasts or part is request)
             cause = "MemoryFragmented" if free >= needed * unit else "MemoryFull"
-            return Explanation(
-                cause, message, f"ask for {piece} MiB or less, {wait}" if piece else wait.removeprefix("or ")
-            )
+            return Reason(cause, message, f"ask for {piece} MiB or less, {wait}" if piece else wait.removeprefix("or "))
         case Obstacle.CORES:
             left = max(0, fitting.free_cores(register, use))
             message = f"it asks for {request.cores} cores, and {where} has {left} free; it is held by {holders}"
             note = "a claim that names none asks for all" if register.uses_dra else "100 needs a device to itself"
-            return Explanation("CoresFull", message, f"ask for fewer ({note}), {wait}")
+            return Reason("CoresFull", message, f"ask for fewer ({note}), {wait}")
         case Obstacle.SHARES:
             message = f"{where} has room, but all its {device.count} shares are held by {holders}"
-            return Explanation("SharesFull", message, f"raise the node's {register.family.shares_setting}, {wait}")
+            return Reason("SharesFull", message, f"raise the node's {register.family.shares_setting}, {wait}")
         case Obstacle.FAULTY:
             message = ": ".join(filter(None, [f"it would need {where}, which is unhealthy", use.fault]))
-            return Explanation("DeviceFaulty", message, f"mend the device; see `kubectl describe node {node}`")
+            return Reason("DeviceFaulty", message, f"mend the device; see `kubectl describe node {node}`")
         case Obstacle.CORDONED:
             remedy = f"kubectl hami uncordon {node} {device.id}"
-            return Explanation("DeviceCordoned", f"it would need {where}, which is cordoned", remedy)
+            return Reason("DeviceCordoned", f"it would need {where}, which is cordoned", remedy)
     message = f"{node} has {request.devices} free devices, but not as a set that one container can use together"
-    return Explanation(
-        "NoLinkedSet", message, "ask for another number, or wait for a neighbouring device to become free"
-    )
+    return Reason("NoLinkedSet", message, "ask for another number, or wait for a neighbouring device to become free")

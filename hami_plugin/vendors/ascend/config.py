@@ -141,8 +141,8 @@ def read_settings(config: ConfigView) -> Settings:
     for entry in matching[1:]:
         entry.warn("", f"also matches this node, and only the first entry counts; merge it into {entries[0].where()}")
     soft = _read_softness(config, entries, switches)
-    for section in (*entries, switches) if soft else ():
-        if section.get("hamiCorePolicy", text, ""):
+    for section in (*entries, switches):
+        if soft and section.get("hamiCorePolicy", text, ""):
             section.warn("hamiCorePolicy", "is not honoured: the limiter runs with its own default policy")
     counts = [entry for entry in entries if entry.get("vDeviceCount", whole(0, MAX_SHARES), 0)]
     soft_counts = [(switches, "deviceSplitCount")] if soft else []

@@ -62,10 +62,7 @@ class Driver:
         self.location = Location(root, dev_root, tool, toolkit.detect(self._host))
 
     def _tool_in(self, place: str) -> Tool | None:
-        """Finds nvidia-smi there.
-
-        It is run inside a root; a mere folder only lends its libraries to the host's loader.
-        """
+        """Finds nvidia-smi there. It runs inside a root; a mere folder lends its libraries to the host's loader."""
         path = self._host.path
         own = os.get_exec_path() if str(path(place)) == "/" else []
         folders = (*own, *SYSTEM_PATH, *_HOMES) if path(place).is_dir() else ()

@@ -107,10 +107,7 @@ class Feedback:
         return bool(self._overwritten_at)
 
     def period(self, poll_interval: float) -> float:
-        """Returns the seconds between passes.
-
-        Without priorities a pass only looks for another writer, which can wait.
-        """
+        """Returns the seconds between passes. Without priorities a pass only looks for another writer."""
         return min(_STEERING_SECONDS, poll_interval) if self._priorities else min(_REPAIR_SECONDS, 3 * poll_interval)
 
     def stop(self, folders: Iterable[str]) -> None:

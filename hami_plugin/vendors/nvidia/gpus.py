@@ -100,10 +100,7 @@ class Gpus:
         return replace(self, by_uuid=by_uuid, rows={key: row for key, row in self.rows.items() if key != uuid})
 
     def after(self, table: Table, contained: Collection[str] = ()) -> "Gpus":
-        """Takes in one query's answer.
-
-        `contained` has the addresses of cards whose ECC errors harmed one process only.
-        """
+        """Takes in one answer. `contained` has the addresses of cards whose ECC errors harmed one process only."""
         by_uuid = dict(self.by_uuid)
         rows = {}
         faults = {}

@@ -33,9 +33,7 @@ class Layout(NamedTuple):
 
     @property
     def tail(self) -> int:
-        """Returns the offset of the slot count, switch, `recent_kernel`, priority and last kernel's time, in that
-        order.
-        """
+        """Returns the offset of the slot count. The switch, `recent_kernel`, priority and last kernel time follow."""
         return self.slots + _MOST_SLOTS * self.slot_size
 
 
