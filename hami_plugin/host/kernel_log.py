@@ -3,7 +3,8 @@
 import asyncio
 import os
 import re
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 from hami_plugin import clock
 from hami_plugin.host.system import Host
@@ -15,29 +16,40 @@ _RETRY_SECONDS = 10
 _MOST_READS = 100_000  # a storm must not hold the event loop for ever
 
 
+@dataclass(frozen=True)
+class Cursor:
+    """How far the log of one boot has been read. Sequence numbers start again at each boot."""
+
+    boot: str | None = None
+    sequence: int = -1
+
+
 class Record(NamedTuple):
     """One line of the log."""
 
-    sequence: int
     message: str
-
-
-def parse(text: str) -> list[Record]:
-    return [Record(int(match[1]), match[2]) for match in map(_RECORD.match, text.splitlines()) if match]
+    is_new: bool  # false if it lies behind the cursor, so that an earlier daemon has read it
 
 
 class KernelLog:
-    """Hands out each record once. Only those that hold one of the `marks` are decoded."""
+    """Returns each record once, and keeps a cursor. Only records that contain one of the `marks` are decoded."""
 
-    def __init__(self, host: Host, *marks: bytes) -> None:
+    def __init__(self, host: Host, *marks: bytes, stored: Cursor) -> None:
         self._host = host
         self._marks = marks
         self._descriptor: int | None = None
         self._news = asyncio.Event()
+        self._boot = host.boot_id()
+        self.same_boot = stored.boot == self._boot  # if not, whatever was stored with the cursor is void too
+        self._sequence = stored.sequence if self.same_boot else -1
         self.error: str | None = None
 
+    def cursor(self) -> dict[str, Any]:
+        """Returns the present `Cursor` as JSON, to be stored."""
+        return asdict(Cursor(self._boot, self._sequence))
+
     async def grown(self) -> None:
-        """Returns when there may be new records, or when another caller has read some."""
+        """Waits until there may be new records, or until another caller has read some."""
         if self._descriptor is None or self.error:
             await clock.wait(self._news, _RETRY_SECONDS)
             return
@@ -53,6 +65,7 @@ class KernelLog:
             loop.remove_reader(self._descriptor)
 
     def read(self) -> list[Record]:
+        """Returns the records since the last call, without waiting. A failure to read is left in `error`."""
         chunks = []
         try:
             if self._descriptor is None:
@@ -72,4 +85,9 @@ class KernelLog:
             self.error = f"/dev/kmsg cannot be read ({error.strerror})"
         if chunks:
             self._news.set()
-        return parse(b"".join(chunks).decode(errors="replace"))
+        records = []
+        for line in b"".join(chunks).decode(errors="replace").splitlines():
+            if match := _RECORD.match(line):
+                records.append(Record(message=match[2], is_new=int(match[1]) > self._sequence))
+                self._sequence = max(self._sequence, int(match[1]))
+        return records

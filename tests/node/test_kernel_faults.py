@@ -8,7 +8,7 @@ import os
 import pytest
 
 from hami_plugin import clock
-from hami_plugin.host.kernel_log import KernelLog
+from hami_plugin.host.kernel_log import Cursor, KernelLog, Record
 from hami_plugin.host.system import Host
 from hami_plugin.simulation.stage import wait_for
 from hami_plugin.vendors.nvidia.xids import is_fatal
@@ -145,7 +145,7 @@ def test_a_neuron_error_that_names_no_device_counts_for_all(bench):
 def test_a_log_that_can_be_waited_on_wakes_its_reader(tmp_path):
     (tmp_path / "dev").mkdir()
     os.mkfifo(tmp_path / "dev/kmsg")
-    followed = KernelLog(Host(tmp_path), b"NVRM")
+    followed = KernelLog(Host(tmp_path), b"NVRM", stored=Cursor())
 
     async def follow():
         followed.read()
@@ -156,4 +156,14 @@ def test_a_log_that_can_be_waited_on_wakes_its_reader(tmp_path):
             await waiting
             return followed.read()
 
-    assert asyncio.run(follow()) == [(1, "NVRM: it")]
+    assert asyncio.run(follow()) == [Record("NVRM: it", is_new=True)]
+
+
+@pytest.mark.parametrize(("boot", "new"), [("this", [False, True]), ("earlier", [True, True])])
+def test_a_stored_cursor_counts_only_in_its_own_boot(tmp_path, boot, new):
+    for path, text in {"proc/sys/kernel/random/boot_id": "this", "dev/kmsg": "4,7,0,-;NVRM\n4,8,0,-;NVRM\n"}.items():
+        (tmp_path / path).parent.mkdir(parents=True)
+        (tmp_path / path).write_text(text)
+    followed = KernelLog(Host(tmp_path), b"NVRM", stored=Cursor(boot, 7))
+    assert [record.is_new for record in followed.read()] == new
+    assert (followed.same_boot, followed.cursor()) == (boot == "this", {"boot": "this", "sequence": 8})

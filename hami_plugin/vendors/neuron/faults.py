@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hami_plugin import clock
-from hami_plugin.host.kernel_log import KernelLog
+from hami_plugin.host.kernel_log import Cursor, KernelLog
 from hami_plugin.host.system import Host
 from hami_plugin.text import excerpt, integer
 from hami_plugin.vendors.neuron.neuron_ls import SYSFS
@@ -25,7 +25,7 @@ _SILENT_SECONDS = 60
 
 
 def health_folders(host: Host, index: int) -> list[str]:
-    """Drivers differ in which they have, and old ones have none."""
+    """Returns a device's health folders in sysfs. Drivers differ in which they have, and old ones have none."""
     return [path for folder in _HEALTH_FOLDERS if host.exists(path := f"{SYSFS}/neuron{index}/{folder}")]
 
 
@@ -34,6 +34,7 @@ def _health_file(host: Host, folders: Sequence[str], name: str) -> str | None:
 
 
 def in_sysfs(host: Host, index: int, folders: Sequence[str]) -> str | None:
+    """Returns the fault that a device's ECC counters or health files show, with its remedy."""
     counter_folders = f"{SYSFS}/neuron{index}/stats/hardware", *(f"{folder}/ecc_counters" for folder in folders)
     for counter, remedy in _COUNTERS.items():
         if any(integer(host.read(f"{folder}/{counter}")) for folder in counter_folders):
@@ -44,7 +45,7 @@ def in_sysfs(host: Host, index: int, folders: Sequence[str]) -> str | None:
 
 
 class Heartbeats:
-    """The firmware's counter. One that was never seen to move says nothing, since older devices have none."""
+    """Watches the firmware's counter. One that never moved is no fault, since older devices have none."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -65,11 +66,9 @@ class Heartbeats:
 
 
 @dataclass(frozen=True)
-class ErrorMemory:
-    """How far the log of one boot was read, and what it held."""
+class ErrorMemory(Cursor):
+    """The stored cursor, with the errors that were found up to it."""
 
-    boot: str | None = None
-    sequence: int = -1
     held: dict[str, str] = field(default_factory=dict)
 
 
@@ -77,21 +76,17 @@ class ErrorLog:
     """The hardware errors since the driver was loaded, by device index."""
 
     def __init__(self, host: Host, remembered: ErrorMemory) -> None:
-        self.log = KernelLog(host, b"NEURON_HW_ERR=", _DRIVER_STARTED.encode())
-        self._boot = host.boot_id()
-        remembered = remembered if remembered.boot == self._boot else ErrorMemory()
-        self._sequence = remembered.sequence
-        self.held = dict(remembered.held)
+        self.log = KernelLog(host, b"NEURON_HW_ERR=", _DRIVER_STARTED.encode(), stored=remembered)
+        self.held = dict(remembered.held) if self.log.same_boot else {}
 
     def facts(self) -> dict[str, Any]:
-        return {"boot": self._boot, "sequence": self._sequence, "held": self.held}
+        return self.log.cursor() | {"held": self.held}
 
     def read(self) -> None:
-        """A line that names no device counts for all."""
-        for sequence, message in self.log.read():
-            if sequence <= self._sequence:
+        """Takes in the log's new errors. A line that names no device counts for all of them."""
+        for message, is_new in self.log.read():
+            if not is_new:
                 continue
-            self._sequence = sequence
             if _DRIVER_STARTED in message:
                 self.held.clear()
             elif kind := re.search(r"NEURON_HW_ERR=(\w{1,60})", message, re.ASCII):

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from hami_plugin.host.kernel_log import KernelLog, Record
+from hami_plugin.host.kernel_log import Cursor, KernelLog, Record
 from hami_plugin.host.system import Host, pci_address
 from hami_plugin.text import integer
 
@@ -37,7 +37,10 @@ def _listed(xid: int, setting: str) -> bool:
 
 
 def is_fatal(xid: int, ignored: str, fatal: str, line: str = "") -> bool:
-    """`ignored` and `fatal` are upstream's DP_DISABLE_HEALTHCHECKS and DP_ENABLE_HEALTHCHECKS."""
+    """Returns whether an XID takes its card out of service.
+
+    `ignored` and `fatal` are upstream's DP_DISABLE_HEALTHCHECKS and DP_ENABLE_HEALTHCHECKS.
+    """
     if _listed(xid, fatal) and (_names_all(fatal) or not _names_all(ignored)):
         return True
     harmless = xid in HARMLESS or (xid in _HARMLESS_IF and re.search(_HARMLESS_IF[xid], line))
@@ -45,11 +48,9 @@ def is_fatal(xid: int, ignored: str, fatal: str, line: str = "") -> bool:
 
 
 @dataclass(frozen=True)
-class XidMemory:
-    """How far the log of one boot was read, and what it held."""
+class XidMemory(Cursor):
+    """The stored cursor, with the fatal XIDs that were found up to it."""
 
-    boot: str | None = None
-    sequence: int = -1
     held: dict[str, int] = field(default_factory=dict)
     contained: tuple[str, ...] | None = None  # None: written by the first release, which went by the number alone
 
@@ -58,12 +59,10 @@ class XidLog:
     """Fatal XIDs by PCI address. The log is read from its start, so a restart hides nothing."""
 
     def __init__(self, host: Host, ignored: str, fatal: str, remembered: XidMemory) -> None:
-        self.log = KernelLog(host, b"NVRM")
+        self.log = KernelLog(host, b"NVRM", stored=remembered)
         self._ignored = ignored
         self._fatal = fatal
-        self._boot = host.boot_id()
-        remembered = remembered if remembered.boot == self._boot else XidMemory()
-        self._sequence = remembered.sequence
+        remembered = remembered if self.log.same_boot else XidMemory()
         self._to_judge_again = dict(remembered.held) if remembered.contained is None else {}
         # Only a line can have made a held 94 fatal, and the first release read no lines.
         line = "" if remembered.contained is None else "RST: Yes"
@@ -71,10 +70,10 @@ class XidLog:
         self.contained = set(remembered.contained or ())  # cards whose ECC count a contained error has raised
 
     def facts(self) -> dict[str, Any]:
-        return {"boot": self._boot, "sequence": self._sequence, "held": self.held, "contained": sorted(self.contained)}
+        return self.log.cursor() | {"held": self.held, "contained": sorted(self.contained)}
 
     def is_doubtful(self, xid: int) -> bool:
-        """The catalogue gives no action for it, so a driver that reports recovery actions has the last word."""
+        """Returns whether the catalogue has no action for an XID. The driver's recovery action then decides."""
         return xid not in _RESET_OR_WORSE and xid not in _HARMLESS_IF and not _listed(xid, self._fatal)
 
     def read(self) -> None:
@@ -83,12 +82,11 @@ class XidLog:
         self._to_judge_again = {}
 
     def _take(self, record: Record) -> None:
-        is_new = record.sequence > self._sequence
-        self._sequence = max(self._sequence, record.sequence)
-        if record.message.startswith("NVRM: loading NVIDIA"):
+        message, is_new = record
+        if message.startswith("NVRM: loading NVIDIA"):
             for address in {*self.held, *self.contained} if is_new else self._to_judge_again:
                 self._after_reload(address, is_new)
-        elif match := _XID.match(record.message):
+        elif match := _XID.match(message):
             address = pci_address(match[1] + ".0")
             if is_new or address in self._to_judge_again:
                 if not is_new and self._to_judge_again[address] == int(match[2]) == self.held.get(address):
@@ -96,7 +94,10 @@ class XidLog:
                 self._judge(address, int(match[2]), match[3])
 
     def _after_reload(self, address: str, is_new: bool) -> None:
-        """Loading the driver resets every card. What was remembered came after any load that was read before."""
+        """Forgets a card's faults, because loading the driver resets every card.
+
+        A stored fault is kept if the load is not new, since it came after any load that was read before.
+        """
         self.contained.discard(address)
         if is_new or self.held.get(address) != self._to_judge_again[address]:
             self.held.pop(address, None)
