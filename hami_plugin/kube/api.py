@@ -1,8 +1,4 @@
-"""The one adapter over the `kubernetes` client: raw JSON, with deadlines and 401s handled here.
-
-The client is imported where it is first used, in a worker thread. Loading it takes longer than all the rest of a start,
-registration does not need it, and pods that arrive before registration fail.
-"""
+"""The one adapter over the `kubernetes` client: raw JSON, with deadlines and 401s handled here."""
 
 import asyncio
 import contextlib
@@ -19,6 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlencode, urlsplit
+
+from kubernetes.client import ApiClient, Configuration
+from kubernetes.client.exceptions import ApiException
+from kubernetes.client.rest import should_bypass_proxies
+from urllib3 import HTTPHeaderDict
+from urllib3.exceptions import HTTPError, ReadTimeoutError
 
 from hami_plugin import __version__
 from hami_plugin.errors import ApiError, ConfigError, SilentWatch
@@ -60,14 +62,17 @@ def claim_path(key: str) -> str:
     return f"{RESOURCES}/namespaces/{quote(namespace, safe='')}/resourceclaims/{quote(name, safe='')}"
 
 
-def _traffic(method: str, path: str) -> tuple[str, str]:
-    """What a Retry-After applies to. A limit on Events must not hold back the writes that pods wait for."""
+def _throttle_key(method: str, path: str) -> tuple[str, str]:
+    """Returns the verb and resource that a Retry-After applies to, so a limit on Events delays no other write."""
     parts = path.partition("?")[0].replace(RESOURCES, "/api/v1").split("/")
     return method, "".join(parts[5:6] if parts[3:4] == ["namespaces"] else parts[3:4])
 
 
 def tls_context(verify: bool) -> ssl.SSLContext:
-    """Checks chain and host name, without the strict profile that Python 3.13 turns on and old cluster CAs fail."""
+    """Returns a context that checks the chain and the host name.
+
+    It leaves out the strict profile that Python 3.13 turns on, because old cluster CAs fail it.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags = (context.verify_flags | ssl.VERIFY_X509_PARTIAL_CHAIN) & ~ssl.VERIFY_X509_STRICT
     if not verify:
@@ -97,7 +102,6 @@ def _is_loopback(host: str) -> bool:
 
 def _proxy(cluster: kubeconfig.Cluster) -> SplitResult | None:
     """Returns the proxy that kubectl would use: `proxy-url` always, or else the one in the environment."""
-    from kubernetes.client.rest import should_bypass_proxies
 
     def variable(name: str) -> str:
         return os.environ.get(name.upper()) or os.environ.get(name, "")
@@ -116,8 +120,6 @@ def _proxy(cluster: kubeconfig.Cluster) -> SplitResult | None:
 
 
 def _new_client(cluster: kubeconfig.Cluster, credentials: Credentials) -> Any:
-    from kubernetes.client import ApiClient, Configuration
-
     settings = Configuration(host=cluster.server.rstrip("/"), proxy="", no_proxy="")
     if proxy := _proxy(cluster):
         settings.proxy = f"{proxy.scheme}://{proxy.netloc.rpartition('@')[2]}"
@@ -147,7 +149,7 @@ class _Throttled(ApiError):
 
 
 class Api:
-    """Requests to the API server, blocking or from the event loop. Every failure is an ApiError."""
+    """Sends requests to the API server, blocking or from the event loop. Every failure is an ApiError."""
 
     def __init__(self, kubeconfig: str = "", context: str | None = None) -> None:
         self._kubeconfig = kubeconfig
@@ -158,7 +160,7 @@ class Api:
         self._not_before: dict[tuple[str, str], float] = {}
 
     def default_namespace(self) -> str:
-        """The context's, as kubectl takes it."""
+        """Returns the namespace of the kubeconfig's context, which kubectl would use."""
         with self._configuring():
             return self._load_context().namespace
 
@@ -192,11 +194,7 @@ class Api:
 
     @contextlib.contextmanager
     def _open(self, method: str, path: str, body: Body, kind: str, timeout: float) -> Iterator[Any]:
-        client, identity = self._connect()  # first, since two threads that import one package at once can deadlock
-        from kubernetes.client.exceptions import ApiException
-        from urllib3 import HTTPHeaderDict
-        from urllib3.exceptions import HTTPError
-
+        client, identity = self._connect()
         for last_try in (False, True):
             headers = HTTPHeaderDict(identity)
             headers.update(
@@ -216,10 +214,10 @@ class Api:
                     throttled = status == 429 or "Retry-After" in response.headers
                     if throttled:
                         pause = min(integer(response.headers.get("Retry-After")) or 1, _LONGEST_RETRY_AFTER)
-                        self._not_before[_traffic(method, path)] = time.monotonic() + pause
+                        self._not_before[_throttle_key(method, path)] = time.monotonic() + pause
                     if status != 401 or last_try:
                         failure = _Throttled if throttled and (status == 429 or status >= 500) else ApiError
-                        raise failure(f"{method} {path.partition('?')[0]}: {_complaint(response.data)}", status)
+                        raise failure(f"{method} {path.partition('?')[0]}: {_error_message(response.data)}", status)
                 self._connection = None  # the credentials may have been rotated, so they are read again
                 client, identity = self._connect()
             except (HTTPError, ApiException, OSError, ValueError) as error:
@@ -228,8 +226,8 @@ class Api:
                 raise ApiError(f"the API server did not answer ({printable(error, 200)})") from None
 
     def _pause(self, method: str, path: str) -> float:
-        """How long the API server has asked us to stay away."""
-        return max(0, self._not_before.get(_traffic(method, path), 0) - time.monotonic())
+        """Returns the seconds that are left of the API server's Retry-After for such a request."""
+        return max(0, self._not_before.get(_throttle_key(method, path), 0) - time.monotonic())
 
     def _send(self, method: str, path: str, body: Body, kind: str, timeout: float) -> bytes:
         time.sleep(self._pause(method, path))
@@ -251,6 +249,7 @@ class Api:
         return self._send("GET", path, None, "application/json", READ_SECONDS).decode(errors="replace")
 
     async def call(self, method: str, path: str, body: Body = None, kind: str = "") -> Json:
+        """Sends a request from a worker thread, so that the event loop does not block."""
         while pause := self._pause(method, path):
             await asyncio.sleep(pause)  # here, so that a caller who gives up ties up no thread
         request = functools.partial(self.request, method, path, body, kind)
@@ -265,18 +264,16 @@ class Api:
             return None
 
     def watch(self, path: str, silence: float) -> Iterator[Json]:
-        """The events of one watch request. `silence` is the longest wait for the next."""
+        """Yields the events of one watch request. Raises SilentWatch after `silence` seconds without one."""
         time.sleep(self._pause("GET", path))
         with self._open("GET", path, None, "application/json", silence) as response:
-            from urllib3.exceptions import ReadTimeoutError
-
             try:
                 yield from (json.loads(line) for line in response if line.strip())
             except ReadTimeoutError:
                 raise SilentWatch(f"no event for {silence:g} s") from None
 
     def pages(self, path: str, **query: str) -> Iterator[Json]:
-        """Every item of a list, fetched a page at a time."""
+        """Yields every item of a list, which is fetched a page at a time."""
         while True:
             page = self.request("GET", f"{path}?{urlencode({**query, 'limit': 500})}", timeout=60)
             yield from page.get("items") or ()
@@ -286,7 +283,7 @@ class Api:
 
 
 class CommandApi(Api):
-    """For a command that runs once. Like kubectl, it repeats a request that the API server was too busy for.
+    """Repeats a request that the API server was too busy for, as kubectl does. It is for commands that run once.
 
     The daemon does not use it, because each of its callers has its own deadline and its own way to try again.
     """
@@ -306,7 +303,7 @@ class CommandApi(Api):
         return super()._send(method, path, body, kind, timeout)
 
 
-def _complaint(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     try:
         return printable(json.loads(body)["message"], 400)
     except (ValueError, TypeError, KeyError):

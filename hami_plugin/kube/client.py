@@ -1,4 +1,4 @@
-"""This node's corner of the cluster."""
+"""The daemon's access to its own Node and to that node's pods."""
 
 from collections.abc import Mapping
 
@@ -29,6 +29,7 @@ class NodeClient:
 
     @property
     def trouble(self) -> str | None:
+        """Why the copies cannot be trusted now, or None if they can."""
         missing = None if self.node else f"the cluster has no node named {self.node_name}; check --node-name"
         return self.nodes.error or self.pods.error or missing
 
@@ -39,7 +40,10 @@ class NodeClient:
         return self.nodes.put(await self.api.call("PATCH", node_path(self.node_name) + subresource, patch, kind))
 
     async def swap_annotation(self, key: str, old: str | None, new: str | None) -> bool:
-        """Changes it only if it still has the old value. A condition on the version would fail at any other write."""
+        """Changes a Node annotation only if it still has the old value, and returns whether it did.
+
+        A condition on the resourceVersion would fail at any other write to the Node.
+        """
         path = "/metadata/annotations/" + key.replace("~", "~0").replace("/", "~1")
         change = {"op": "remove", "path": path} if new is None else {"op": "add", "path": path, "value": new}
         try:
@@ -59,7 +63,7 @@ class NodeClient:
         return self._keep(await self.api.call("GET", pod_path(key)))
 
     async def annotate_pod(self, pod: Pod, annotations: Mapping[str, str]) -> Pod:
-        """The uid makes the patch fail on a namesake."""
+        """Patches a pod's annotations. The uid in the patch makes it fail on a new pod with the same name."""
         patch = {"metadata": {"uid": pod.uid, "annotations": annotations}}
         return self._keep(await self.api.call("PATCH", pod_path(pod.key), patch))
 

@@ -24,7 +24,7 @@ class Events:
     def __init__(self, api: Api, node_name: str) -> None:
         self._api = api
         self._node = node_name
-        # Apart, so that a storm of refused pods cannot crowd out the node's own faults.
+        # There are two queues, so that a storm of refused pods cannot crowd out the node's own faults.
         self._queues: dict[str, collections.deque[Json]] = {
             kind: collections.deque(maxlen=_BACKLOG) for kind in ("Node", "Pod")
         }
@@ -52,10 +52,11 @@ class Events:
             "count": 1,
         }
         queue = self._queues[subject["kind"]]
-        for twin in [e for e in queue if (e["involvedObject"], e["message"]) == (subject, event["message"])]:
-            queue.remove(twin)
-            event["count"] = twin["count"] + 1
-            event["firstTimestamp"] = twin["firstTimestamp"]
+        for queued in list(queue):
+            if (queued["involvedObject"], queued["message"]) == (subject, event["message"]):
+                queue.remove(queued)
+                event["count"] = queued["count"] + 1
+                event["firstTimestamp"] = queued["firstTimestamp"]
         queue.append(event)
         self._waiting[subject["kind"]].set()
 

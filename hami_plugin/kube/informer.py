@@ -33,7 +33,7 @@ _PAUSE_AFTER_FAILED_LIST = 1.0
 
 
 class Informer(Generic[T]):
-    """The objects that one field selector picks, by key."""
+    """Keeps a copy of the objects that one field selector picks, by key."""
 
     def __init__(self, api: Api, path: str, selector: str, parse: Callable[[Json], T]) -> None:
         self._api = api
@@ -55,7 +55,7 @@ class Informer(Generic[T]):
 
     @property
     def synced(self) -> bool:
-        """It has been complete at some time."""
+        """Whether a list has succeeded at least once."""
         return self.listed_at > -math.inf
 
     def start(self) -> None:
@@ -65,7 +65,7 @@ class Informer(Generic[T]):
         return f"{self._path}?{urlencode({'fieldSelector': self._selector, **query})}"
 
     async def refresh(self) -> None:
-        """Reads past the watch, for decisions that a stale copy could make wrong."""
+        """Lists the objects now, without waiting for the watch, for decisions that a stale copy could make wrong."""
         asked_at = clock.now()
         known_through = self._complete_through
         self._take_list(*self._parse_list(await self._api.call("GET", self._url())), asked_at, known_through)
@@ -95,12 +95,13 @@ class Informer(Generic[T]):
     def put(self, raw: Json) -> T:
         """Takes in an object that a request returned, which may be ahead of the watch."""
         item = self._parse(raw)
-        if self._is_news(item):
+        if self._is_newer(item):
             self._store(item)
         self._announce()
         return item
 
     async def changed(self, timeout: float) -> bool:
+        """Waits for the next update of the copy, and returns whether it came in time."""
         with contextlib.suppress(TimeoutError):
             return await asyncio.wait_for(self._changed.wait(), timeout)
         return False
@@ -108,7 +109,7 @@ class Informer(Generic[T]):
     def _parse_list(self, answer: Json) -> tuple[list[T], int]:
         return list(map(self._parse, answer.get("items") or ())), integer(answer["metadata"]["resourceVersion"]) or 0
 
-    def _is_news(self, item: T) -> bool:
+    def _is_newer(self, item: T) -> bool:
         known = self.items.get(item.key)
         return item.version > self._complete_through and (known is None or item.version >= known.version)
 
@@ -133,7 +134,7 @@ class Informer(Generic[T]):
         known = self.items.get(item.key)
         # A kubelet's heartbeat, or the echo of our own write, changes nothing that we read.
         same = not deleted and known is not None and replace(item, version=known.version) == known
-        if self._is_news(item):
+        if self._is_newer(item):
             if deleted:
                 self.items.pop(item.key, None)
                 self.deleted.append(item)
@@ -155,12 +156,13 @@ class Informer(Generic[T]):
         self.heard = clock.now()
         self._changed.set()
         self._changed = asyncio.Event()
-        for listener in self.listeners if to_listeners else ():
-            listener()
+        if to_listeners:
+            for listener in self.listeners:
+                listener()
 
     def _follow(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Runs in a thread of its own, which no failure ends. After one it lists again, since events may be missed."""
-        delay = 0.1
+        """Lists and watches for ever, in a thread of its own. After a failure it lists again, as events may be lost."""
+        backoff = clock.Backoff(0.1, _LONGEST_BACK_OFF)
         while not loop.is_closed():
             began = loop.time()
             try:
@@ -174,8 +176,9 @@ class Informer(Generic[T]):
                 if not (isinstance(error, ApiError) and error.status == 410):
                     with contextlib.suppress(RuntimeError):  # the loop has closed
                         loop.call_soon_threadsafe(self._set_error, cause)
-            delay = 0.1 if loop.time() - began > 30 else min(_LONGEST_BACK_OFF, delay * 2)
-            time.sleep(delay * random.uniform(0.5, 1))
+            if loop.time() - began > 30:
+                backoff.reset()
+            time.sleep(backoff.next() * random.uniform(0.5, 1))
 
     def _list_for_watch(self, loop: asyncio.AbstractEventLoop) -> int:
         asked_at = loop.time()

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kubernetes.utils import parse_quantity
+
 from hami_plugin.text import integer
 
 Json = dict[str, Any]
@@ -15,14 +17,12 @@ _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 def quantity(value: object) -> int:
-    """A whole Kubernetes quantity. The API rewrites 3000 as `3k`. Anything else counts as 0."""
+    """Parses a Kubernetes quantity as a whole number, or else returns 0. The API rewrites 3000 as `3k`."""
     return _quantity(str(value))
 
 
 @functools.lru_cache(1024)  # a cluster's pods ask for few distinct amounts
 def _quantity(text: str) -> int:
-    from kubernetes.utils import parse_quantity  # not at start; `cluster.api` says why
-
     try:
         amount = parse_quantity(text)
         return int(amount) if 0 <= amount < 2**63 else 0
@@ -70,18 +70,18 @@ class ClaimUse(NamedTuple):
 
 
 def _claim_names(spec: Json, status: Json) -> dict[str, str]:
-    """From the pod's own name for a claim to the object's."""
+    """Maps the pod's own name for each claim to the name of the ResourceClaim."""
     entries = (*(spec.get("resourceClaims") or ()), *(status.get("resourceClaimStatuses") or ()))
     return {entry["name"]: entry.get("resourceClaimName") or "" for entry in entries}
 
 
 def _claims_of(entry: Json, spec: Json, status: Json) -> list[tuple[str, str]]:
-    """With the claim that the scheduler itself writes for a plain resource limit."""
+    """Returns a container's (claim, request) pairs, with the claim that the scheduler makes for a plain limit."""
     mentions = (entry.get("resources") or {}).get("claims") or ()
-    found = [(_claim_names(spec, status).get(each["name"], ""), each.get("request") or "") for each in mentions]
+    found = [(_claim_names(spec, status).get(use["name"], ""), use.get("request") or "") for use in mentions]
     if implied := status.get("extendedResourceClaimStatus"):
-        mine = [each for each in implied["requestMappings"] if each["containerName"] == entry["name"]]
-        found += [(implied["resourceClaimName"], each["requestName"]) for each in mine]
+        mine = [mapping for mapping in implied["requestMappings"] if mapping["containerName"] == entry["name"]]
+        found += [(implied["resourceClaimName"], mapping["requestName"]) for mapping in mine]
     return found
 
 
@@ -92,20 +92,29 @@ def _container(entry: Json, limits: dict[str, int], role: Role, status: Json) ->
     }
     privileged = (entry.get("securityContext") or {}).get("privileged") in (True, "true")
     statuses = status.get("containerStatuses" if role is Role.REGULAR else "initContainerStatuses")
-    current: Json = next((each for each in statuses or () if each.get("name") == entry["name"]), {})
+    current: Json = next((item for item in statuses or () if item.get("name") == entry["name"]), {})
     stopped = bool(current) and "running" not in (current.get("state") or {})
     progress = current if role is Role.INIT else {}
     done = _exit_code(progress.get("state")) == 0
     # The record of the earlier run may have been collected; that of a failed one is always kept.
     rerun = bool(integer(str(progress.get("restartCount")))) and not _exit_code(progress.get("lastState"))
     return Container(
-        entry["name"], role, limits, env, done, rerun and not done, stopped, privileged, bool(entry.get("envFrom"))
+        name=entry["name"],
+        role=role,
+        limits=limits,
+        env=env,
+        done=done,
+        rerun=rerun and not done,
+        stopped=stopped,
+        privileged=privileged,
+        has_env_from=bool(entry.get("envFrom")),
     )
 
 
 def _has_sandbox(status: Json) -> bool:
     conditions = status.get("conditions") or ()
-    return any((each.get("type"), each.get("status")) == ("PodReadyToStartContainers", "True") for each in conditions)
+    by_type = {condition.get("type"): condition.get("status") for condition in conditions}
+    return by_type.get("PodReadyToStartContainers") == "True"
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +146,7 @@ class Pod:
         return f"{self.namespace}/{use.claim}"
 
     def requesting(self, resource: str) -> list[Container]:
+        """Returns the containers that have a limit on the resource, in the kubelet's call order."""
         return [container for container in self.containers if container.limits.get(resource, 0) > 0]
 
     @classmethod
@@ -144,7 +154,8 @@ class Pod:
         metadata = raw["metadata"]
         spec = raw.get("spec") or {}
         status = raw.get("status") or {}
-        annotations = {k: v for k, v in (metadata.get("annotations") or {}).items() if k != _LAST_APPLIED}
+        annotations = dict(metadata.get("annotations") or {})
+        annotations.pop(_LAST_APPLIED, None)
         containers = []
         claims = []
         for section in ("initContainers", "containers"):
@@ -157,7 +168,8 @@ class Pod:
                 if section == "initContainers":
                     role = Role.SIDECAR if entry.get("restartPolicy") == "Always" else Role.INIT
                 container = _container(entry, limits, role, status)
-                containers += [container] if limits else []
+                if limits:
+                    containers.append(container)
                 claims += [ClaimUse(name, request, container) for name, request in mentions]
         return cls(
             namespace=metadata.get("namespace") or "default",

@@ -53,6 +53,7 @@ class Endpoint:
         self.trouble: str | None = "it has not registered yet"
 
     def update(self, entries: Iterable[Listed]) -> None:
+        """Sets the device list, and sends it to the kubelet if it has changed."""
         if (devices := list_message(entries)) != self._devices:
             self._earlier = self._devices
             self._devices = devices
@@ -60,24 +61,30 @@ class Endpoint:
                 self._service.send(devices)
 
     def has_listed(self, ids: Iterable[str]) -> bool:
+        """Returns whether this endpoint has registered, and all the ids are in its present or its previous list."""
         ours = {device.ID for message in (self._devices, self._earlier) for device in message.devices}
         return self.ever_registered.is_set() and ours.issuperset(ids)
 
     def set_yielding(self, yielding: bool) -> None:
-        """An open stream stays open but silent: closing it would make the kubelet drop the rival as well."""
+        """Stops sending lists while another plugin serves the resource, and registers again when that ends.
+
+        An open stream stays open, because closing it would make the kubelet drop the other plugin as well.
+        """
         if self._yielding and not yielding and self._service:
             self._service.ended.set()
         self._yielding = yielding
 
     def check_sockets(self) -> None:
-        """A lost socket or a new kubelet means the same as a lost stream."""
+        """Starts a new registration if our socket is gone or the kubelet's is new, as after a lost stream."""
         if self._service and self._serving:
             path, kubelet = self._serving
             if not os.path.exists(path) or signature(self._kubelet) != kubelet:
                 self._service.ended.set()
 
     async def run(self) -> None:
+        """Registers, serves, and starts over. It backs off from repeated failures, until the kubelet restarts."""
         failures = 0
+        backoff = clock.Backoff(0.08, _LONGEST_BACK_OFF)
         while True:
             kubelet = await self._wait_for_kubelet()
             if not await self._may_register():
@@ -92,9 +99,10 @@ class Endpoint:
                     log.warning("%s is not registered: %s", self.resource, error)
                 self.trouble = str(error)
             failures = failures + 1 if clock.now() - began < 2 and signature(self._kubelet) == kubelet else 0
-            until = clock.now() + (
-                min(_LONGEST_BACK_OFF, 2 ** min(failures, 20) / 200) if failures > _QUICK_TRIES else 0
-            )
+            if failures <= _QUICK_TRIES:
+                backoff.reset()
+                continue
+            until = clock.now() + backoff.next()
             while clock.now() < until and signature(self._kubelet) == kubelet:
                 await asyncio.sleep(0.02)
 
