@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 
 class Tasks:
-    """Starts a job again when it fails, and stops them all at the end."""
+    """Runs named jobs, starts a job again when it fails, and stops them all at the end."""
 
     def __init__(self) -> None:
         self._running: dict[str, asyncio.Task[None]] = {}
@@ -29,6 +29,7 @@ class Tasks:
         self._running.pop(name).cancel()
 
     async def stop(self) -> None:
+        """Cancels every job, and waits up to two seconds for them to end."""
         for task in self._running.values():
             task.cancel()
         with contextlib.suppress(TimeoutError):

@@ -10,7 +10,7 @@ _INTEGER = re.compile(r"-?[0-9]{1,18}")
 
 
 def printable(text: object, limit: int = 2000) -> str:
-    """One bounded line with control characters escaped, safe for a terminal or a log."""
+    """Returns one bounded line with control characters escaped, which is safe for a terminal or a log."""
     line = str(text)
     if len(line) > limit:
         line = line[:limit] + "..."
@@ -20,12 +20,12 @@ def printable(text: object, limit: int = 2000) -> str:
 
 
 def excerpt(text: object) -> str:
-    """The start of some input, quoted for an error message."""
+    """Returns the start of some input, quoted for an error message."""
     return "'" + printable(" ".join(str(text)[:1000].split()), 200) + "'"
 
 
 def integer(text: str | None) -> int | None:
-    """A plain decimal number, or None. `int` alone would accept `1_0` and other scripts' digits."""
+    """Parses a plain decimal number, or returns None. `int` alone would accept `1_0` and other scripts' digits."""
     text = (text or "").strip()
     return int(text) if _INTEGER.fullmatch(text) else None
 
@@ -42,11 +42,12 @@ def compact_json(value: object) -> str:
 
 
 def natural(name: str) -> list[tuple[str, int]]:
-    """A sort key by which node-2 comes before node-10."""
+    """Returns a sort key by which node-2 comes before node-10."""
     return [(words, int(digits or -1)) for words, digits in re.findall(r"([^0-9]*)([0-9]{0,18})", name)]
 
 
 def size(mib: float) -> str:
+    """Formats an amount of memory in the largest unit that fits, such as `1.5 GiB`."""
     for unit, scale in (("TiB", 1 << 20), ("GiB", 1 << 10)):
         if mib >= scale:
             return f"{mib / scale:.1f}".removesuffix(".0") + f" {unit}"

@@ -45,11 +45,8 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
 def _set_fault(machine: Machine, request: str) -> None:
     match = re.fullmatch(r"(\w+):([0-9]{1,3})=(\w+)", request)
     state = machine.read()
-    if (
-        not match
-        or match[1] not in state.keys() & SIMULATORS.keys()
-        or int(match[2]) >= len(state[match[1]]["devices"])
-    ):
+    counts = {vendor: len(state[vendor]["devices"]) for vendor in SIMULATORS if vendor in state}
+    if not match or int(match[2]) >= counts.get(match[1], 0):
         raise ConfigError(f"--fault {excerpt(request)} must be VENDOR:INDEX=FAULT, for a device of this machine")
     vendor = match[1]
     index = int(match[2])

@@ -52,7 +52,7 @@ class _Connection(asyncio.Protocol):
 
 
 def _to_displace(oldest_first: list[_Connection]) -> _Connection:
-    """Choose the oldest of the larger group: the connections that have sent a whole request, or those that have not.
+    """Chooses the oldest of the larger group: the connections that have sent a whole request, or those that have not.
 
     So slow clients cannot displace a scrape, and requests for a slow report cannot displace a probe that has just come.
     """
@@ -62,7 +62,7 @@ def _to_displace(oldest_first: list[_Connection]) -> _Connection:
 
 
 async def serve(listener: socket.socket, handler: Callable[[web.BaseRequest], Awaitable[web.Response]]) -> None:
-    """Answer one request on each connection. When the table is full, a new connection displaces an old one.
+    """Answers one request on each connection. When the table is full, a new connection displaces an old one.
 
     The loop is ours because aiohttp's sites accept without limit.
     """

@@ -71,7 +71,7 @@ async def serve_port(address: str, routes: Routes) -> None:
 
 
 async def serve_socket(path: str, routes: Routes) -> None:
-    """Serve on a Unix socket, in place of the one that a killed daemon may have left."""
+    """Serves on a Unix socket, in place of the one that a killed daemon may have left."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).unlink(missing_ok=True)
     with socket.create_server(path, family=socket.AF_UNIX) as listener:
@@ -79,7 +79,7 @@ async def serve_socket(path: str, routes: Routes) -> None:
 
 
 async def _listen(address: str) -> socket.socket:
-    """Bind the port, and keep trying, since on the host's network an earlier daemon holds it during an upgrade."""
+    """Binds the port, and keeps trying, since on the host's network an earlier daemon holds it during an upgrade."""
     host, _, port = address.rpartition(":")
     both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in host else socket.AF_INET

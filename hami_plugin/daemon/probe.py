@@ -10,7 +10,7 @@ _SECONDS = 10
 
 
 def main(arguments: list[str]) -> int:
-    """Print the daemon's answer, which the kubelet puts in an Event, and return 0 if its status was 200."""
+    """Prints the daemon's answer, which the kubelet puts in an Event, and returns 0 if its status was 200."""
     if len(arguments) != 2:
         print("usage: python3 -m hami_plugin.daemon.probe SOCKET /readyz|/healthz", file=sys.stderr)
         return 2

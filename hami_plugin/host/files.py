@@ -11,7 +11,7 @@ Signature = tuple[int, int, int]  # inode, size, change time in ns
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
-    """Replace by rename, so that readers and programs that mapped the old file never see a change."""
+    """Replaces a file by rename, so that readers and programs that mapped the old file never see a change."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
@@ -28,7 +28,7 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
 
 
 def signature(path: Path | str) -> Signature | None:
-    """Changes when the file is written or replaced; None when it is missing."""
+    """Returns a value that changes when the file is written or replaced, or None if the file is missing."""
     try:
         status = os.stat(path)
     except OSError:
@@ -45,7 +45,7 @@ def list_folder(path: Path) -> list[str]:
 
 @contextlib.asynccontextmanager
 async def locked(folder: Path) -> AsyncIterator[None]:
-    """Keeps out other tasks, and the other daemon during an upgrade."""
+    """Locks a folder against other tasks, and against the other daemon during an upgrade."""
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:

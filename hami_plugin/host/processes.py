@@ -25,7 +25,7 @@ class Answer(NamedTuple):
     stderr: str = ""
 
     def describe(self) -> str:
-        """With the last two lines, which is where tools say why they gave up."""
+        """Returns the exit status with the last two lines of output, which is where tools say why they gave up."""
         lines = f"{self.stdout[-1000:]}\n{self.stderr[-1000:]}".split("\n")
         return f"exit status {self.status}, {excerpt(' '.join([line for line in lines if line.strip()][-2:])[-200:])}"
 
@@ -41,6 +41,7 @@ async def start(command: Sequence[str], env: Mapping[str, str], stdin: str = "")
 
 
 async def finish(process: Process) -> Answer:
+    """Waits for a process and returns its answer. If it is cancelled or fails, it kills the process."""
     assert process.stdout and process.stderr
     reads = [asyncio.create_task(_read(stream)) for stream in (process.stdout, process.stderr)]
     try:
@@ -57,7 +58,7 @@ async def finish(process: Process) -> Answer:
 
 
 async def _until_dead(process: Process) -> None:
-    """The pipes are emptied, since a process counts as running until they have closed."""
+    """Empties the pipes and waits for the exit. A process counts as running until its pipes have closed."""
     for stream in (process.stdout, process.stderr):
         while stream and await stream.read(1 << 20):
             pass

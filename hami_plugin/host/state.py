@@ -27,7 +27,7 @@ def _adapter(schema: Any) -> TypeAdapter[Any]:
 
 
 def conform(schema: type[T], data: object) -> T:
-    """Stored JSON as typed values. Raises ValueError. Fields that a later release has added are ignored."""
+    """Converts stored JSON to typed values, ignoring fields that a later release has added. Raises ValueError."""
     value: T = _adapter(cast(Hashable, schema)).validate_python(data)
     return value
 
@@ -37,7 +37,10 @@ def _checksum(data: object) -> int:
 
 
 class StateFile:
-    """What was last saved stays in memory, so a damaged or full disk costs nothing until a restart."""
+    """Reads and writes one file of the state directory.
+
+    What was last saved stays in memory, so a damaged or full disk costs nothing until a restart.
+    """
 
     def __init__(self, path: Path, machine: str, read_only: bool) -> None:
         self._path = path
@@ -49,6 +52,7 @@ class StateFile:
         self._failing = False
 
     def load(self) -> dict[str, Any]:
+        """Returns the stored data. The file is read again only if it has changed."""
         current = signature(self._path)
         if current != self._seen:
             self._seen = current
@@ -59,7 +63,7 @@ class StateFile:
         return data
 
     def load_as(self, schema: type[T], default: D) -> T | D:
-        """Content that does not fit the schema is treated as damaged."""
+        """Returns the data as `schema`, or `default` if there is none. Data that does not fit counts as damaged."""
         data = self.load()
         try:
             return conform(schema, data) if data else default
@@ -87,7 +91,7 @@ class StateFile:
             log.warning("%s is damaged and will be rewritten: %s", self._path, error)
 
     def save(self, data: dict[str, Any], must: bool = False) -> None:
-        """A failed write is tried again by the next call. With `must` it raises, and changes nothing."""
+        """Stores the data. The next call retries a failed write; with `must` it raises instead, and changes nothing."""
         text = json.dumps(data, sort_keys=True)
         if text == self._text and self._stored and signature(self._path) == self._seen:
             return
@@ -126,7 +130,7 @@ class StateDirectory:
         return StateFile(self.path / f"{name}.json", self._machine, self._read_only)
 
     def leave_request(self, vendor: str, action: str, device: str) -> None:
-        """An operator's word to the daemon, taken at its next poll or start."""
+        """Stores an operator's request about a device, which the daemon takes at its next poll or start."""
         name = f"{vendor}.{action}.{zlib.crc32(device.encode()):08x}"
         try:
             write_atomically(self.path / "requests" / name, device.encode())
@@ -134,6 +138,7 @@ class StateDirectory:
             raise StateError(f"cannot write in {self.path} ({error.strerror}); run this as the daemon's user") from None
 
     def take_requests(self, vendor: str, action: str) -> list[str]:
+        """Returns the devices that have such a request, and removes the requests unless the directory is read-only."""
         devices = []
         for name in list_folder(self.path / "requests"):
             if name.startswith(f"{vendor}.{action}."):

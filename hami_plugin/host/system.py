@@ -34,7 +34,7 @@ class Tool:
 
 
 def resolve(root: Path, path: str) -> Path:
-    """`path` under `root`, following symbolic links as a process confined to `root` would."""
+    """Returns `path` under `root`, following symbolic links as a process confined to `root` would."""
     top = str(root).rstrip("/")
     parts = [""]
     pending = path.split("/")[::-1]
@@ -56,7 +56,10 @@ def resolve(root: Path, path: str) -> Path:
 
 
 class Host:
-    """The only way to the hardware, so that it can be simulated, recorded and replayed."""
+    """Runs the host's commands and reads its files.
+
+    It is the only way to the hardware, so that the hardware can be simulated, recorded and replayed.
+    """
 
     def __init__(self, root: Path = Path("/"), timeout: float = 30) -> None:
         self.root = root
@@ -69,18 +72,19 @@ class Host:
         self._killed: dict[str, list[Process]] = {}
 
     def path(self, path: str) -> Path:
-        """Where this process reaches a file of the host."""
+        """Returns the path at which this process reaches a file of the host."""
         return Path(path) if self.root == _TOP else resolve(self.root, path)
 
     def hardware_path(self, path: str) -> Path:
-        """Like `path`, for what the kernel and the drivers provide."""
+        """Does what `path` does, for the files of the kernel and the drivers, which a simulation replaces."""
         return self.path(path)
 
     def device_file(self, path: str) -> str:
-        """The host path that the container runtime must be given for a device file."""
+        """Returns the host path that the container runtime must be given for a device file."""
         return path
 
     def read(self, path: str, limit: int = 4096) -> str | None:
+        """Returns the stripped start of a kernel or driver file, or None if it cannot be read."""
         try:
             with open(self.hardware_path(path), "rb", buffering=0) as file:
                 return file.read(limit).decode(errors="replace").strip()
@@ -100,18 +104,18 @@ class Host:
         return node if node is not None and node >= 0 else None
 
     def identity(self) -> str:
-        """Differs between machines, so that a cloned disk does not bring another's devices along."""
+        """Returns an id of this machine, so that a cloned disk does not bring another machine's devices along."""
         return self.read("/sys/class/dmi/id/product_uuid") or self.read("/etc/machine-id") or ""
 
     def boot_id(self) -> str:
         return self.read("/proc/sys/kernel/random/boot_id") or ""
 
     def sees_all_processes(self) -> bool:
-        """Whether this process is in the host's PID namespace."""
+        """Returns whether this process is in the host's PID namespace."""
         return os.stat("/proc/self/ns/pid").st_ino == _FIRST_PID_NAMESPACE
 
     def locate(self, tool: Tool) -> tuple[Path, str]:
-        """The root that a tool lives under, and its path there."""
+        """Returns the root that a tool lives under, and its path there. Raises NotFound."""
         if (found := self._located.get(tool)) and os.access(resolve(*found), os.X_OK):
             return found
         searched = []
@@ -128,6 +132,7 @@ class Host:
         raise NotFound(f"{tool.name} is not installed (looked in {folders} under {' and '.join(searched)})")
 
     async def run(self, tool: Tool, *arguments: str, stdin: str = "") -> Answer:
+        """Runs a tool within its deadline, and returns its answer whatever the exit status."""
         async with self._slots.setdefault(tool.name, asyncio.Semaphore(CONCURRENT_CALLS)):
             began = clock.now()
             timeout = self.timeout * tool.patience
@@ -145,13 +150,16 @@ class Host:
             return answer
 
     async def output(self, tool: Tool, *arguments: str, stdin: str = "") -> str:
+        """Runs a tool and returns its stdout. Raises CommandError unless it exits with 0."""
         answer = await self.run(tool, *arguments, stdin=stdin)
         if answer.status != 0:
             raise CommandError(f"`{' '.join([tool.name, *arguments])}` failed: {answer.describe()}")
         return answer.stdout
 
     async def execute(self, tool: Tool, arguments: Sequence[str], stdin: str) -> Answer:
-        stuck = self._killed[tool.name] = [p for p in self._killed.get(tool.name, ()) if p.returncode is None]
+        """Runs the program itself. Simulated, recording and replaying hosts override this step."""
+        stuck = [process for process in self._killed.get(tool.name, ()) if process.returncode is None]
+        self._killed[tool.name] = stuck
         if stuck:
             raise CommandError(f"an earlier call (pid {stuck[0].pid}) is stuck in the driver and cannot be killed")
         root, program = self.locate(tool)
@@ -171,7 +179,7 @@ class Host:
 
 
 def pci_address(bus_id: str) -> str:
-    """The spelling that sysfs uses: lower case, with a four-digit domain."""
+    """Returns a bus id as sysfs spells it: in lower case, with a four-digit domain."""
     parts = bus_id.lower().split(":")
     domain = parts[0].lstrip("0") if len(parts) == 3 else ""
     return ":".join([domain.zfill(4), *parts[-2:]])

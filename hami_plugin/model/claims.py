@@ -13,7 +13,7 @@ def _amounts(capacities: Json | None) -> dict[str, int]:
 
 
 class Result(NamedTuple):
-    """One device that the scheduler has booked for a claim."""
+    """One device that the scheduler has allocated to a claim."""
 
     position: int  # among the claim's results
     request: str
@@ -26,10 +26,16 @@ class Result(NamedTuple):
 
     @classmethod
     def parse(cls, position: int, raw: Json) -> "Result":
-        request = raw["request"].partition("/")[0]  # containers know a request without its alternative
-        place = raw["driver"], raw["pool"], raw["device"]
-        consumed = _amounts(raw.get("consumedCapacity"))
-        return cls(position, request, *place, consumed, raw.get("shareID") or "", bool(raw.get("adminAccess")))
+        return cls(
+            position=position,
+            request=raw["request"].partition("/")[0],  # containers know a request without its alternative
+            driver=raw["driver"],
+            pool=raw["pool"],
+            device=raw["device"],
+            consumed=_amounts(raw.get("consumedCapacity")),
+            share_id=raw.get("shareID") or "",
+            admin_access=bool(raw.get("adminAccess")),
+        )
 
 
 class DeviceRequest(NamedTuple):
@@ -45,13 +51,13 @@ class DeviceRequest(NamedTuple):
     def parse(cls, raw: Json, constraints: list[Json]) -> "DeviceRequest":
         exact = raw.get("exactly") or raw["firstAvailable"][-1]
         names = {raw["name"], f"{raw['name']}/{exact.get('name')}"}
-        binding = [each for each in constraints if not each.get("requests") or names & set(each["requests"])]
+        binding = [rule for rule in constraints if not rule.get("requests") or names & set(rule["requests"])]
         return cls(
-            exact["deviceClassName"],
-            int(exact.get("count") or 1),
-            _amounts((exact.get("capacity") or {}).get("requests")),
-            tuple(str(each["cel"]["expression"]) for each in exact.get("selectors") or ()),
-            next((str(each["matchAttribute"]) for each in binding if "matchAttribute" in each), ""),
+            device_class=exact["deviceClassName"],
+            devices=int(exact.get("count") or 1),
+            capacity=_amounts((exact.get("capacity") or {}).get("requests")),
+            selectors=tuple(str(selector["cel"]["expression"]) for selector in exact.get("selectors") or ()),
+            matched=next((str(rule["matchAttribute"]) for rule in binding if "matchAttribute" in rule), ""),
         )
 
 
@@ -76,16 +82,17 @@ class ResourceClaim:
         metadata = raw["metadata"]
         asked = (raw.get("spec") or {}).get("devices") or {}
         status = raw.get("status") or {}
-        booked = (status.get("allocation") or {}).get("devices") or {}
-        opaque = [each["opaque"] for each in booked.get("config") or () if each.get("opaque")]
+        allocated = (status.get("allocation") or {}).get("devices") or {}
+        opaque = [config["opaque"] for config in allocated.get("config") or () if config.get("opaque")]
+        constraints = asked.get("constraints") or []
         return cls(
-            metadata.get("namespace") or "default",
-            metadata["name"],
-            metadata.get("uid") or "",
-            tuple(DeviceRequest.parse(each, asked.get("constraints") or []) for each in asked.get("requests") or ()),
-            tuple(Result.parse(*each) for each in enumerate(booked.get("results") or ())),
-            tuple((each["driver"], each["parameters"]) for each in opaque),
-            {each["uid"]: each["name"] for each in status.get("reservedFor") or () if each["resource"] == "pods"},
+            namespace=metadata.get("namespace") or "default",
+            name=metadata["name"],
+            uid=metadata.get("uid") or "",
+            wishes=tuple(DeviceRequest.parse(request, constraints) for request in asked.get("requests") or ()),
+            results=tuple(Result.parse(i, result) for i, result in enumerate(allocated.get("results") or ())),
+            parameters=tuple((config["driver"], config["parameters"]) for config in opaque),
+            pods={user["uid"]: user["name"] for user in status.get("reservedFor") or () if user["resource"] == "pods"},
         )
 
 
@@ -109,6 +116,12 @@ class ResourceSlice:
     def parse(cls, raw: Json) -> "ResourceSlice":
         metadata = raw["metadata"]
         spec = raw["spec"]
-        version = integer(metadata.get("resourceVersion")) or 0
-        place = spec.get("nodeName") or "", spec["driver"], int(spec["pool"].get("generation") or 0)
-        return cls(metadata["name"], metadata.get("uid") or "", version, *place, spec)
+        return cls(
+            name=metadata["name"],
+            uid=metadata.get("uid") or "",
+            version=integer(metadata.get("resourceVersion")) or 0,
+            node=spec.get("nodeName") or "",
+            driver=spec["driver"],
+            generation=int(spec["pool"].get("generation") or 0),
+            spec=spec,
+        )

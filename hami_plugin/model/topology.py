@@ -11,14 +11,14 @@ EXACT_LIMIT = 18  # free devices; the exact search doubles with each one
 
 
 def pair_score(first: Device, second: Device) -> int:
-    """A link counts for what both ends report."""
+    """Scores the link between two devices, by the lower of what its two ends report."""
     there = first.links.get(second.id)
     back = second.links.get(first.id)
     return min(there.score, back.score) if there and back else 0
 
 
 def block_score(first: Device, second: Device) -> int:
-    """Where jobs run on aligned blocks only, a link that leaves its block is of no use to one."""
+    """Scores two devices by the aligned blocks that they share, for jobs that cannot use a link out of a block."""
     return 8 * (first.index // 4 == second.index // 4) + (first.index // 8 == second.index // 8)
 
 
@@ -27,7 +27,7 @@ def set_score(devices: Iterable[Device]) -> int:
 
 
 def link_groups(devices: Sequence[Device]) -> list[list[Device]]:
-    """Devices that reach each other without PCIe, in the order of their first members."""
+    """Groups the devices that reach each other without PCIe, in the order of each group's first member."""
     groups = []
     left = list(devices)
     while left:
@@ -41,13 +41,13 @@ def link_groups(devices: Sequence[Device]) -> list[list[Device]]:
 
 
 def neighbourly_order(devices: Sequence[Device]) -> list[Device]:
-    """Well-linked devices side by side; the given order where links do not tell them apart."""
+    """Orders devices so that well-linked ones are side by side. Where links do not differ, the order is kept."""
     runs = [[device] for device in devices]
 
     def closeness(pair: tuple[int, int]) -> float:
         first = runs[pair[0]]
         second = runs[pair[1]]
-        return sum(pair_score(a, b) for a in first for b in second) / (len(first) * len(second))
+        return sum(pair_score(one, other) for one in first for other in second) / (len(first) * len(second))
 
     while len(runs) > 1:
         first, second = max(itertools.combinations(range(len(runs)), 2), key=closeness)
@@ -56,7 +56,7 @@ def neighbourly_order(devices: Sequence[Device]) -> list[Device]:
 
 
 def _pools(shape: Shape, everyone: Sequence[Device], free: Sequence[Device], size: int) -> Iterator[Sequence[Device]]:
-    """Sets of free devices within which any `size` may work together."""
+    """Yields the sets of free devices within which any `size` devices may work together."""
     by_index = {device.index: device for device in free}
     if size == 1 or shape is Shape.ANY:
         yield free
@@ -77,6 +77,7 @@ def _pools(shape: Shape, everyone: Sequence[Device], free: Sequence[Device], siz
 
 
 def allows(shape: Shape, everyone: Sequence[Device], chosen: Sequence[Device]) -> bool:
+    """Returns whether the chosen devices form a set that the shape permits."""
     return any(len(pool) == len(chosen) for pool in _pools(shape, everyone, chosen, len(chosen)))
 
 
@@ -87,16 +88,19 @@ def choose(
     everyone: Sequence[Device] = (),
     required: Sequence[Device] = (),
 ) -> list[Device] | None:
-    """The allowed set with the best links, then the best left behind, then the lowest indexes."""
+    """Returns the best permitted set of `size` free devices, or None if there is none.
+
+    The links inside the set count first, then the links among the devices left free, then the lowest indexes.
+    """
     free = sorted(free, key=lambda device: device.index)
     count = len(free)
     position = {device.id: i for i, device in enumerate(free)}
     if not len(required) <= size <= count or size < 1 or any(device.id not in position for device in required):
         return None
-    scores = [[pair_score(a, b) if a is not b else 0 for b in free] for a in free]
+    scores = [[pair_score(one, other) if one is not other else 0 for other in free] for one in free]
     worth = scores  # of keeping two devices free together
     if shape is Shape.ALIGNED_RUN:
-        worth = [[block_score(a, b) if a is not b else 0 for b in free] for a in free]
+        worth = [[block_score(one, other) if one is not other else 0 for other in free] for one in free]
     # All three criteria fold into one integer. Among sets with equal links inside, the links left
     # behind are best where the members' links to everyone free add up to least.
     index_weight = 1 << count
@@ -117,6 +121,8 @@ def choose(
 
 
 def _best(members: list[int], size: int, singles: list[int], pairs: list[list[int]]) -> tuple[int, list[int]]:
+    """Returns the highest value of `size` members, and those members. Past EXACT_LIMIT the search is greedy."""
+
     def value(chosen: list[int]) -> int:
         return sum(singles[i] for i in chosen) + sum(pairs[i][j] for i, j in itertools.combinations(chosen, 2))
 
@@ -148,6 +154,7 @@ def _best(members: list[int], size: int, singles: list[int], pairs: list[list[in
 
 
 def _grow(seed: int, members: list[int], size: int, singles: list[int], pairs: list[list[int]]) -> list[int]:
+    """Builds a set from one member, by always adding the member that gains most."""
     chosen = [seed]
     gains = {i: singles[i] + pairs[seed][i] for i in members if i != seed}
     while len(chosen) < size:

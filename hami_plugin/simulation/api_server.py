@@ -17,20 +17,21 @@ _KINDS = ("nodes", "pods", "resourceclaims", "resourceslices")
 
 
 def merge(target: Json, patch: Json) -> None:
+    """Applies a merge patch in place. Conditions are merged by type, as in a strategic patch."""
     for key, value in patch.items():
         if value is None:
             target.pop(key, None)
         elif isinstance(value, dict):
             merge(target.setdefault(key, {}), value)
         elif key == "conditions":
-            by_type = {each["type"]: each for each in (*target.get(key, ()), *value)}
-            target[key] = [each for each in by_type.values() if "$patch" not in each]
+            by_type = {condition["type"]: condition for condition in (*target.get(key, ()), *value)}
+            target[key] = [condition for condition in by_type.values() if "$patch" not in condition]
         else:
             target[key] = value
 
 
 def _as_merge_patch(item: Json, operations: list[Json]) -> Json | None:
-    """Of a JSON patch on keys of objects; None when one of its tests fails."""
+    """Converts a JSON patch on keys of objects to a merge patch. Returns None when one of its tests fails."""
     patch: Json = {}
     for operation in operations:
         *parents, key = (part.replace("~1", "/").replace("~0", "~") for part in operation["path"].split("/")[1:])
@@ -68,7 +69,7 @@ class Objects:
             item = copy.deepcopy(item)
             item["metadata"].setdefault("uid", str(uuid.uuid4()))
             item["metadata"]["resourceVersion"] = str(len(self.changes) + 1)
-            others = {name: each for name, each in self.objects[kind].items() if name != item["metadata"]["name"]}
+            others = {name: other for name, other in self.objects[kind].items() if name != item["metadata"]["name"]}
             self.objects[kind] = others if change == "DELETED" else others | {item["metadata"]["name"]: item}
             self.changes.append((kind, change, item))
             self.lock.notify_all()

@@ -113,7 +113,7 @@ class Kubelet:
         with self._lock:
             self.unread.discard(resource)
             latest = self.connections.pop(resource, None) if connection.channel in self._channels else None
-            self._channels = [each for each in self._channels if not latest or each is not latest.channel]
+            self._channels = [channel for channel in self._channels if not latest or channel is not latest.channel]
         if latest:
             latest.channel.close()
 
@@ -124,11 +124,13 @@ class Kubelet:
         response = resources.ListPodResourcesResponse()
         for pod in list(self.pods.values()):
             entry = response.pod_resources.add(name=pod.name, namespace=pod.namespace)
-            for container in (each for each in pod.containers if each.role is not Role.INIT):
+            for container in pod.containers:
+                if container.role is Role.INIT:
+                    continue
                 devices = entry.containers.add(name=container.name).devices
-                for each in self.served:
-                    if (each.pod.uid, each.container.name) == (pod.uid, container.name):
-                        devices.add(resource_name=each.resource, device_ids=each.ids)
+                for call in self.served:
+                    if (call.pod.uid, call.container.name) == (pod.uid, container.name):
+                        devices.add(resource_name=call.resource, device_ids=call.ids)
         return response
 
     def GetAllocatableResources(self, request: object, context: Any) -> resources.AllocatableResourcesResponse:
@@ -141,24 +143,29 @@ class Kubelet:
         context.abort(grpc.StatusCode.UNIMPLEMENTED, "disabled, as before Kubernetes 1.34")
 
     def allocate(self, pod: Pod, container: Container, resource: str) -> Served:
+        """Picks ids and calls the plugin as a kubelet does, reusing an init container's ids. Raises Rejected."""
         self.pods[pod.uid] = pod
         count = container.limits[resource]
-        same = [each for each in self.served if each.resource == resource]
-        lent = {i for each in same if each.pod.uid == pod.uid and each.container.role is Role.INIT for i in each.ids}
-        ids = sorted(lent - {i for each in same if each.container.role is not Role.INIT for i in each.ids})[:count]
-        taken = {i for each in same for i in each.ids}
+        same = [call for call in self.served if call.resource == resource]
+        reusable = {
+            i for call in same if call.pod.uid == pod.uid and call.container.role is Role.INIT for i in call.ids
+        }
+        ids = sorted(reusable - {i for call in same if call.container.role is not Role.INIT for i in call.ids})[:count]
+        taken = {i for call in same for i in call.ids}
         free = [i for i in self.healthy(resource) if i not in taken]
         if resource not in self.connections or len(ids) + len(free) < count:
             raise Rejected(f"Requested: {count}, Available: {len(free)} of {resource}")
         connection = self.connections[resource]
         try:
             if len(ids) < count and connection.steers:
-                wish = plugin.PreferredAllocationRequest()
-                wish.container_requests.add(
+                question = plugin.PreferredAllocationRequest()
+                question.container_requests.add(
                     available_deviceIDs=ids + free, must_include_deviceIDs=ids, allocation_size=count
                 )
-                preferred = connection.stub.GetPreferredAllocation(wish, timeout=60).container_responses[0].deviceIDs
-                free.sort(key=lambda each: each not in preferred)
+                preferred = (
+                    connection.stub.GetPreferredAllocation(question, timeout=60).container_responses[0].deviceIDs
+                )
+                free.sort(key=lambda device_id: device_id not in preferred)
             ids = (ids + free)[:count]
             request = plugin.AllocateRequest(container_requests=[plugin.ContainerAllocateRequest(devices_ids=ids)])
             served = Served(
@@ -171,7 +178,7 @@ class Kubelet:
         return served
 
     def pre_start(self, served: Served) -> None:
-        """Asks the plugin whether a container may start, as before each of its starts. Raises Rejected."""
+        """Asks the plugin whether a container may start, as before call of its starts. Raises Rejected."""
         try:
             request = plugin.PreStartContainerRequest(devices_ids=served.ids)
             self.connections[served.resource].stub.PreStartContainer(request, timeout=30)
@@ -182,19 +189,19 @@ class Kubelet:
         self.pods.pop(uid, None)
         with contextlib.suppress(FileNotFoundError):
             (self.folder / "pods" / uid).rmdir()
-        self.served = [each for each in self.served if each.pod.uid != uid]
+        self.served = [call for call in self.served if call.pod.uid != uid]
 
     def write_checkpoint(self) -> None:
         with self._lock:
             entries = [
                 {
-                    "PodUID": each.pod.uid,
-                    "ContainerName": each.container.name,
-                    "ResourceName": each.resource,
-                    "DeviceIDs": {"-1": each.ids},
-                    "AllocResp": base64.b64encode(each.response.SerializeToString()).decode(),
+                    "PodUID": call.pod.uid,
+                    "ContainerName": call.container.name,
+                    "ResourceName": call.resource,
+                    "DeviceIDs": {"-1": call.ids},
+                    "AllocResp": base64.b64encode(call.response.SerializeToString()).decode(),
                 }
-                for each in self.served
+                for call in self.served
             ]
             data = {"PodDeviceEntries": entries, "RegisteredDevices": {name: [] for name in self.devices}}
             with contextlib.suppress(OSError):

@@ -30,7 +30,7 @@ _BOOT_ID = "proc/sys/kernel/random/boot_id"
 
 
 class Machine:
-    """The machine's folder. Several processes may use it at once."""
+    """Keeps a simulated machine in a folder, which several processes may use at once."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -39,7 +39,7 @@ class Machine:
 
     @classmethod
     def create(cls, folder: Path, names: str) -> "Machine":
-        """Keeps a machine of the same profile that is already there, as real hardware outlives a restart."""
+        """Makes a machine, or keeps one of the same profile that is there, as real hardware outlives a restart."""
         machine = cls(folder)
         vendors = profiles.build(names)
         with contextlib.suppress(ConfigError):
@@ -71,6 +71,7 @@ class Machine:
 
     @contextlib.contextmanager
     def edit(self) -> Iterator[State]:
+        """Yields the state under a lock, and then writes it and the driver's files if it has changed."""
         self.read()
         with (self.folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -111,7 +112,7 @@ class Machine:
             file.write(f"4,{path.stat().st_size},0,-;{message}\n")
 
     def log_fault(self, vendor: str, index: int, fault: str) -> bool:
-        """False if that fault is not one that the kernel logs."""
+        """Writes a fault to the kernel log. Returns False if it is not one that the kernel logs."""
         if line := SIMULATORS[vendor].log_line(self.read()[vendor]["devices"][index], fault):
             self.log(line)
         return bool(line)
@@ -152,7 +153,10 @@ def _tree(state: State) -> dict[str, str]:
 
 
 class SimulatedHost(Host):
-    """Limiters and caches still go to the real host, where containers can mount them."""
+    """Answers for the hardware from a simulated machine.
+
+    Limiters and caches still go to the real host, where containers can mount them.
+    """
 
     def __init__(self, machine: Machine, root: Path = Path("/"), timeout: float = 30) -> None:
         super().__init__(root, timeout)

@@ -26,6 +26,7 @@ LAUNCHER = ("-m", "hami_plugin")
 def wait_for(
     condition: Callable[[], T | None], what: str = "a condition", seconds: float = 30, every: float = 0.02
 ) -> T:
+    """Polls until the condition returns something true, and returns that. Raises PluginError when time is up."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         if time.monotonic() > deadline:
@@ -35,7 +36,7 @@ def wait_for(
 
 
 def _free_address() -> str:
-    """On a loopback address of its own, where nothing else will take the port before the daemon does."""
+    """Returns a port on a loopback address of its own, where nothing else will take it before the daemon does."""
     with socket.create_server((socket.inet_ntoa(bytes([127, 1]) + os.urandom(2)), 0)) as probe:
         return "{}:{}".format(*probe.getsockname())
 
@@ -113,7 +114,7 @@ class Stage:
         return Pod.parse(self.api.put("pods", pod | {"spec": pod["spec"] | {"nodeName": self.api.node_name}}))
 
     def admit(self, pod: Pod) -> list[Served]:
-        """What a kubelet does with a bound pod. Raises Rejected."""
+        """Allocates a bound pod's devices and marks it as running, as a kubelet does. Raises Rejected."""
         self.kubelet.pods[pod.uid] = pod
         try:
             served = [
@@ -136,7 +137,7 @@ class Stage:
         if phase != "Running":
             self.kubelet.release(pod.uid)
         ended = {"terminated": {"exitCode": 0}}
-        inits = [{"name": each.name, "state": ended} for each in pod.containers if phase == "Running"]
+        inits = [{"name": container.name, "state": ended} for container in pod.containers if phase == "Running"]
         status = {"phase": phase, "startTime": "2026-01-01T00:00:00Z", "initContainerStatuses": inits}
         self.api.patch("pods", pod.name, {"status": status})
 

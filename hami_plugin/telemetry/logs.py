@@ -8,7 +8,7 @@ from hami_plugin.text import printable
 
 
 class _Formatter(logging.Formatter):
-    """Escapes what a message quotes."""
+    """Formats a record with control characters escaped, because messages quote untrusted text."""
 
     def __init__(self, as_json: bool) -> None:
         super().__init__()
@@ -25,6 +25,7 @@ class _Formatter(logging.Formatter):
 
 
 def set_up(level: str, form: str = "text") -> None:
+    """Sends our own records from `level` up, and libraries' errors, to stderr."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(form == "json"))
     logging.basicConfig(level=logging.ERROR, handlers=[handler], force=True)

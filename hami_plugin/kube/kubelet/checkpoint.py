@@ -41,7 +41,7 @@ def parse(data: bytes) -> Checkpoint:
         entries = {}
         for item in content.get("PodDeviceEntries") or ():
             ids = item["DeviceIDs"] or ()
-            ids = [each for group in ids.values() for each in group] if isinstance(ids, dict) else ids
+            ids = [device_id for group in ids.values() for device_id in group] if isinstance(ids, dict) else ids
             key = str(item["PodUID"]), str(item["ContainerName"]), str(item["ResourceName"])
             entries[key] = Entry(*key, tuple(map(str, ids)), str(item.get("AllocResp") or ""))
         return Checkpoint(entries, frozenset(content.get("RegisteredDevices") or ()))
@@ -58,7 +58,7 @@ class CheckpointReader:
         self._checkpoint: Checkpoint | None = None
 
     def read(self, force: bool = False) -> Checkpoint | None:
-        """None when there is none that can be read. `force` does not trust the file's coarse timestamp."""
+        """Returns the checkpoint, or None if it is unreadable. `force` does not trust the file's coarse timestamp."""
         if (current := signature(self._path)) != self._seen or force:
             try:
                 self._seen = current

@@ -33,7 +33,7 @@ class PreparedDevice(NamedTuple):
 
 
 class ClaimHandler(Protocol):
-    """Whoever answers for claims. Both calls raise PluginError, and the kubelet asks again."""
+    """Prepares and unprepares claims. Both calls may raise PluginError, and the kubelet then asks again."""
 
     async def prepare(self, driver: str, claim: ClaimRef, deadline: float) -> Sequence[PreparedDevice]: ...
 
@@ -41,7 +41,7 @@ class ClaimHandler(Protocol):
 
 
 class DraService:
-    """Method names are the API's."""
+    """Serves the registration, DRA and health APIs for one driver. The CamelCase methods are the APIs'."""
 
     def __init__(self, driver: str, pool: str, handler: ClaimHandler, on_status: Callable[[str | None], None]) -> None:
         """`on_status` hears why the kubelet refused the registration, or None when it took it."""
@@ -53,13 +53,14 @@ class DraService:
         self._streams: set[asyncio.Event] = set()
 
     def show_health(self, faults: Mapping[str, str | None]) -> None:
+        """Sends device device's fault, or None for a healthy device, to the kubelet's health streams."""
         if faults != self._faults:
             self._faults = faults
             for changed in self._streams:
                 changed.set()
 
     def end_streams(self) -> None:
-        """So that a server that stops waits for calls only."""
+        """Ends the health streams, so that a stopping server waits only for the calls in progress."""
         while self._streams:
             self._streams.pop().set()
 
@@ -84,13 +85,13 @@ class DraService:
             except PluginError as error:
                 answer.error = printable(error, 900)
                 continue
-            for each in devices:
+            for device in devices:
                 answer.devices.add(
-                    request_names=[each.request],
+                    request_names=[device.request],
                     pool_name=self._pool,
-                    device_name=each.name,
-                    cdi_device_ids=each.cdi_ids,
-                    share_id=each.share_id or None,
+                    device_name=device.name,
+                    cdi_device_ids=device.cdi_ids,
+                    share_id=device.share_id or None,
                 )
         return response
 

@@ -8,7 +8,10 @@ from hami_plugin.host.system import resolve
 
 
 def plugin_folder(flags: Flags) -> Path:
-    """A kubelet with --root-dir moves everything but this folder, which stays at its usual place on the host."""
+    """Returns the folder of the device plugins' sockets.
+
+    A kubelet with --root-dir moves everything but this folder, which stays at its usual place on the host.
+    """
     root = flags[options.KUBELET_DIR]
     inside = root / "device-plugins"
     if inside.is_dir() or not (root / "pod-resources").is_dir():

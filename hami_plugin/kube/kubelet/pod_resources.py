@@ -25,7 +25,7 @@ def channel_to(path: Path) -> grpc.aio.Channel:
 
 
 class PodResources:
-    """Keeps one channel, and opens another when the kubelet has restarted."""
+    """Calls the pod resources API over one channel, and opens another when the kubelet has restarted."""
 
     def __init__(self, kubelet_dir: Path) -> None:
         self.path = kubelet_dir / "pod-resources" / "kubelet.sock"
@@ -55,17 +55,19 @@ class PodResources:
             await asyncio.sleep(0.012)
 
     async def pods(self) -> dict[str, set[tuple[str, str]]]:
-        """For each pod that the kubelet has taken up, the (container, resource) pairs that already hold devices."""
+        """Returns, for each pod that the kubelet knows, the (container, resource) pairs that already have devices."""
         listing: dict[str, set[tuple[str, str]]] = {}
         for pod in (await self._call("List", messages.ListPodResourcesRequest())).pod_resources:
-            served = {(each.name, devices.resource_name) for each in pod.containers for devices in each.devices}
+            served = {
+                (container.name, devices.resource_name) for container in pod.containers for devices in container.devices
+            }
             # A name is listed twice while a force-deleted pod and its namesake overlap.
             key = f"{pod.namespace}/{pod.name}"
             listing[key] = served & listing.get(key, served)
         return listing
 
     async def allocatable(self) -> dict[str, list[str]]:
-        """The healthy ids of each resource that has a plugin connected right now."""
+        """Returns the healthy ids of each resource that has a plugin connected right now."""
         ids: dict[str, list[str]] = {}
         for devices in (await self._call("GetAllocatableResources", messages.AllocatableResourcesRequest())).devices:
             ids.setdefault(devices.resource_name, []).extend(devices.device_ids)

@@ -14,13 +14,13 @@ from hami_plugin.model.devices import ContainerEdits, Mount
 
 
 class Handler(Protocol):
-    """Whoever answers the calls that need a decision."""
+    """Answers the kubelet's calls that need a decision."""
 
     async def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
-        """Never raises: an error here would fail the pod."""
+        """Returns the ids that the kubelet should allocate. It never raises, since an error would fail the pod."""
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> ContainerEdits:
-        """Raises Refusal."""
+        """Returns what the container needs to use the ids, or raises Refusal."""
 
     async def pre_start(self, resource: str, ids: Sequence[str]) -> None:
         """Raises Refusal to keep a container from starting. The kubelet asks again."""
@@ -65,7 +65,7 @@ def stored_edits(stored: bytes) -> ContainerEdits | None:
 
 
 class Service:
-    """Lives for one registration. Method names are the API's."""
+    """Serves the device plugin API for the length of one registration. The CamelCase methods are the API's."""
 
     def __init__(self, resource: str, steers: bool, handler: Handler, devices: messages.ListAndWatchResponse) -> None:
         self._resource = resource
@@ -106,18 +106,18 @@ class Service:
         self, request: messages.PreferredAllocationRequest, context: Any
     ) -> messages.PreferredAllocationResponse:
         response = messages.PreferredAllocationResponse()
-        for each in request.container_requests:
-            available = list(each.available_deviceIDs)
-            required = list(each.must_include_deviceIDs)
-            ids = await self._handler.prefer(self._resource, available, required, each.allocation_size)
+        for container in request.container_requests:
+            available = list(container.available_deviceIDs)
+            required = list(container.must_include_deviceIDs)
+            ids = await self._handler.prefer(self._resource, available, required, container.allocation_size)
             response.container_responses.add(deviceIDs=ids)
         return response
 
     async def Allocate(self, request: messages.AllocateRequest, context: Any) -> messages.AllocateResponse:
         response = messages.AllocateResponse()
         try:
-            for each in request.container_requests:
-                edits = await self._handler.allocate(self._resource, list(each.devices_ids))
+            for container in request.container_requests:
+                edits = await self._handler.allocate(self._resource, list(container.devices_ids))
                 response.container_responses.append(_response(edits))
         except Refusal as refusal:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal))

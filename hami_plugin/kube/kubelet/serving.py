@@ -6,7 +6,7 @@ import grpc
 
 
 async def start(server: grpc.aio.Server) -> None:
-    """gRPC cannot stop a server whose start was cut off, so a cancelled start is seen through and then undone."""
+    """Starts a server. If cancelled, it lets the start finish and then stops it, as gRPC cannot stop one halfway."""
     starting = asyncio.create_task(server.start())
     try:
         await asyncio.shield(starting)

@@ -22,11 +22,15 @@ def _tag(resource: str) -> str:
 
 
 def name_for(resource: str, instance: int, serial: int) -> str:
-    """New for each registration: a stopping gRPC server unlinks its path, whoever owns it by then."""
+    """Returns a socket name that is new for each registration.
+
+    A stopping gRPC server unlinks its path, whoever owns that path by then.
+    """
     return f"hami-plugin-{_tag(resource)}-{instance:x}-{serial}.sock"
 
 
 def accepts(path: Path | str) -> bool:
+    """Returns whether a process listens on the socket."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:
@@ -54,7 +58,7 @@ class PluginSocket(NamedTuple):
 
 
 def others(folder: Path, instance: int = -1) -> list[PluginSocket]:
-    """Every plugin's socket but this instance's own."""
+    """Lists every plugin socket in the folder except those of this instance."""
     found = []
     for name in list_folder(folder):
         ours = _OURS.fullmatch(name)

@@ -1,4 +1,4 @@
-"""A simulated `npu-smi`."""
+"""Simulated Ascend machines: `npu-smi`, the driver's files and the profiles."""
 
 from collections.abc import Sequence
 
@@ -43,7 +43,9 @@ def _info(chips: list[State]) -> str:
 
 def _map(chips: list[State]) -> str:
     if chips[0]["name"].startswith("Ascend950"):
-        lines = [f"{c['card']:<8}{c['card'] + 19:<9}{c['chip']:<9}{c['physical']:<13}{c['name']}\n" for c in chips]
+        lines = [
+            "{card:<8}{slot:<9}{chip:<9}{physical:<13}{name}\n".format(slot=chip["card"] + 19, **chip) for chip in chips
+        ]
         return "NPU ID  Slot ID  Chip ID  Chip Phy-ID  Chip Name\n" + "".join(lines)
     paired = chips[0]["name"] == "Ascend910"
     rows: list[list[object]] = [
@@ -58,7 +60,9 @@ def _map(chips: list[State]) -> str:
 
 def _topology(state: State, chips: list[State]) -> str:
     paired = chips[0]["name"] == "Ascend910"
-    labelled = {f"Phy-ID{c['physical']}" if paired else f"NPU{c['card']}": state["devices"].index(c) for c in chips}
+    labelled = {
+        f"Phy-ID{chip['physical']}" if paired else f"NPU{chip['card']}": state["devices"].index(chip) for chip in chips
+    }
     rows = [["", *labelled]] + [
         [name, *(state["links"][a][b] for b in labelled.values())] for name, a in labelled.items()
     ]
@@ -66,7 +70,10 @@ def _topology(state: State, chips: list[State]) -> str:
 
 
 def _refusal(state: State, chip: State, given: dict[str, str]) -> str | None:
-    """The sentences of npu-smi's source. `setting` may be "vm", "container" or "smp", and `hdk` is the release."""
+    """Returns the sentence with which npu-smi refuses a call here, or None if it does not.
+
+    The state's `setting` may be "vm", "container" or "smp", and its `hdk` is the driver's release.
+    """
     kind = given.get("-t")
     name = chip["name"]
     setting = state.get("setting")
@@ -91,14 +98,13 @@ def _about_chip(kind: str, verb: str, chip: State, given: dict[str, str], stdin:
         sizes = _TEMPLATES.get(chip["name"], _USUAL_TEMPLATES)
         scale = 2 if chip["name"] == "310P3" and chip["memory"] > 32768 else 1
         sized = {name: sizes.get(name, (1, 1, 1)) for name in chip.get("templates") or sizes}
-        return Answer(
-            0, "".join(f"|{name:<20}{c:<10}{gb * scale:<10}{cpus:<10}0 |\n" for name, (c, gb, cpus) in sized.items())
-        )
+        lines = [f"|{name:<20}{cores:<10}{gb * scale:<10}{cpus:<10}0 |\n" for name, (cores, gb, cpus) in sized.items()]
+        return Answer(0, "".join(lines))
     if kind == "info-vnpu":
-        rows = [(v["id"], 0, v["container"], v["status"], v["template"]) for v in chip["vnpus"]]
+        rows = [(vnpu["id"], 0, vnpu["container"], vnpu["status"], vnpu["template"]) for vnpu in chip["vnpus"]]
         return Answer(0, _table([(f"Total number of vnpu: {len(rows)}",), *rows]))
     if kind == "destroy-vnpu":
-        victim = next((v for v in chip["vnpus"] if str(v["id"]) == given["-v"]), None)
+        victim = next((vnpu for vnpu in chip["vnpus"] if str(vnpu["id"]) == given["-v"]), None)
         if victim is None or victim["status"] or victim.get("stubborn"):
             return Answer(0, f"destroy vnpu {given['-v']} failed.\n")  # a real refusal can exit 0, too
         chip["vnpus"].remove(victim)

@@ -1,4 +1,4 @@
-"""A simulated `neuron-ls`, and the driver's files."""
+"""Simulated Neuron machines: `neuron-ls`, the driver's files and the profiles."""
 
 import json
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""A simulated `nvidia-smi` and container toolkit, and the driver's files."""
+"""Simulated NVIDIA machines: `nvidia-smi`, the container toolkit, the driver's files and the profiles."""
 
 import json
 import re
@@ -23,7 +23,7 @@ _CUDA_VERSIONS = {470: "11.4", 535: "12.2", 570: "12.8", 580: "13.0"}
 
 
 def _generation(gpu: State) -> tuple[str, str]:
-    return next((each for word, each in _GENERATIONS.items() if word in gpu["name"]), ("Blackwell", "12.1"))
+    return next((generation for word, generation in _GENERATIONS.items() if word in gpu["name"]), ("Blackwell", "12.1"))
 
 
 def _values(number: int, gpu: State) -> dict[str, object]:
@@ -68,11 +68,11 @@ def _xml(gpus: dict[int, State], driver: int) -> str:
     parts = [f"<cuda_version>{_CUDA_VERSIONS.get(driver, '12.0')}</cuda_version>"]
     for gpu in gpus.values():
         instances = "".join(
-            f"<mig_device><index>{i}</index><gpu_instance_id>{each['id']}</gpu_instance_id>"
+            f"<mig_device><index>{i}</index><gpu_instance_id>{instance['id']}</gpu_instance_id>"
             "<compute_instance_id>0</compute_instance_id><fb_memory_usage>"
-            f"<total>{round(mig.profiles(gpu)[each['profile']].gib * 32) * 32} MiB</total>"
+            f"<total>{round(mig.profiles(gpu)[instance['profile']].gib * 32) * 32} MiB</total>"
             "</fb_memory_usage></mig_device>"
-            for i, (_, each) in enumerate(mig.devices(gpu))
+            for i, (_, instance) in enumerate(mig.devices(gpu))
         )
         identity = f"<uuid>{gpu['uuid']}</uuid><minor_number>{gpu['minor']}</minor_number>"
         product = "<product_brand>NVIDIA</product_brand>"
@@ -85,12 +85,13 @@ def _list(gpus: dict[int, State]) -> str:
     text = ""
     for number, gpu in gpus.items():
         text += f"GPU {number}: {gpu['name']} (UUID: {gpu['uuid']})\n"
-        for i, (uuid, each) in enumerate(mig.devices(gpu)):
-            text += f"  MIG {mig.profiles(gpu)[each['profile']].name:<11} Device {i:2}: (UUID: {uuid})\n"
+        for i, (uuid, instance) in enumerate(mig.devices(gpu)):
+            text += f"  MIG {mig.profiles(gpu)[instance['profile']].name:<11} Device {i:2}: (UUID: {uuid})\n"
     return text
 
 
 def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
+    """Answers one call of `nvidia-smi`."""
     given = dict(zip(arguments, [*arguments[1:], ""], strict=False))
     wanted = set(given["-i"].split(",")) if "-i" in given else None
     gpus = {
@@ -100,7 +101,7 @@ def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
     }
     if "--query-compute-apps=pid" in given:
         return Answer(0, "".join(f"{pid}\n" for gpu in gpus.values() for pid in gpu["processes"]))
-    if gpus and (query := next((each for each in arguments if each.startswith("--query-")), None)):
+    if gpus and (query := next((word for word in arguments if word.startswith("--query-")), None)):
         return _query(state, gpus, query)
     if not (gpus := {number: gpu for number, gpu in gpus.items() if gpu["fault"] != "lost"}):
         return Answer(6, "No devices were found\n")
@@ -119,7 +120,7 @@ def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
 
 
 def run_container_cli(state: State, arguments: Sequence[str], stdin: str) -> Answer:
-    """Answers only `--version`."""
+    """Answers `nvidia-container-cli`, which knows only `--version` here."""
     if "--version" not in arguments:
         return Answer(64, "", "nvidia-container-cli: unknown command\n")
     version = state.get("toolkit", _TOOLKIT_VERSION)
@@ -127,7 +128,7 @@ def run_container_cli(state: State, arguments: Sequence[str], stdin: str) -> Ans
 
 
 def run_toolkit(state: State, arguments: Sequence[str], stdin: str) -> Answer:
-    """Its devices only set a variable, so a real runtime can inject them on any machine."""
+    """Answers `nvidia-ctk`. Its CDI devices only set a variable, so a real runtime can inject them on any machine."""
     if "--version" in arguments:
         return Answer(0, f"NVIDIA Container Toolkit CLI version {state.get('toolkit', _TOOLKIT_VERSION)}\ncommit: 0\n")
     given = dict(argument.partition("=")[::2] for argument in arguments)
@@ -158,9 +159,9 @@ def files(state: State) -> dict[str, str]:
         information = f"Device Minor: \t {gpu['minor']}" if state["driver"] >= 570 else ""
         tree[f"proc/driver/nvidia/gpus/{pci_address(gpu['bus'])}/information"] = information
         tree[f"dev/nvidia{gpu['minor']}"] = ""
-        for each in gpu["instances"]:
-            caps = f"proc/driver/nvidia/capabilities/gpu{gpu['minor']}/mig/gi{each['id']}"
-            minor = 3 + 9 * each["id"]
+        for instance in gpu["instances"]:
+            caps = f"proc/driver/nvidia/capabilities/gpu{gpu['minor']}/mig/gi{instance['id']}"
+            minor = 3 + 9 * instance["id"]
             tree |= {
                 f"{caps}/access": f"DeviceFileMinor: {minor}",
                 f"{caps}/ci0/access": f"DeviceFileMinor: {minor + 1}",
@@ -192,7 +193,7 @@ def _two_sockets(a: int, b: int) -> str:
 
 
 def _cube_mesh(a: int, b: int) -> str:
-    """Two fully linked quads, joined corner to corner; some edges have two NVLinks."""
+    """Names a DGX-1's links: two fully linked quads, joined corner to corner, with two NVLinks on some edges."""
     if a // 4 == b // 4:
         return "NV2" if (a % 4, b % 4) in ((0, 3), (1, 2), (2, 3)) else "NV1"
     return "SYS" if b - a != 4 else "NV2" if a < 2 else "NV1"

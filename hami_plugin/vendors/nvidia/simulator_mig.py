@@ -36,16 +36,19 @@ def profiles(gpu: State) -> dict[int, Profile]:
 
 
 def devices(gpu: State) -> list[tuple[str, State]]:
-    """The instances that have a compute instance, with their UUIDs."""
-    usable = sorted((each for each in gpu["instances"] if each["compute"]), key=lambda each: each["id"])
-    return [(f"MIG-{uuid_of(gpu['uuid'], each['id'])}", each) for each in usable]
+    """Returns the instances that have a compute instance, with their UUIDs."""
+    usable = sorted(
+        (instance for instance in gpu["instances"] if instance["compute"]), key=lambda instance: instance["id"]
+    )
+    return [(f"MIG-{uuid_of(gpu['uuid'], instance['id'])}", instance) for instance in usable]
 
 
 def _create(number: int, gpu: State, request: str, with_compute: bool) -> Answer:
     profile_id, _, wanted = request.partition(":")
     profile = profiles(gpu)[int(profile_id)]
-    taken = {each["start"] + i for each in gpu["instances"] for i in range(PROFILES[each["profile"]].size)}
-    free = [s for s in profile.starts if wanted in ("", str(s)) and taken.isdisjoint(range(s, s + profile.size))]
+    taken = {other["start"] + i for other in gpu["instances"] for i in range(PROFILES[other["profile"]].size)}
+    starts = [start for start in profile.starts if wanted in ("", str(start))]
+    free = [start for start in starts if taken.isdisjoint(range(start, start + profile.size))]
     if not free:
         return Answer(
             19, f"Unable to create a GPU instance on GPU {number} using profile {request}: Insufficient Resources\n"
@@ -66,7 +69,7 @@ def _create(number: int, gpu: State, request: str, with_compute: bool) -> Answer
 
 
 def _destroy(gpu: State, instance_id: str, whole: bool) -> Answer:
-    instance = next((each for each in gpu["instances"] if str(each["id"]) == instance_id), None)
+    instance = next((other for other in gpu["instances"] if str(other["id"]) == instance_id), None)
     if instance is None or not (whole or instance["compute"]):
         return Answer(6, "Failed to destroy instances: Not Found\n")
     if instance["busy"] or (whole and instance["compute"]):
@@ -87,19 +90,20 @@ def run(number: int, gpu: State, arguments: Sequence[str]) -> Answer:
         return _destroy(gpu, given["-gi"], "-dgi" in given)
     if "-lgip" in given:
         lines = [
-            f"| {number:3}  MIG {p.name:<12} {i:3}   {len(p.starts)}/{len(p.starts)}"
-            f"   {p.gib:.2f}   No   {p.multiprocessors}   0   0 |"
-            for i, p in profiles(gpu).items()
+            f"| {number:3}  MIG {profile.name:<12} {i:3}   {len(profile.starts)}/{len(profile.starts)}"
+            f"   {profile.gib:.2f}   No   {profile.multiprocessors}   0   0 |"
+            for i, profile in profiles(gpu).items()
         ]
     elif "-lgipp" in given:
         lines = [
-            f"GPU {number:2} Profile ID {i:2} Placements: {{{','.join(map(str, p.starts))}}}:{p.size}"
-            for i, p in profiles(gpu).items()
+            f"GPU {number:2} Profile ID {i:2} Placements: {{{','.join(map(str, profile.starts))}}}:{profile.size}"
+            for i, profile in profiles(gpu).items()
         ]
     else:
         lines = [
-            f"| {number:3}  MIG {p.name:<12} {each['profile']:3}  {each['id']:5}   {each['start']}:{p.size}   |"
-            for each in gpu["instances"]
-            for p in [profiles(gpu)[each["profile"]]]
+            f"| {number:3}  MIG {profile.name:<12} {instance['profile']:3}  {instance['id']:5}"
+            f"   {instance['start']}:{profile.size}   |"
+            for instance in gpu["instances"]
+            for profile in [profiles(gpu)[instance["profile"]]]
         ]
     return Answer(0, "\n".join(lines) + "\n") if lines else Answer(6, "No GPU instances found: Not Found\n")
