@@ -6,11 +6,12 @@ from tests.cluster.node import RealNode
 
 with_a_node = on_cluster.SECTIONS | under_load.SECTIONS | claims.SECTIONS
 known = [*offline.SECTIONS, *with_a_node]
-if unknown := set(sys.argv[1:]) - set(known):
+chosen = [argument for argument in sys.argv[1:] if argument != "--small"]
+if unknown := set(chosen) - set(known):
     sys.exit(f"there is no section {min(unknown)}; choose from {', '.join(known)}")
 compileall.compile_dir("hami_plugin", quiet=1)  # as in the image
 print("| Measure | Result | Target | |\n|---|---|---|---|")
-for name in sys.argv[1:] or known:
+for name in chosen or known:
     if name in offline.SECTIONS:
         offline.SECTIONS[name]()
     else:

@@ -5,15 +5,15 @@ import time
 from pathlib import Path
 
 from benchmarks.on_cluster import clear
-from benchmarks.report import row
+from benchmarks.report import row, size
 from hami_plugin.simulation.stage import wait_for
 from tests.cluster.dra.driving import Dra
 from tests.cluster.node import CLAIMS
 from tests.support.claims import GPUS, claim, claiming_pod, request
 from tests.support.pods import pod
 
-PODS = 64  # of 80 that fit
-ROUNDS = 5
+PODS = size(64, 3)  # of 80 that fit
+ROUNDS = size(5, 1)
 
 
 def rate(node, names, make):
@@ -45,7 +45,7 @@ def claims(node):
         wait_for(lambda: not node.api.request("GET", CLAIMS)["items"], "the claims to go", 120)
     with_claims, without = (statistics.median(speed for speed, _ in rounds) for rounds in (claimed, plain))
     value = f"{with_claims:.1f}, {with_claims / without:.0%} of pods without claims"
-    row("Pods started a second with DRA claims", value, "85%", with_claims >= 0.85 * without)
+    row("Pods started a second with DRA claims", value, "90%", with_claims >= 0.9 * without)
     row("... left waiting, since the scheduler overbooked", f"{sum(left for _, left in claimed)} of {ROUNDS * PODS}")
 
 

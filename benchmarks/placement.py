@@ -1,6 +1,6 @@
 """Replays seeded job streams through our chooser and three other rules, written from their descriptions.
 
-python -m benchmarks.placement [--plot FILE]    (the plot needs matplotlib)
+python -m benchmarks.placement [--small] [--plot FILE]    (the plot needs matplotlib)
 """
 
 import functools
@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks import report
 from hami_plugin.model import topology
 from tests.support.bench import Bench
 
@@ -21,7 +22,7 @@ LAYOUTS = {
     "Box16": ("910b-box16", (1, 1, 2, 2, 4, 4, 8)),
     "trn1": ("trn1.32xlarge", (1, 1, 1, 4, 4, 8)),
 }
-SEEDS, JOBS, LOAD = 20, 500, 0.8
+SEEDS, JOBS, LOAD = report.size(20, 1), report.size(500, 20), 0.8
 
 
 def offer_of(profile):
