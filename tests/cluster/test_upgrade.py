@@ -23,7 +23,7 @@ def test_running_pods_their_shares_and_the_registers_outlast_an_upgrade_and_a_ro
     node.cleanups.callback(sh, "helm", "uninstall", "ours", "-n", "kube-system", check=False)
     released = Path(os.environ["RELEASED_CHART"]), "released"
     steps = ("install", *released), ("upgrade", ROOT / "charts/hami-plugin", "test"), ("upgrade", *released)
-    chip, card, registers, versions, names = chips(node.machine)[2], cards(node.machine)[0], [], [], []
+    chip, card, registers, image_ids, names = chips(node.machine)[2], cards(node.machine)[0], [], [], []
     for number, (verb, chart, tag) in enumerate(steps):
         port = f"port={9401 + number}"  # on the host's network two daemons cannot share one
         values = f"image.tag={tag}", port, f"limiters.nvidia.image={LIMITER_IMAGE}"
@@ -33,7 +33,7 @@ def test_running_pods_their_shares_and_the_registers_outlast_an_upgrade_and_a_ro
         wait_for(lambda daemons=daemons: len(sh(*daemons).split()) == 1, "the earlier daemon to go", 90)
         node.wait_allocatable(B3, 32)
         node.wait_allocatable(GPU, 10)
-        versions.append(sh(*SYSTEM, "exec", "daemonset/ours", "--", "hami-plugin", "--version"))
+        image_ids.append(sh(*daemons[:-1], "jsonpath={.items[0].status.containerStatuses[0].imageID}"))
         registers.append([node.registered(key) for key in REGISTERS])
         assert node.run(ascend_pod(f"npu-{number}", chip)).env["ASCEND_VNPU_SPECS"] == "vir05_1c_16g"
         assert node.run(gpu_pod(f"gpu-{number}", (card, 4000, 0))).env["CUDA_DEVICE_MEMORY_LIMIT_0"] == "4000m"
@@ -44,4 +44,4 @@ def test_running_pods_their_shares_and_the_registers_outlast_an_upgrade_and_a_ro
         assert not [words for words in ("Traceback", "damaged", "unknown form", "newer release") if words in log]
     assert all(map(node.undisturbed, names))
     assert registers[0] == registers[1] == registers[2]
-    assert versions[0] == versions[2] != versions[1]
+    assert image_ids[0] == image_ids[2] != image_ids[1]
