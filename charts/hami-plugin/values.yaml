@@ -14,12 +14,14 @@ deviceClasses: true
 
 # Existing ConfigMaps in the release's namespace: one name, a list, or [] for none.
 # With null, `helm install` finds HAMi's under any release name, and stops if they are in another namespace.
+# Under hami a new node offers nothing while those named here are missing, so say [] where there is none.
 configMaps:
   # Those with a device-config.yaml; for each vendor the first that has its block is used.
   # Failing that: hami-scheduler-device under hami, volcano-vgpu-device-config under volcano, none otherwise.
   device: null
   # Those with a config.json or node-config.yaml.
-  # Failing that: hami-device-plugin (volcano-vgpu-node-config under volcano) and hami-device-node-config.
+  # Failing that: hami-device-plugin (volcano-vgpu-node-config under volcano) and hami-device-node-config,
+  # and RELEASE-device-plugin where `device` has RELEASE-scheduler-device.
   node: null
 
 # Any flag, as its variable: HAMI_PLUGIN_REGISTER_FORMAT: legacy. Commands run by `kubectl exec` see them too.
@@ -72,11 +74,3 @@ podMonitor:
   enabled: false
   interval: 30s
   labels: {}
-
-# Upstream's monitor. Leave it off: the daemon does its job, and under recent limiters it ends core limits.
-vgpuMonitor:
-  enabled: false
-  image: docker.io/projecthami/hami:v2.10.0
-  hookPath: /usr/local/vgpu
-  runtimeClassName: ""
-  nodeSelector: {gpu: "on"}

@@ -33,6 +33,12 @@ def equip(node):
     return node
 
 
+def add_hamis_device_config(node):
+    """Makes the ConfigMap that a new node waits for under HAMi, with no setting in it."""
+    metadata = {"name": "hami-scheduler-device", "namespace": "kube-system"}
+    node.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"device-config.yaml": "{}"}})
+
+
 def import_image(node, name, files, env=()):
     """Busybox with more files. Each is given as text, which becomes a program, or as the path of one to copy."""
     folder = shutil.copytree(

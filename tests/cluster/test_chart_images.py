@@ -7,7 +7,7 @@ import pytest
 
 from hami_plugin import __version__
 from tests.cluster.conftest import peer
-from tests.cluster.images import ROOT, helm
+from tests.cluster.images import ROOT, SYSTEM, helm
 from tests.cluster.node import sh
 
 REMEDY = "--set-string image.tag="
@@ -31,10 +31,9 @@ def test_a_numeric_tag_is_rendered_as_written_or_refused_with_the_remedy(node):
 
 
 def test_upstreams_images_get_their_registry_and_a_mirror_stays_as_it_is(node):
-    short = "vgpuMonitor.enabled=true,vgpuMonitor.image=projecthami/a:1,limiters.nvidia.image=projecthami/b:1"
+    short = "limiters.nvidia.image=projecthami/b:1"
     rendered = render(f"--set={short},limiters.ascend.image=mirror.example/projecthami/c:1")
     assert set(re.findall(r"image: (.*projecthami.*)", rendered)) == {
-        "docker.io/projecthami/a:1",
         "docker.io/projecthami/b:1",
         "mirror.example/projecthami/c:1",
     }
@@ -49,3 +48,17 @@ def test_an_upgrade_that_reuses_the_released_charts_values(node, tag, expected):
     said = sh("sh", "-c", upgrade, "-", ROOT / "charts/hami-plugin", check=False)
     assert expected in said
     assert "image: projecthami/" not in said
+
+
+@peer("RELEASED_CHART")
+def test_an_upgrade_that_reuses_values_removes_the_monitor_and_the_right_on_config_maps(node):
+    def leftovers():
+        account = "--as=system:serviceaccount:kube-system:ours"
+        may_list = sh("kubectl", "auth", "can-i", "list", "configmaps", "-A", account, check=False) == "yes\n"
+        return "ours-vgpu-monitor" in sh(*SYSTEM, "get", "daemonsets"), may_list
+
+    assert "deployed" in helm("install", "kube-system", "vgpuMonitor.enabled=true", chart=os.environ["RELEASED_CHART"])
+    node.cleanups.callback(sh, "helm", "uninstall", "ours", "-n", "kube-system")
+    assert leftovers() == (True, True)
+    sh("helm", "upgrade", "ours", ROOT / "charts/hami-plugin", "-n", "kube-system", "--reuse-values")
+    assert leftovers() == (False, False)

@@ -12,7 +12,7 @@ import yaml
 
 from hami_plugin import __version__
 from hami_plugin.simulation.stage import wait_for
-from tests.cluster.images import IMAGE, LIMITER_IMAGE, ROOT, SYSTEM, helm
+from tests.cluster.images import IMAGE, LIMITER_IMAGE, ROOT, SYSTEM, add_hamis_device_config, helm
 from tests.cluster.node import HOST_PROGRAMS, PLUGINS, sh
 from tests.cluster.schedulers import Hami, device_config
 from tests.support.other_plugin import OtherPlugin
@@ -42,6 +42,7 @@ def test_the_manifest_from_install_through_upgrade_to_rollback(host):
     per_node = {"node-config.yaml": "nodes: [{name: node-1, filterDevices: {index: [7]}}]"}
     metadata = {"name": "hami-device-node-config", "namespace": "kube-system"}
     node.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": per_node})
+    add_hamis_device_config(node)
     node.apply(*localised((ROOT / "daemonset.yaml").read_text()))
     assert not node.api.request("GET", "/api/v1/pods")["items"]
     sh("kubectl", "label", "node", node.name, "hami-plugin.io/enabled=true", "gpu=on")
@@ -67,9 +68,8 @@ def test_the_manifest_from_install_through_upgrade_to_rollback(host):
 
     assert wait_for(served_ports, "the controller to fill the Service's endpoints", 90) == [("monitorport", 9396)]
     account = "--as=system:serviceaccount:kube-system:hami-plugin"
-    assert [
-        sh("kubectl", "auth", "can-i", *verb.split(), account, check=False) for verb in ("get secrets", "delete pods")
-    ] == ["no\n"] * 2
+    for verb in ("get secrets", "delete pods", "list configmaps", "get configmaps"):
+        assert sh("kubectl", "auth", "can-i", *verb.split(), "-n", "kube-system", account, check=False) == "no\n"
 
     def daemons():
         return sh(*SYSTEM, "get", "pods", "-l", "app.kubernetes.io/name=hami-plugin", "-o", "name").split()
@@ -109,6 +109,7 @@ def test_the_manifest_from_install_through_upgrade_to_rollback(host):
 def test_the_chart_installs_and_a_pod_gets_its_share(host):
     node = host
     values = ("image.repository=localhost/hami-plugin", "image.tag=test", "hostNetwork=true", "vendors={ascend}")
+    values += ("configMaps.device={}", "configMaps.node={}")  # the installer says that there are none
     sh(
         "helm",
         "install",
@@ -145,12 +146,27 @@ def test_beside_a_hami_release_of_another_name_it_reads_its_config_or_stops(host
         {"apiVersion": "v1", "kind": "List", "items": localised((ROOT / "daemonset.yaml").read_text())}
     )
     sh("kubectl", "apply", "-f", "-", stdin=manifest)
-    assert "-n hami-system --set configMaps." in wait_for(lambda: node.events("ConfigNotFound"), "the remedy", 180)[0]
+    assert "--set configMaps.device=NAME" in wait_for(lambda: node.events("ConfigNotFound"), "the remedy", 180)[0]
     doctor = sh(*SYSTEM, "exec", "daemonset/hami-plugin", "--", "hami-plugin", "doctor", check=False)
     assert ("FAULT   nvidia ConfigNotFound" in doctor, REGISTER in node.annotations()) == (True, False)
     sh("kubectl", "delete", "--cascade=foreground", "-f", "-", stdin=manifest)
 
+    # Rendered without a cluster, in the right namespace: it waits until it is told the release's device config.
     values = ("vendors={nvidia}", "limiters.nvidia.enabled=false")
+    blind = helm("template", "hami-system", *values)
+    sh("kubectl", "apply", "-f", "-", stdin=blind)
+    logs = (*there, "logs", "daemonset/ours")
+    wait_for(lambda: "ConfigNotFound" in sh(*logs, check=False), "the daemon to hold back", 180, every=0.5)
+    assert (REGISTER in node.annotations(), node.allocatable(GPU)) == (False, 0)
+    sh("kubectl", "delete", "--cascade=foreground", "-f", "-", stdin=blind)
+    told = helm("template", "hami-system", *values, "configMaps.device=vgpu-hami-scheduler-device")
+    sh("kubectl", "apply", "-f", "-", stdin=told)
+    node.wait_allocatable(GPU, 28, 180)
+    sh("kubectl", "delete", "--cascade=foreground", "-f", "-", stdin=told)
+    node.wait_allocatable(GPU, 0, 180)
+    for remembered in Path("/var/lib/hami-plugin").glob("*.json"):
+        remembered.unlink()
+
     assert "STATUS: deployed" in helm("install", "hami-system", *values)
     node.cleanups.callback(sh, "helm", "uninstall", "ours", "-n", "hami-system")
     node.wait_allocatable(GPU, 28, 180)
@@ -192,7 +208,6 @@ def test_the_manifest_is_the_chart_and_every_option_is_accepted_by_the_api(node)
     values = (
         "scheduler=volcano",
         "podMonitor.enabled=true",
-        "vgpuMonitor.enabled=true",
         "env.HAMI_PLUGIN_POLL_INTERVAL=5",
     )
     rendered = sh(
@@ -208,7 +223,7 @@ def test_the_manifest_is_the_chart_and_every_option_is_accepted_by_the_api(node)
     (monitor,) = [each for each in objects if each["kind"] == "PodMonitor"]
     assert monitor["spec"]["selector"]["matchLabels"] == {"app.kubernetes.io/name": "other"}
     objects.remove(monitor)
-    assert "other-vgpu-monitor" in sh(
+    assert "daemonset.apps/other created" in sh(
         "kubectl", "apply", "--dry-run=server", "-f", "-", stdin=yaml.safe_dump_all(objects)
     )
     assert "/etc/hami-plugin/volcano-vgpu-device-config" in rendered

@@ -6,7 +6,7 @@ import time
 import urllib.request
 
 from hami_plugin.simulation.stage import wait_for
-from tests.cluster.images import SYSTEM, helm
+from tests.cluster.images import SYSTEM, add_hamis_device_config, helm
 from tests.cluster.node import sh
 from tests.support.pods import B3, ascend_pod, chips
 
@@ -28,6 +28,7 @@ def test_only_a_daemon_that_is_itself_ready_replaces_the_old_one(host):
         names.append(f"pod-{len(names)}")
         assert node.run(ascend_pod(names[-1], next(chip_ids))).env["ASCEND_VNPU_SPECS"] == "vir05_1c_16g"
 
+    add_hamis_device_config(node)
     assert "deployed" in helm("install", "kube-system", "vendors={ascend}")
     node.cleanups.callback(sh, "helm", "uninstall", "ours", "-n", "kube-system")
     sh("kubectl", "label", "node", node.name, "hami-plugin.io/enabled=true")

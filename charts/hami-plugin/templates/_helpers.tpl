@@ -5,7 +5,7 @@ labels:
   app.kubernetes.io/name: {{ .name }}
 {{- end }}
 
-{{/* The part of a DaemonSet's spec that all three kinds share, down to the pod's placement. */}}
+{{/* The part of a DaemonSet's spec that the daemon and the limiters share, down to the pod's placement. */}}
 {{- define "hami-plugin.placement" -}}
 selector:
   matchLabels:
@@ -43,7 +43,7 @@ template:
 
 {{/*
 The ConfigMaps to mount, as JSON with the lists `device` and `node`.
-`lookup` finds nothing without a cluster, as under `helm template`; the daemon then makes the same check itself.
+`lookup` finds nothing without a cluster, as under `helm template`; a new node then waits while a mount is empty.
 */}}
 {{- define "hami-plugin.configMaps" -}}
 {{- $scheduler := .Values.scheduler }}
@@ -56,7 +56,7 @@ The ConfigMaps to mount, as JSON with the lists `device` and `node`.
 {{- range $kind, $sign := dict "device" (list "-scheduler-device" "device-config.yaml") "node" (list "-device-plugin" "config.json") }}
 {{- $given := get $.Values.configMaps $kind }}
 {{- if or (kindIs "slice" $given) $given }}
-{{- $_ := set $maps $kind (kindIs "slice" $given | ternary $given (list $given)) }}
+{{- $_ := set $maps $kind (kindIs "slice" $given | ternary $given (list $given) | compact) }}
 {{- else }}
 {{- $here := list }}
 {{- $elsewhere := list }}
@@ -75,7 +75,15 @@ The ConfigMaps to mount, as JSON with the lists `device` and `node`.
 {{- $one := first $elsewhere }}
 {{- fail (printf "HAMi's ConfigMap %s is in the namespace %s, and a pod cannot mount it from another; install with -n %s" $one.name $one.namespace $one.namespace) }}
 {{- end }}
-{{- if eq $kind "node" }}{{ $_ := set $maps $kind (append $maps.node "hami-device-node-config") }}{{ end }}
+{{- if eq $kind "node" }}
+{{- $names := $maps.node }}
+{{- range $maps.device }}
+{{- if and (eq $scheduler "hami") (hasSuffix "-scheduler-device" .) }}
+{{- $names = append $names (printf "%s-device-plugin" (trimSuffix "-scheduler-device" .)) }}
+{{- end }}
+{{- end }}
+{{- $_ := set $maps $kind (append $names "hami-device-node-config" | uniq) }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- toJson $maps }}

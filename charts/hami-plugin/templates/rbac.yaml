@@ -26,11 +26,6 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  {{- if eq .Values.scheduler "hami" }}
-  - apiGroups: [""]
-    resources: [configmaps]
-    verbs: [list]
-  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
