@@ -51,8 +51,8 @@ class Refusal(PluginError):
 
 
 class Conflict(Refusal):
-    """Another container holds what was assigned; a fresher view of the pods may show it free."""
+    """Another container holds what was assigned. A fresher list of the pods may show it free."""
 
-    def __init__(self, message: str, passing: bool = False) -> None:
-        super().__init__(message)
-        self.passing = passing  # the holder is on its way out
+
+class TemporaryConflict(Conflict):
+    """A conflict whose holder is on its way out, so it is worth waiting for."""

@@ -11,7 +11,6 @@ from hami_plugin.config.view import ConfigView
 from hami_plugin.diagnostics.schemes import schemes
 from hami_plugin.errors import ConfigError, KubeletError, PluginError
 from hami_plugin.frontends.device_plugin.status_resources import StatusResources
-from hami_plugin.frontends.dra.drivers import drivers_of
 from hami_plugin.frontends.dra.publisher import PREFIX
 from hami_plugin.frontends.dra.records import PreparedClaims
 from hami_plugin.host.files import list_folder
@@ -24,12 +23,12 @@ from hami_plugin.kube.kubelet.folders import plugin_folder, registry_folder
 from hami_plugin.kube.kubelet.pod_resources import PodResources
 from hami_plugin.model import description
 from hami_plugin.model.claims import ResourceSlice
-from hami_plugin.model.devices import IdsInUse, Resource
+from hami_plugin.model.devices import Resource
 from hami_plugin.model.pods import Json, Node, Pod
-from hami_plugin.schedulers import registry
 from hami_plugin.schedulers.api import Scheduler, SchedulerKeys
 from hami_plugin.text import printable
-from hami_plugin.vendors.registry import VENDORS
+from hami_plugin.vendors.api import ForgetsDevices
+from hami_plugin.vendors.registry import VENDORS, all_schedulers, chosen_scheduler, dra_profiles
 
 FORGET = Option("forget-device", text, "", "only retire this device, which was removed for good")
 DRY_RUN = Option("dry-run", boolean, False, "say what would be removed")
@@ -52,7 +51,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         print(printable(f"Nothing was removed: {serving}. Stop that plugin on this node first."))
         return 1
     vendors = {each.name for each in every}
-    schedulers = [make(flags) for make in registry.SCHEDULERS.values()]
+    schedulers = all_schedulers(flags)
     rows = [row for scheduler in schedulers for vendor, row in scheduler.rows.items() if vendor in vendors]
     keys = [key for key in current.annotations if any(_belongs(key, each, vendors, resources) for each in schedulers)]
     keys += current.annotations.keys() & {description.DEVICES, description.CORDON}
@@ -66,8 +65,9 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
 
 def _forget(flags: Flags) -> None:
     vendor, device = machine.remembered(flags, flags[FORGET])
-    vendor.forget(device.id)  # on a copy, to see whether it can be done
-    if any(each.id == device.id for each in vendor.describe(IdsInUse()).devices):
+    if isinstance(vendor, ForgetsDevices):
+        vendor.forget(device.id)  # on a copy, to see whether it can be done
+    if any(device.id in (known.id, *known.aliases) for known in vendor.devices()):
         raise ConfigError(
             f"{device.id} cannot be retired alone; the devices that it is part of or that follow it need it"
         )
@@ -114,9 +114,9 @@ def _clean_status(flags: Flags, api: Api, current: Node, rows: list[SchedulerKey
 
 def _clean_claims(flags: Flags, api: Api, current: Node, records: PreparedClaims, vendors: set[str]) -> list[str]:
     """A container that restarts needs its claim's CDI spec, so those of pods that are still there stay."""
-    drivers = {driver.name for vendor in vendors for driver in drivers_of(vendor)}
+    drivers = {driver.name for vendor in vendors for driver in dra_profiles(vendor)}
     slices = []
-    if registry.chosen(flags).uses_dra:  # only then has the daemon the right; the kubelet removes them too
+    if chosen_scheduler(flags).uses_dra:  # only then has the daemon the right; the kubelet removes them too
         listed = map(ResourceSlice.parse, api.pages(SLICES, fieldSelector=f"spec.nodeName={current.name}"))
         slices = [each.name for each in listed if each.driver in drivers and each.name.startswith(PREFIX)]
     admitted = set(list_folder(flags[options.KUBELET_DIR] / "pods"))

@@ -7,6 +7,7 @@ from hami_plugin.cli import machine
 from hami_plugin.cli.output import OUTPUT, print_json, shown, table
 from hami_plugin.config.flags import Flags
 from hami_plugin.text import printable
+from hami_plugin.vendors.api import DetectsSettings, SuggestsConfig
 
 OPTIONS = (OUTPUT, *machine.OPTIONS)
 SHARED = machine.OPTIONS
@@ -17,9 +18,14 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     with machine.open_host(flags) as host:
         every = machine.configured(flags, host)
         found = machine.survey(flags, every)
-        present = [configured for configured in every if found.inventories[configured.name].devices]
-        detected = [(configured.name, *setting) for configured in present for setting in configured.vendor.detected()]
-    additions = {each.name: text for each in every if (text := each.vendor.config_to_add())}
+        detected = [
+            (vendor.name, *setting)
+            for vendor in (configured.vendor for configured in every if found.inventories[configured.name].devices)
+            if isinstance(vendor, DetectsSettings)
+            for setting in vendor.detected()
+        ]
+    suggesting = [configured.vendor for configured in every if isinstance(configured.vendor, SuggestsConfig)]
+    additions = {vendor.name: text for vendor in suggesting if (text := vendor.config_to_add())}
     settings = [(s.name, *effective) for s in every if s.sources is not None for effective in s.view.effective]
     settings += detected
     settings += [("flag", option.name, flags[option], flags.origin(option) or "default") for option in machine.OPTIONS]

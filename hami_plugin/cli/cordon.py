@@ -15,6 +15,7 @@ from hami_plugin.model.description import DeviceSummary
 from hami_plugin.model.pods import Node
 from hami_plugin.schedulers import registry
 from hami_plugin.text import excerpt
+from hami_plugin.vendors.registry import all_schedulers
 
 OPTIONS = (OUTPUT, options.KUBECONFIG, fleet.CONTEXT)
 EXAMPLE = "cordon gpu-7 3"
@@ -111,7 +112,7 @@ def change(flags: Flags, given: argparse.Namespace, close: bool) -> int:
         same_index = {other.id for other in _with_same_index(described[device], list(described.values()))}
         for other in sorted(same_index & description.cordoned_ids(node.annotations, registry.CORDON_KEYS)):
             print(paragraph(f"{other}, which had the same index, is still cordoned; give its id to open it."))
-    for row in (make(Flags()).rows.get(vendor) for make in registry.SCHEDULERS.values()):
+    for row in (scheduler.rows.get(vendor) for scheduler in all_schedulers(Flags())):
         if close and row and row.alarm and row.register in node.annotations:
             taint = row.alarm.cordon_taint
             print(paragraph(f"Its scheduler cannot avoid one such device, so the whole node gets the taint {taint}."))

@@ -14,9 +14,8 @@ from hami_plugin.config.flags import Flags
 from hami_plugin.errors import PluginError
 from hami_plugin.frontends.device_plugin import widening
 from hami_plugin.frontends.device_plugin.first_install import new_vendors
-from hami_plugin.frontends.dra.drivers import drivers_of
-from hami_plugin.frontends.dra.ownership import Neighbours, obstacle
 from hami_plugin.frontends.dra.publisher import discover_features
+from hami_plugin.frontends.dra.rivals import Neighbours, obstacle
 from hami_plugin.frontends.dra.slices import NO_SHARING
 from hami_plugin.host.system import CDI_FOLDER, Host
 from hami_plugin.kube.api import Api, CommandApi, node_path
@@ -27,8 +26,9 @@ from hami_plugin.kube.kubelet.pod_resources import PodResources
 from hami_plugin.kube.kubelet.rivals import Rivals
 from hami_plugin.model.pods import Node, Pod
 from hami_plugin.node.configured import ConfiguredVendor
-from hami_plugin.schedulers import registry
 from hami_plugin.vendors import runtimes
+from hami_plugin.vendors.api import DetectsSettings, Diagnoses
+from hami_plugin.vendors.registry import chosen_scheduler, dra_profiles
 
 OPTIONS = (OUTPUT, *machine.OPTIONS)
 SHARED = machine.OPTIONS
@@ -60,7 +60,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         every = machine.configured(flags, host)
         found = machine.survey(flags, every)
         checks = list(_vendors(every, found))
-        if registry.chosen(flags).uses_dra:
+        if chosen_scheduler(flags).uses_dra:
             folders = {"--kubelet-dir": registry_folder(flags), "--host-root": host.path(CDI_FOLDER)}
             of_dra = list(_dra(flags, host, found))
             checks = [check for check in checks if check.message not in {other.message for other in of_dra}]
@@ -87,10 +87,11 @@ def _vendors(every: list[ConfiguredVendor], found: machine.Survey) -> Iterator[C
             yield Check(
                 configured.name, "ok" if offered else "fault", message + ("" if offered else "; see its problems")
             )
-            problems += [*configured.vendor.prerequisites(), *configured.vendor.runtime_problems()]
+            problems += configured.vendor.diagnose() if isinstance(configured.vendor, Diagnoses) else []
         if inventory.devices and not configured.error:
             yield Check(f"{configured.name} config", "ok", configured.summary())
-            for key, value, reason in configured.vendor.detected():
+            detected = configured.vendor.detected() if isinstance(configured.vendor, DetectsSettings) else []
+            for key, value, reason in detected:
                 yield Check(f"{configured.name} {key}", "ok", f"{shown(value)} ({reason})")
     for problem in problems:
         grave = problem.blocking or problem.code == "ConfigInvalid"
@@ -120,8 +121,7 @@ def _kubelet(flags: Flags, found: machine.Survey) -> Iterator[Check]:
         return rivals
 
     rivals = asyncio.run(find_rivals()).current
-    for resource, rival in rivals.items():
-        yield Check("rival", "fault", f"another plugin ({rival.sockets}) serves {resource}; remove it from this node")
+    yield from (Check("rival", "fault", rival.problem.message) for rival in rivals.values() if rival.problem)
     if not rivals and found.resources:
         yield Check("rival", "ok", "no other plugin serves these resources")
 
@@ -143,7 +143,7 @@ def _dra(flags: Flags, host: Host, found: machine.Survey) -> Iterator[Check]:
     yield Check("DRA", *(("ok", "devices can be shared") if features.sharing else ("warning", NO_SHARING)))
     around = asyncio.run(Neighbours.look(Registry(registry_folder(flags), -1), plugin_folder(flags)))
     for vendor, inventory in found.inventories.items():
-        if inventory.resources and (problem := obstacle(drivers_of(vendor), inventory.resources, around, node, pods)):
+        if inventory.resources and (problem := obstacle(dra_profiles(vendor), inventory.resources, around, node, pods)):
             yield Check(f"{vendor} {problem.code}", "fault" if problem.blocking else "warning", problem.message)
 
 
@@ -160,7 +160,7 @@ def _folders(flags: Flags, more: dict[str, Path]) -> Iterator[Check]:
 
 def _cluster(flags: Flags, permissions: Mapping[str, Sequence[str]]) -> Iterator[Check]:
     api = CommandApi(flags[options.KUBECONFIG])
-    scheduler = registry.chosen(flags)
+    scheduler = chosen_scheduler(flags)
     severity = "fault" if scheduler.rows or scheduler.uses_dra else "warning"
     try:
         denied = [
@@ -184,7 +184,7 @@ def _cluster(flags: Flags, permissions: Mapping[str, Sequence[str]]) -> Iterator
 
 def _first_install(flags: Flags, every: list[ConfiguredVendor], found: machine.Survey) -> Iterator[Check]:
     """A fault where the daemon holds back for it, and a warning on a node that has served regardless."""
-    scheduler = registry.chosen(flags)
+    scheduler = chosen_scheduler(flags)
     if flags[options.ALLOW_WIDENING] or not scheduler.rows:
         return
     api = CommandApi(flags[options.KUBECONFIG])

@@ -16,17 +16,17 @@ from hami_plugin.host.system import Host
 from hami_plugin.kube.kubelet.checkpoint import CheckpointReader
 from hami_plugin.kube.kubelet.folders import plugin_folder
 from hami_plugin.model.devices import Device, IdsInUse, Inventory, Problem, Resource
-from hami_plugin.node.configured import ConfiguredVendor, remembered_labels, wanted_vendors
+from hami_plugin.node.configured import ConfiguredVendor, remembered_node, wanted_vendors
 from hami_plugin.node.problems import absences
 from hami_plugin.schedulers import registry
 from hami_plugin.simulation.machine import Machine, SimulatedHost
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.api import Vendor
-from hami_plugin.vendors.registry import VENDORS
+from hami_plugin.vendors.registry import VENDORS, chosen_scheduler
 
 OPTIONS: tuple[Option[Any], ...] = (
     *options.OF_A_NODE,
-    *registry.OPTIONS,
+    registry.SCHEDULER,
     *(option for vendor in VENDORS.values() for option in vendor.options),
 )
 
@@ -65,9 +65,9 @@ def configured(flags: Flags, host: Host, remembering: bool = True) -> list[Confi
     folder = flags[options.STATE_DIR] if remembering else Path("/dev/null")
     state = StateDirectory(folder, host.identity(), read_only=True)
     found = wanted_vendors(
-        flags, host, state, registry.chosen(flags).capabilities, flags[options.NODE_NAME] or socket.gethostname()
+        flags, host, state, chosen_scheduler(flags).capabilities, flags[options.NODE_NAME] or socket.gethostname()
     )
-    labels = remembered_labels(state)
+    labels, _ = remembered_node(state)
     for each in found:
         each.reconfigure(labels)
     return found
@@ -76,7 +76,7 @@ def configured(flags: Flags, host: Host, remembering: bool = True) -> list[Confi
 def remembered(flags: Flags, device_id: str) -> tuple[Vendor, Device]:
     with open_host(flags) as host:
         for each in configured(flags, host):
-            for device in each.vendor.describe(IdsInUse()).devices:
+            for device in each.tracker.inventory(IdsInUse()).devices:
                 if device_id in (device.id, *device.aliases):
                     return each.vendor, device
     remedy = "take the id from `discover -o wide`, and check --state-dir"
@@ -100,7 +100,7 @@ class Survey(NamedTuple):
 
 def survey(flags: Flags, every: list[ConfiguredVendor], remembering: bool = True) -> Survey:
     async def scan() -> None:
-        await asyncio.gather(*(each.vendor.scan() for each in every))
+        await asyncio.gather(*(each.tracker.probe() for each in every))
 
     asyncio.run(scan())
     checkpoint = CheckpointReader(plugin_folder(flags)).read() if remembering else None

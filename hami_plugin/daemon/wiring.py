@@ -10,7 +10,7 @@ from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.daemon import gauges, http, usage_gauges
 from hami_plugin.frontends.device_plugin.front_end import DevicePlugin
-from hami_plugin.frontends.dra.allocations import held_by_claims
+from hami_plugin.frontends.dra.allocations import claim_holders
 from hami_plugin.frontends.dra.front_end import DraDriver
 from hami_plugin.frontends.dra.records import PreparedClaims
 from hami_plugin.host.state import StateDirectory
@@ -19,9 +19,10 @@ from hami_plugin.kube.api import Api
 from hami_plugin.kube.client import NodeClient
 from hami_plugin.node import usage as meter
 from hami_plugin.node.core import NodeCore
-from hami_plugin.schedulers import registry
+from hami_plugin.schedulers import handshake, registry
 from hami_plugin.tasks import Tasks
 from hami_plugin.telemetry import metrics
+from hami_plugin.vendors.registry import chosen_scheduler
 
 log = logging.getLogger(__name__)
 
@@ -34,23 +35,31 @@ class Daemon:
         state = StateDirectory(flags[options.STATE_DIR], host.identity())
         self._listen = flags[options.LISTEN]
         self._probe_socket = flags[options.PROBE_SOCKET]
-        self._scheduler = registry.chosen(flags)
+        self._scheduler = chosen_scheduler(flags)
         self._tasks = Tasks()
         self._cluster = NodeClient(Api(flags[options.KUBECONFIG]), flags[options.NODE_NAME])
-        self._core = NodeCore(flags, host, state, self._cluster, self._scheduler.capabilities, registry.CORDON_KEYS)
+        self._core = NodeCore(
+            flags=flags,
+            host=host,
+            state=state,
+            cluster=self._cluster,
+            capabilities=self._scheduler.capabilities,
+            cordon_keys=registry.CORDON_KEYS,
+            handshake=handshake,
+        )
         self._front_end = self._make_front_end(flags, state, PreparedClaims(state, host.path(CDI_FOLDER)))
         self._meter = meter.Meter(self._core, flags[options.POLL_INTERVAL])
         self._legacy_metrics = flags[options.LEGACY_METRICS]
 
     def _make_front_end(self, flags: Flags, state: StateDirectory, records: PreparedClaims) -> DevicePlugin | DraDriver:
         if self._scheduler.uses_dra:
-            return DraDriver(flags, records, self._cluster, self._core, self._tasks)
-        claimed = functools.partial(held_by_claims, records, self._core.ledger.admitted_uids)
-        return DevicePlugin(flags, state, self._cluster, self._core, self._scheduler, self._tasks, claimed)
+            return DraDriver(flags, records, self._core, self._tasks)
+        self._core.ownership.finders.append(functools.partial(claim_holders, records, self._core.ledger))
+        return DevicePlugin(flags, state, self._core, self._scheduler, self._tasks)
 
     async def run(self, stop: asyncio.Event) -> None:
         log.info("hami-plugin %s on %s, scheduler %s", __version__, self._cluster.node_name, self._scheduler.name)
-        self._core.start(self._tasks, self._front_end.standing)
+        self._core.start(self._tasks)
         self._front_end.start()
         self._cluster.start()
         self._tasks.start("sending events", self._cluster.events.run)

@@ -7,20 +7,19 @@ from dataclasses import replace
 from hami_plugin.diagnostics import report, schemes
 from hami_plugin.diagnostics.report import Holder, NodeReport, Register, Use
 from hami_plugin.diagnostics.sources import Objects
-from hami_plugin.frontends.dra.drivers import drivers_of
 from hami_plugin.model.claims import DeviceRequest, ResourceClaim, ResourceSlice, Result
 from hami_plugin.model.description import DeviceSummary
 from hami_plugin.model.devices import MIB, Family, Slice
 from hami_plugin.model.pods import Container, Pod, Role
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.vendors.dra import CORES, MEMORY, DraProfile
-from hami_plugin.vendors.registry import VENDORS
+from hami_plugin.vendors.registry import VENDORS, dra_profiles
 
 _READ_ALL = "allow listing them, or save `kubectl get nodes,pods,resourceclaims,resourceslices -A -o json`"
 
 
 def by_class() -> dict[str, DraProfile]:
-    return {driver.device_class: driver for vendor in VENDORS for driver in drivers_of(vendor)}
+    return {driver.device_class: driver for vendor in VENDORS for driver in dra_profiles(vendor)}
 
 
 def _limit_name(device_class: str, capacity: str) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hami_plugin.diagnostics.report import Register, Use
 from hami_plugin.model.devices import Family
 from hami_plugin.model.pods import Node
-from hami_plugin.schedulers.vendor_annotations import span
+from hami_plugin.schedulers.placing import span
 
 
 class Obstacle(enum.IntEnum):

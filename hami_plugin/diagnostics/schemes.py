@@ -11,7 +11,7 @@ from hami_plugin.model.devices import Family, SchedulerCapabilities
 from hami_plugin.schedulers import registry
 from hami_plugin.schedulers.api import SchedulerKeys
 from hami_plugin.schedulers.placing import Placing
-from hami_plugin.vendors.registry import VENDORS
+from hami_plugin.vendors.registry import VENDORS, all_schedulers
 
 MATCHED = "matchAttribute"
 
@@ -37,14 +37,15 @@ class Scheme:
 def schemes(config: ConfigView) -> list[Scheme]:
     """Where two schedulers read the same key, the first stands for both."""
     found: dict[tuple[str, str], Scheme] = {}
-    for name, make in registry.SCHEDULERS.items():
-        scheduler = make(Flags())
+    for scheduler in all_schedulers(Flags()):
         for vendor, row in scheduler.rows.items():
             # A scheduler that renames the resources has a config of its own, which is not the one that we were given.
             view = ConfigView((), config.flags, "", {}) if row.capabilities.defaults else config
             families = tuple(VENDORS[vendor].families(view, row.capabilities))
             pattern = scheduler.key_pattern(vendor, row.register)
-            scheme = Scheme(name, vendor, row, pattern, families, scheduler.bypass_hint, scheduler.scheduler_name)
+            scheme = Scheme(
+                scheduler.name, vendor, row, pattern, families, scheduler.bypass_hint, scheduler.scheduler_name
+            )
             found.setdefault((vendor, row.register), scheme)
     return list(found.values())
 

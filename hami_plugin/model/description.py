@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 from hami_plugin.errors import ParseError
 from hami_plugin.host.state import conform
@@ -16,6 +16,19 @@ CORDON = "hami-plugin.io/cordon"
 _LABELS = ("present", "model", "memory", "count", "driver", "sharing")
 _FAULT_LENGTH = 200
 Metadata = dict[str, dict[str, str | None]]  # labels and annotations; None for one that must be absent
+
+
+@dataclass
+class DesiredNode:
+    """What the Node should show."""
+
+    annotations: dict[str, str] = field(default_factory=dict)
+    handshakes: set[str] = field(default_factory=set)
+    conditions: dict[str, str | None] = field(default_factory=dict)  # None: must be absent
+    taints: dict[str, bool] = field(default_factory=dict)  # one that is missing here stays as it is
+    capacity: dict[str, int | None] = field(default_factory=dict)  # None: must be absent
+    description: dict[str, dict[str, str | None]] = field(default_factory=dict)  # our own labels and annotations
+    optional: set[str] = field(default_factory=set)  # annotations to leave out rather than lose the others
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,10 @@ class Device:
     usage: Usage = field(default=Usage(), compare=False)
     memory_busy_percent: int | None = field(default=None, compare=False)
     parent: str | None = None  # the device that a fixed partition lies on
+    slot: str = ""  # how the vendor's CLI addresses it
+    card: int | None = None  # the index that a filter calls it by, where that is not `index`
+    listed: bool = True  # the last probe found it, so its index is current
+    hidden: bool = False  # the operator's filter keeps it from pods
     cordoned: bool = False  # closed to new pods by the operator, while its own run on
     slices: tuple[Slice, ...] = ()  # the only sizes below the whole that it can be cut to, smallest first
     traits: Mapping[str, str] = field(default_factory=dict)  # further facts, by the vendor's names for them
@@ -131,6 +135,11 @@ class Resource:
     def units_by_id(self) -> Mapping[str, Unit]:
         return {unit.id: unit for unit in self.units()}
 
+    @functools.cached_property
+    def devices_by_name(self) -> Mapping[str, Device]:
+        """Returns the offered devices by each of their ids."""
+        return {name: device for device in self.devices if device.shares for name in (device.id, *device.aliases)}
+
     def counts(self) -> tuple[int, ...]:
         if self.unit_kind is UnitKind.TALLY:
             return self.tallies
@@ -158,6 +167,23 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.vendor}: {self.message}" if self.vendor else self.message
+
+
+class RivalKind(enum.Enum):
+    """Who a rival is."""
+
+    OTHER_PLUGIN = enum.auto()  # or pods that hold the devices through the other front end
+    NEWER_DAEMON = enum.auto()
+    EARLIER_DAEMON = enum.auto()
+
+
+class Rival(NamedTuple):
+    """Someone else who serves a vendor's devices."""
+
+    vendor: str
+    kind: RivalKind
+    resource: str = ""  # empty for all of the vendor's resources
+    problem: Problem | None = None
 
 
 @dataclass(frozen=True)
@@ -236,7 +262,7 @@ class Share:
     booking: str = ""  # where several containers can use one share: equal for all that do
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AllocationRequest:
     """A checked request for one container."""
 
@@ -247,6 +273,7 @@ class AllocationRequest:
     pod: Pod | None = None  # unknown at times when no scheduler is involved
     container: Container | None = None
     users: tuple[Container, ...] = ()  # every container that gets the grant, as far as they are known
+    reusable: bool = False  # containers that start later get the same edits, and must share one limit
 
 
 class Mount(NamedTuple):
@@ -266,6 +293,7 @@ class ContainerEdits:
     device_files: dict[str, str] = field(default_factory=dict)  # host path by container path
     annotations: dict[str, str] = field(default_factory=dict)
     cdi_devices: list[str] = field(default_factory=list)
+    forced_env: dict[str, str] = field(default_factory=dict)  # must reach the runtime through CDI, to beat the pod's
     made: list[Mapping[str, Any]] = field(default_factory=list)  # per share: the partition made for it
 
 
@@ -277,7 +305,7 @@ class ProtectedVariable(NamedTuple):
     is_harmless: Callable[[str], bool] = lambda value: False  # for other values than the granted one
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Allocation:
     """Shares that a live container has been given."""
 

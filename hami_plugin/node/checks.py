@@ -1,11 +1,13 @@
-"""The refusals that hold for every vendor. Pure functions."""
+"""The refusals that hold for every vendor and both front ends. Pure functions."""
 
+import bisect
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from hami_plugin.errors import Conflict, Refusal
+from hami_plugin.errors import Conflict, Refusal, TemporaryConflict
 from hami_plugin.model import topology
-from hami_plugin.model.devices import Allocation, AllocationRequest, Device
+from hami_plugin.model.devices import Allocation, AllocationRequest, Device, Share
 from hami_plugin.model.pods import Container, Pod, Role
 
 
@@ -17,7 +19,21 @@ class FaultyDevice(Refusal):
         self.device = device.id
 
 
+class _Holder(NamedTuple):
+    """One share of a device, and who has it or asks for it."""
+
+    share: Share
+    pod: Pod | None = None
+    container: Container | None = None
+    name: str = "another request"
+
+    @property
+    def reruns(self) -> bool:
+        return bool(self.container and self.container.rerun)
+
+
 def check_devices(request: AllocationRequest) -> None:
+    """Raises Refusal unless the devices are healthy, large enough, and can run one job together."""
     for share, device in zip(request.shares, request.devices, strict=True):
         if device.fault:
             raise FaultyDevice(device)
@@ -27,113 +43,146 @@ def check_devices(request: AllocationRequest) -> None:
             )
         if not share.slots and share.cores > max(100, device.offered_cores):
             raise Refusal(f"it is assigned {share.cores}% of the cores of {device.id}")
-    if not request.resource.scheduled and not topology.allows(
-        request.resource.shape, request.resource.devices, request.devices
-    ):
+    resource = request.resource
+    if not resource.scheduled and not topology.allows(resource.shape, resource.devices, request.devices):
         raise Refusal(
-            f"this hardware runs a job only on {request.resource.shape.value}, and no such set of "
-            f"{len(request.devices)} "
+            f"this hardware runs a job only on {resource.shape.value}, and no such set of {len(request.devices)} "
             "is free; ask for another number, or create the pod again when more are free"
         )
 
 
-def concurrent(allocations: Iterable[Allocation], pod: Pod | None, container: Container | None) -> list[Allocation]:
-    """The holds of containers that can run at the same time as this one."""
-    others = []
-    for allocation in allocations:
-        own = pod is not None and allocation.pod_uid == pod.uid
-        if allocation.container and allocation.container.role is Role.INIT and (own or allocation.container.done):
-            continue
-        if own and container:
-            later = (
-                allocation.container is not None
-                and allocation.container.role is Role.REGULAR
-                and container.role is Role.INIT
-            )
-            if allocation.container_name == container.name or later:
+def runs_beside(allocation: Allocation, pod: Pod | None, container: Container | None) -> bool:
+    """Whether an allocation's container can run at the same time as this one."""
+    theirs = allocation.container
+    is_own_pod = pod is not None and allocation.pod_uid == pod.uid
+    if theirs and theirs.role is Role.INIT and (is_own_pod or theirs.done):
+        return False
+    if not (is_own_pod and container):
+        return True
+    starts_later = theirs is not None and theirs.role is Role.REGULAR and container.role is Role.INIT
+    return allocation.container_name != container.name and not starts_later
+
+
+def check_capacity(requests: Sequence[AllocationRequest], allocations: Sequence[Allocation]) -> None:
+    """Raises Conflict if these requests would overbook a device.
+
+    A booked share, which is one of a claim or of a kubelet id, counts once whoever uses it, and until the kubelet gives
+    it back. A share from a pod's annotations counts as the scheduler counts it, while its container can run.
+    """
+    wanted = [(request, share) for request in requests for share in request.shares]
+    bookings = {share.booking for allocation in allocations for share in allocation.shares}
+    # A lowered share count must not stop the pods that come again after a reboot.
+    counts_shares = not bookings.issuperset(share.booking for _, share in wanted)
+    for request in requests:
+        for device in request.devices:
+            asking = [_Holder(share, of.pod, of.container) for of, share in wanted if share.device == device.id]
+            holders = _once([*_holders(device, allocations, request), *asking])
+            _check_slots(request, device, holders)
+            if request.shares[0].booking:
+                _check_bookings(request, device, [holder.share for holder in holders], counts_shares)
+            elif request.resource.scheduled and any(holder.share.memory_mib for holder in asking):
+                _check_memory(request, device, holders)
+
+
+def _holders(device: Device, allocations: Sequence[Allocation], request: AllocationRequest) -> list[_Holder]:
+    names = (device.id, *device.aliases)
+    return [
+        _Holder(share, held.pod, held.container, held.pod.key if held.pod else f"the pod with uid {held.pod_uid}")
+        for held in allocations
+        for share in held.shares
+        if share.device in names and (share.booking or runs_beside(held, request.pod, request.container))
+    ]
+
+
+def _once(holders: Iterable[_Holder]) -> list[_Holder]:
+    """Keeps only the last holder of each booking."""
+    return list({holder.share.booking or position: holder for position, holder in enumerate(holders)}.values())
+
+
+def _check_slots(request: AllocationRequest, device: Device, holders: Sequence[_Holder]) -> None:
+    """Raises Conflict if a core that the request asks for has another holder."""
+    for share in request.shares:
+        for other in holders:
+            is_itself = other.share is share or (share.booking and share.booking == other.share.booking)
+            if share.device != device.id or is_itself or not (taken := share.slots & other.share.slots):
                 continue
-        others.append(allocation)
-    return others
+            core = f"core {min(taken)} of {device.id}"
+            if share.booking:
+                raise TemporaryConflict(f"{core} is held by {other.name}")
+            if request.resource.scheduled and other.reruns:
+                raise _rerun_conflict(other, core)
+            scheduled = request.resource.scheduled
+            cause = "the scheduler booked it twice" if scheduled else "both resources count the same cores"
+            error = TemporaryConflict if other.pod and other.pod.terminating else Conflict
+            raise error(f"{core} is held by {other.name}: {cause}; create the pod again")
 
 
-def check_bookings(requests: Sequence[AllocationRequest], allocations: Sequence[Allocation]) -> None:
-    """A booking counts once, whoever uses it, and until the kubelet gives it back. Schedulers free it sooner."""
-    held = {share.booking: share for allocation in allocations for share in allocation.shares}
-    wanted = {share.booking: share for request in requests for share in request.shares}
-    is_new = not wanted.keys() <= held.keys()  # a lowered share count must not stop old pods after a reboot
-    booked = (held | wanted).values()
-    for device in (device for request in requests for device in request.devices):
-        here = [share for share in booked if share.device in (device.id, *device.aliases)]
-        slots = [slot for share in here for slot in share.slots]
-        cores = sum(share.cores for share in here if not share.slots)
-        for what, used, limit in (
-            ("MiB", sum(share.memory_mib for share in here), device.offered_memory_mib),
-            ("shares", len(here) if is_new else 0, device.shares),
-            ("percent of its cores", cores, max(100, device.offered_cores)),
-            ("cores", len(slots), len(set(slots))),
-        ):
-            if used > limit:
-                raise Conflict(f"{device.id} would hold {used} {what} where it has {limit}", passing=True)
+def _excess(device: Device, shares: Sequence[Share], counts_shares: bool = True) -> str | None:
+    """Says what a device lacks for all of these shares, if anything."""
+    # A time-sliced share has no size and may use the whole card, so it fits only beside its own kind.
+    if len({bool(share.memory_mib or share.cores) for share in shares}) > 1:
+        return "time-sliced shares beside others"
+    cores = sum(share.cores for share in shares if not share.slots)
+    for what, used, limit in (
+        ("MiB", sum(share.memory_mib for share in shares), device.offered_memory_mib),
+        ("shares", len(shares) if counts_shares else 0, device.shares),
+        ("percent of its cores", cores, max(100, device.offered_cores, device.shares)),
+    ):
+        if used > limit:
+            return f"{used} {what} where it has {limit}"
+    return None
 
 
-def check_free(request: AllocationRequest, allocations: Sequence[Allocation]) -> None:
-    others = concurrent(allocations, request.pod, request.container)
-    for share, device in zip(request.shares, request.devices, strict=True):
-        names = (device.id, *device.aliases)
-        here = [(allocation, theirs) for allocation in others for theirs in allocation.shares if theirs.device in names]
-        for allocation, theirs in here:
-            if taken := sorted(share.slots & theirs.slots):
-                holder = allocation.pod.key if allocation.pod else f"the pod with uid {allocation.pod_uid}"
-                cause = (
-                    "the scheduler booked it twice"
-                    if request.resource.scheduled
-                    else "both resources count the same cores"
-                )
-                if request.resource.scheduled and allocation.container and allocation.container.rerun:
-                    raise _rerun_conflict(allocation, f"core {taken[0]} of {device.id}")
-                raise Conflict(
-                    f"core {taken[0]} of {device.id} is held by {holder}: {cause}; create the pod again",
-                    passing=bool(allocation.pod and allocation.pod.terminating),
-                )
-        if request.resource.scheduled and share.memory_mib:
-            _check_memory(request, device, [(allocation, theirs.memory_mib) for allocation, theirs in here])
-
-
-def _rerun_conflict(allocation: Allocation, what: str) -> Conflict:
-    holder = allocation.pod.key if allocation.pod else allocation.pod_uid
-    return Conflict(
-        f"{what} is held by the init container {allocation.container_name} of {holder}, which runs again although the "
-        "scheduler stopped counting it when it first completed; create the pod again when that has finished",
-        passing=True,
+def _check_bookings(request: AllocationRequest, device: Device, shares: Sequence[Share], counts_shares: bool) -> None:
+    if not (excess := _excess(device, shares, counts_shares)):
+        return
+    if request.resource.scheduled:  # a scheduler frees a claim before the kubelet gives it back
+        raise TemporaryConflict(f"{device.id} would hold {excess}")
+    raise Conflict(
+        f"{device.id} would hold {excess}, because its pods were given their shares under earlier settings; "
+        "create the pod again when they have ended"
     )
 
 
-def _check_memory(request: AllocationRequest, device: Device, amounts: list[tuple[Allocation, int]]) -> None:
-    mine = sum(share.memory_mib for share in request.shares if share.device == device.id)
-    used = _memory_by_pod(request, mine, amounts)
+def room(device: Device, wanted: Share, allocations: Sequence[Allocation]) -> int:
+    """Counts how many more shares like `wanted` fit on a device."""
+    holders = [_Holder(share) for held in allocations for share in held.shares if share.device == device.id]
+    held = [holder.share for holder in _once(holders)]
+    counts = range(1, device.shares + 1)
+    return bisect.bisect_left(counts, True, key=lambda count: bool(_excess(device, held + [wanted] * count)))
+
+
+def _check_memory(request: AllocationRequest, device: Device, holders: Sequence[_Holder]) -> None:
+    used = _memory_by_pod(request, holders)
     if used.total() <= device.offered_memory_mib:
         return
-    reruns = [allocation for allocation, _ in amounts if allocation.container and allocation.container.rerun]
-    counted = [(allocation, amount) for allocation, amount in amounts if allocation not in reruns]
-    if _memory_by_pod(request, mine, counted).total() <= device.offered_memory_mib:
+    reruns = [holder for holder in holders if holder.reruns and holder.container is not request.container]
+    if _memory_by_pod(request, [h for h in holders if h not in reruns]).total() <= device.offered_memory_mib:
         raise _rerun_conflict(reruns[0], f"its memory on {device.id}")
+    own = sum(share.memory_mib for share in request.shares if share.device == device.id)
     raise Conflict(
-        f"with its {mine} MiB, {device.id} would hold {used.total()} of {device.offered_memory_mib} MiB "
+        f"with its {own} MiB, {device.id} would hold {used.total()} of {device.offered_memory_mib} MiB "
         f"(pods {', '.join(list(used)[:5])}); the assignment did not come from the scheduler or was booked twice"
     )
 
 
-def _memory_by_pod(request: AllocationRequest, mine: int, amounts: list[tuple[Allocation, int]]) -> Counter[str]:
-    """Counts no more than schedulers do: a pod's largest init container or its regular ones, whichever is more."""
+def _memory_by_pod(request: AllocationRequest, holders: Iterable[_Holder]) -> Counter[str]:
+    """Adds up memory as schedulers do: a pod's largest init container or its regular ones, whichever is more."""
     peak: Counter[str] = Counter()
     total: Counter[str] = Counter()
-    for pod, container, amount in (
-        *((h.pod, h.container, n) for h, n in amounts),
-        (request.pod, request.container, mine),
-    ):
-        if pod and container and (not pod.terminating or (request.pod and pod.uid == request.pod.uid)):
-            if container.role is Role.REGULAR:
-                total[pod.key] += amount
-            else:
-                peak[pod.key] = max(peak[pod.key], amount)
+    for share, pod, container, _ in holders:
+        if not pod or not container or (pod.terminating and not (request.pod and pod.uid == request.pod.uid)):
+            continue
+        if container.role is Role.REGULAR:
+            total[pod.key] += share.memory_mib
+        else:
+            peak[pod.key] = max(peak[pod.key], share.memory_mib)
     return peak | total
+
+
+def _rerun_conflict(holder: _Holder, what: str) -> TemporaryConflict:
+    name = holder.container.name if holder.container else ""
+    return TemporaryConflict(
+        f"{what} is held by the init container {name} of {holder.name}, which runs again although the "
+        "scheduler stopped counting it when it first completed; create the pod again when that has finished"
+    )

@@ -1,5 +1,6 @@
 """One vendor together with its config: reloading it, and falling back when it is broken."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,9 +13,10 @@ from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import ConfigError
 from hami_plugin.host.state import StateDirectory
 from hami_plugin.host.system import Host
-from hami_plugin.model.devices import IdsInUse, Inventory, SchedulerCapabilities
+from hami_plugin.model.devices import IdsInUse, Inventory, Problem, SchedulerCapabilities
+from hami_plugin.node.tracker import DeviceTracker
 from hami_plugin.text import excerpt
-from hami_plugin.vendors.api import Context, Notice, Vendor
+from hami_plugin.vendors.api import Context, Notice
 from hami_plugin.vendors.registry import VENDORS
 
 
@@ -35,19 +37,18 @@ class _Remembered:
     cordoned: frozenset[str] = frozenset()
 
 
-def remembered_cordons(state: StateDirectory) -> frozenset[str]:
-    return state.file("node").load_as(_Remembered, _Remembered({})).cordoned
-
-
-def remembered_labels(state: StateDirectory) -> Mapping[str, str]:
-    return state.file("node").load_as(_Remembered, _Remembered({})).labels
+def remembered_node(state: StateDirectory) -> tuple[Mapping[str, str], frozenset[str]]:
+    """Returns the labels and the cordoned ids that the Node had when the daemon last saw it."""
+    stored = state.file("node").load_as(_Remembered, _Remembered({}))
+    return stored.labels, stored.cordoned
 
 
 class ConfiguredVendor:
     """A vendor and the config that is in force for it."""
 
-    def __init__(self, vendor: Vendor) -> None:
-        self.vendor = vendor
+    def __init__(self, tracker: DeviceTracker) -> None:
+        self.tracker = tracker
+        self.vendor = vendor = tracker.vendor
         self.name = vendor.name
         self._last_good = vendor.context.state.file(f"{vendor.name}-config")
         self._blocks = [block for known in VENDORS.values() for block in known.config_blocks]
@@ -70,7 +71,7 @@ class ConfiguredVendor:
         self.sources = tuple(source.storable() for source in self.view.readable)
 
     def reconfigure(self, labels: Mapping[str, str], read: Callable[[], tuple[Source, ...]] | None = None) -> bool:
-        """Whether anything has changed."""
+        """Reads the config files again, and returns whether anything has changed."""
         before = self.sources, self.view.effective, self.view.warnings, self.error
         tried = self._tried
         self._tried = None
@@ -137,11 +138,12 @@ class ConfiguredVendor:
         )
         return f"running on built-in values, equal to HAMi's chart{caution}"
 
-    def inventory(self, held: IdsInUse) -> Inventory:
-        found = self.vendor.inventory(held)
+    def inventory(self, in_use: IdsInUse) -> Inventory:
+        """Returns the vendor's inventory with the config's problems. Without a good config nothing is offered."""
+        found = self.tracker.inventory(in_use)
         if not found.devices:
             return found
-        problem = self.vendor.problem
+        problem = functools.partial(Problem, vendor=self.name)
         problems = [problem("ConfigWarning", warning) for warning in self.view.warnings]
         if self.sources is None:
             message = f"nothing is offered until the config is mended, as there is no earlier good copy: {self.error}"
@@ -178,8 +180,9 @@ def wanted_vendors(
     for name in (*wanted, *(vendor for vendor, _ in flags[options.HOOK_PATH] if vendor)):
         if name not in VENDORS:
             raise ConfigError(f"there is no vendor {excerpt(name)}; choose from {', '.join(VENDORS)}")
+    shared = functools.partial(Context, host=host, state=state, flags=flags, node_name=node_name, report=report)
     return [
-        ConfiguredVendor(vendor(Context(host, state, flags, capabilities(name), node_name, report)))
+        ConfiguredVendor(DeviceTracker(vendor, shared(capabilities=capabilities(name))))
         for name, vendor in VENDORS.items()
         if name in wanted or not wanted
     ]

@@ -1,15 +1,29 @@
-"""Keeps a pod's own environment variables from widening its share. Pure functions.
+"""Keeps a pod's own environment variables from widening its share.
 
 From weakest to strongest, a variable comes from the image, the Allocate response, the pod's `envFrom`, the pod's `env`
 and a CDI spec. So our value wins only through CDI, and without it a pod that sets such a variable must be refused.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 
 from hami_plugin.errors import Refusal
+from hami_plugin.host.system import Host
 from hami_plugin.model.devices import ContainerEdits, ProtectedVariable
 from hami_plugin.model.pods import UNKNOWN_VALUE, Container
 from hami_plugin.text import excerpt
+from hami_plugin.vendors import runtimes
+
+
+def runtime_reads_cdi(host: Host, version: str) -> bool:
+    """Whether the runtime that the Node reports applies CDI specs. One that does not ignores them in silence."""
+    if not (match := re.match(r"(containerd|cri-o)://v?([0-9]{1,3})\.([0-9]{1,3})", version)):
+        return False
+    release = int(match[2]), int(match[3])
+    if match[1] == "cri-o":
+        return release >= (1, 28)
+    enabled = runtimes.read_config(host).enable_cdi
+    return release >= (1, 7) and (release >= (2, 0) if enabled is None else enabled)
 
 
 def _widens(variable: ProtectedVariable, value: str, edits: ContainerEdits) -> bool:

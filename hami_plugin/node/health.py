@@ -30,8 +30,12 @@ class Health:
     def fault(self, key: str) -> str | None:
         return self._faults.get(key) or self._blind
 
+    def rename(self, ids: Mapping[str, str]) -> None:
+        """Moves remembered faults from the keys that earlier releases stored to the devices' ids."""
+        self._faults = {ids.get(key, key): fault for key, fault in self._faults.items()}
+
     def observe(self, probe: Mapping[str, str | None]) -> None:
-        """A fault counts at once. Remembered faults stand in only until the first probe that works."""
+        """Takes in a probe's faults by device id. Remembered faults stand in only until the first probe that works."""
         before = {key: self.fault(key) if self._proven else None for key in probe}
         self._good = {key: self._good.get(key, 0) + 1 for key, fault in probe.items() if before[key] and not fault}
         self._good = {key: count for key, count in self._good.items() if count < GOOD_PROBES_TO_RECOVER}
@@ -40,8 +44,8 @@ class Health:
         self._blind = None
         self._proven = True
 
-    def strike(self, faults: Mapping[str, str]) -> bool:
-        """Faults that are learnt between two probes. Says whether any is news."""
+    def add_faults(self, faults: Mapping[str, str]) -> bool:
+        """Takes in faults that are learnt between two probes, and returns whether any is news."""
         news = {key: fault for key, fault in faults.items() if key not in self._faults or key in self._good}
         self._faults |= news
         self._good = {key: count for key, count in self._good.items() if key not in news}

@@ -42,7 +42,7 @@ class Ledger:
         }
         return [allocation for source in self.sources for allocation in source.allocations(resources)]
 
-    def held(self, resources: Mapping[str, Resource]) -> IdsInUse:
+    def ids_in_use(self, resources: Mapping[str, Resource]) -> IdsInUse:
         ids = frozenset(each for source in self.sources for each in source.ids_in_use(resources))
         return IdsInUse(ids, complete=self._pods.synced)
 

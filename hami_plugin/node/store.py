@@ -38,6 +38,9 @@ class NodeState:
     def devices(self) -> list[Device]:
         return [device for found in self.inventories.values() for device in found.devices]
 
+    def resources_of(self, vendor: str) -> list[Resource]:
+        return [resource for resource in self.resources.values() if resource.vendor == vendor]
+
     def with_inventories(self, found: Iterable[Inventory]) -> "NodeState":
         inventories = {**self.inventories, **{each.vendor: each for each in found}}
         current = {resource.name: resource for each in inventories.values() for resource in each.resources}

@@ -9,6 +9,7 @@ from hami_plugin import clock
 from hami_plugin.model.devices import MIB, Allocation, Device, Use
 from hami_plugin.model.usage import ContainerUsage, DeviceUsage, NodeUsage
 from hami_plugin.node.core import NodeCore
+from hami_plugin.vendors.api import MeasuresUsage
 
 _LONGEST_PERIOD = 10
 _OLDEST_SECONDS = 60  # should sampling fail, its last figures must not pass for current ones
@@ -58,7 +59,8 @@ class Meter:
             for position in range(len(allocation.shares))
         }
         for name, runner in self._core.runners.items():
-            if its_allocations := [allocation for allocation in allocations if allocation.vendor == name]:
+            its_allocations = [allocation for allocation in allocations if allocation.vendor == name]
+            if its_allocations and isinstance(runner.vendor, MeasuresUsage):
                 uses |= {_key(use.allocation, use.position): use for use in await runner.vendor.usage(its_allocations)}
         devices = {device.id: device for device in self._core.state.devices}
         now = time.time()

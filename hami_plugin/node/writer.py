@@ -9,17 +9,16 @@ import logging
 import random
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from typing import Protocol
 
 from hami_plugin import clock
 from hami_plugin.errors import ApiError
 from hami_plugin.kube.api import JSON_PATCH, STRATEGIC_PATCH
 from hami_plugin.kube.client import NodeClient
 from hami_plugin.model import description
-from hami_plugin.model.description import DEVICES
+from hami_plugin.model.description import DEVICES, DesiredNode
 from hami_plugin.model.devices import Problem
 from hami_plugin.model.pods import Json, Node
-from hami_plugin.schedulers import handshake
-from hami_plugin.schedulers.api import DesiredNode
 
 log = logging.getLogger(__name__)
 # The scheduler asks again after each answer, so answering at once would never end. It waits for 60 s.
@@ -36,12 +35,23 @@ def fits(annotations: Mapping[str, str]) -> bool:
     return size <= _ANNOTATIONS_LIMIT - _HEADROOM
 
 
-class NodeWriter:
-    """The only writer of the Node's registers, handshakes, taints and status."""
+class Handshake(Protocol):
+    """The annotation in which a scheduler asks whether the plugin lives, and the plugin answers."""
 
-    def __init__(self, cluster: NodeClient, on_problem: Callable[[], None]) -> None:
+    def is_request(self, value: str) -> bool: ...
+
+    def is_answer(self, value: str) -> bool: ...
+
+    def answer(self, now: datetime) -> str: ...
+
+
+class NodeWriter:
+    """The only writer of the Node's labels, registers, handshakes, taints and status."""
+
+    def __init__(self, cluster: NodeClient, handshake: Handshake, on_problems: Callable[[list[Problem]], None]) -> None:
         self._cluster = cluster
-        self._on_problem = on_problem
+        self._handshake = handshake
+        self._on_problems = on_problems
         self._desired = DesiredNode()
         self._answer_at: float | None = 0  # a request found at start may be old already
         self._syncing = asyncio.Lock()
@@ -69,14 +79,15 @@ class NodeWriter:
         await asyncio.shield(self.sync())
 
     async def run(self) -> None:
-        delay = _PAUSE
+        retries = clock.Backoff(2 * _PAUSE, 3)
         while True:
             due = _RECHECK_SECONDS + self._cluster.nodes.heard if self._desired.handshakes else float("inf")
-            wait = delay if self.trouble else min(self._answer_at or due, due) - clock.now()
+            wait = retries.next() if self.trouble else min(self._answer_at or due, due) - clock.now()
             await clock.wait(self._wake, min(60, max(wait, _PAUSE)))
             if await self.sync() or self.trouble:
                 await asyncio.sleep(_PAUSE)  # so that a fight with another writer stays slow
-            delay = min(3, delay * 2) if self.trouble else _PAUSE
+            if not self.trouble:
+                retries.reset()
 
     async def sync(self) -> bool:
         """One pass; says whether it wrote."""
@@ -104,7 +115,7 @@ class NodeWriter:
             problems.append(Problem("AnnotationLeftOut", message))
         if problems != self.problems:
             self.problems = problems
-            self._on_problem()
+            self._on_problems(problems)
 
     def _denial(self) -> str | None:
         return self._optional_denied[0] if self._optional_denied and clock.now() < self._optional_denied[1] else None
@@ -147,6 +158,7 @@ class NodeWriter:
 
     def _annotation_changes(self, node: Node, with_optional: bool) -> dict[str, str | None]:
         desired_node = self._desired
+        handshake = self._handshake
         wanted = desired_node.annotations | ({} if with_optional else dict.fromkeys(desired_node.optional))
         changes = {key: value for key, value in wanted.items() if node.annotations.get(key) != value}
         values = [node.annotations.get(key, "") for key in desired_node.handshakes]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hami_plugin.errors import ParseError, Refusal
+from hami_plugin.model.description import DesiredNode
 from hami_plugin.model.devices import ContainerEdits, Resource, SchedulerCapabilities
 from hami_plugin.model.pods import Container, Pod
 from hami_plugin.schedulers import segments
@@ -52,19 +53,6 @@ class SchedulerKeys:
     placing: Placing = field(default_factory=Placing)
 
 
-@dataclass
-class DesiredNode:
-    """What the Node should show."""
-
-    annotations: dict[str, str] = field(default_factory=dict)
-    handshakes: set[str] = field(default_factory=set)
-    conditions: dict[str, str | None] = field(default_factory=dict)  # None: must be absent
-    taints: dict[str, bool] = field(default_factory=dict)  # one that is missing here stays as it is
-    capacity: dict[str, int | None] = field(default_factory=dict)  # None: must be absent
-    description: dict[str, dict[str, str | None]] = field(default_factory=dict)  # our own labels and annotations
-    optional: set[str] = field(default_factory=set)  # annotations to leave out rather than lose the others
-
-
 def _without_cordoned_shares(resource: Resource) -> Resource:
     """Every scheduler passes over a device that has no share left, and goes on counting its pods."""
     return replace(resource, devices=tuple(replace(d, shares=0) if d.cordoned else d for d in resource.devices))
@@ -75,15 +63,20 @@ class Scheduler:
     """One scheduler's protocol."""
 
     name: str
-    rows: Mapping[str, SchedulerKeys]  # a vendor without one is served as if there were no scheduler
+    rows: Mapping[str, SchedulerKeys] = field(
+        default_factory=dict
+    )  # a vendor without one is served as if there were no scheduler
     anonymous_lock: bool = False  # the lock's value names no pod
     bypass_hint: str = ""
-    config_maps: str = ""  # the label selector of those that its own install makes, under any release name
+    has_config_maps: bool = False  # its own install makes ConfigMaps that hide devices or limit shares
     scheduler_name: str = ""  # what a pod must name; empty where the default does, or a webhook sets it
     default_capabilities: SchedulerCapabilities = field(
         default_factory=SchedulerCapabilities
     )  # for a vendor without a row
     uses_dra: bool = False  # the kubelet asks through DRA, and not through the device plugin API
+
+    def with_keys(self, rows: Mapping[str, SchedulerKeys]) -> "Scheduler":
+        return replace(self, rows=rows)
 
     def word_pattern(self, vendor: str) -> str:
         """Other vendors' plugins use keys of the same form, so only the word tells whose a key is."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from hami_plugin.model.pods import Node, Pod
 from hami_plugin.schedulers.registers import Registered
+from hami_plugin.text import integer
 
 Annotations = Mapping[str, str]
 # Picks `count` of the free devices that one container can use together, or none.
@@ -89,3 +90,10 @@ def run_of(free: Sequence[Registered], count: int, step: int) -> Sequence[Regist
     by_index = {device.index: device for device in free}
     runs = (range(start, start + count) for start in sorted(by_index) if start % step == 0)
     return next(([by_index[index] for index in run] for run in runs if all(index in by_index for index in run)), [])
+
+
+def span(placement: object) -> range:
+    """Returns the slices of a card that a placement covers."""
+    given = placement if isinstance(placement, dict) else {}
+    start, size = (min(integer(str(given.get(key))) or 0, 64) for key in ("start", "size"))
+    return range(max(0, start), start + size)

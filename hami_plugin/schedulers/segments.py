@@ -1,13 +1,13 @@
 """The pod annotation that assigns devices, one segment to a container."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hami_plugin.errors import ParseError, Refusal
 from hami_plugin.model.devices import Share
-from hami_plugin.model.pods import Container, Role
+from hami_plugin.model.pods import Container, Pod, Role
 from hami_plugin.schedulers.registers import INT32
-from hami_plugin.text import excerpt, integer
+from hami_plugin.text import excerpt, integer, load_json
 
 
 class Segment(NamedTuple):
@@ -74,3 +74,11 @@ def borrow(container: Container, resource: str, paired: dict[str, Segment], cont
         f"the scheduler reserved nothing for this {container.role.value}; only HAMi 2.9 and later schedule init "
         "containers, so move the request to a regular container"
     )
+
+
+def json_objects(pod: Pod, key: str) -> list[dict[str, Any]]:
+    """Reads an annotation that holds a JSON array of objects. Raises ParseError."""
+    items = load_json(pod.annotations[key], key)
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise ParseError(f"{key} is not a JSON array of objects")
+    return items

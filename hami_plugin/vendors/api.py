@@ -1,18 +1,18 @@
-"""What a vendor implements, and the behaviour that all vendors share."""
+"""The contract between the node core and a vendor.
+
+A vendor subclasses `Vendor` and writes its six abstract methods. Each protocol below it adds one ability, and a vendor
+has that ability simply by having the protocol's methods.
+"""
 
 import abc
-import dataclasses
-import logging
-import re
-import zlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags, Option
 from hami_plugin.config.view import ConfigView, Effective
-from hami_plugin.errors import CommandError, NotFound, ParseError, Refusal
-from hami_plugin.host.files import signature
+from hami_plugin.errors import Refusal
 from hami_plugin.host.kernel_log import KernelLog
 from hami_plugin.host.state import StateDirectory
 from hami_plugin.host.system import Host
@@ -20,6 +20,7 @@ from hami_plugin.model.devices import (
     Allocation,
     AllocationRequest,
     ContainerEdits,
+    Device,
     Family,
     IdsInUse,
     Inventory,
@@ -32,15 +33,15 @@ from hami_plugin.model.devices import (
     Unit,
     Use,
 )
-from hami_plugin.node.health import Health
+from hami_plugin.schedulers.api import SchedulerKeys
 from hami_plugin.vendors.canary import Canary
+from hami_plugin.vendors.dra import DraProfile
+from hami_plugin.vendors.filters import DeviceFilter
 from hami_plugin.vendors.queries import OptionalQueries
-
-log = logging.getLogger(__name__)
 
 
 class Notice(NamedTuple):
-    """A change made to a device's own state. Each is logged, counted and raised as an Event."""
+    """A change that a vendor made to a device's own state. Each is logged, counted and raised as an Event."""
 
     vendor: str
     action: str
@@ -48,30 +49,31 @@ class Notice(NamedTuple):
 
 
 class PodLister(Protocol):
-    """Who lives on the node, as a vendor may ask it."""
+    """Tells a vendor which pods live on the node and what they hold."""
 
     def cached(self) -> PodSnapshot | None:
-        """Costs no request; None while the API server is out of reach."""
+        """Returns what the watch shows, without a request. None while the API server is out of reach."""
 
     async def fresh(self) -> PodSnapshot:
-        """Required before destroying a partition. Raises ApiError."""
+        """Lists the pods anew, which is required before destroying a partition. Raises ApiError."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Context:
-    """What a vendor and its helpers are given to work with."""
+    """What a vendor is given to work with."""
 
     host: Host
     state: StateDirectory
     flags: Flags
     capabilities: SchedulerCapabilities
     node_name: str
-    report: Callable[[Notice], None] = lambda notice: None
+    report: Callable[[Notice], None]
+    queries: OptionalQueries = field(default_factory=OptionalQueries)
 
-    def hook_path(self, vendor: str, upstream: str) -> str:
-        """Where a vendor's limiter lives on the host."""
+    def hook_path(self, vendor: str, default: str) -> str:
+        """Returns the folder of the host where a vendor's limiter lives."""
         given = dict(self.flags[options.HOOK_PATH])
-        return given.get(vendor) or given.get("") or upstream
+        return given.get(vendor) or given.get("") or default
 
 
 class PciMatch(NamedTuple):
@@ -89,85 +91,61 @@ class Monitor(NamedTuple):
     zone: str = ""  # one that has a zone also names the node
 
 
-@dataclasses.dataclass(frozen=True)
-class _Memory:
-    """The schema of VENDOR.json. The facts have the vendor's own."""
-
-    facts: dict[str, Any] = dataclasses.field(default_factory=dict)
-    faults: dict[str, str] = dataclasses.field(default_factory=dict)
-    driver_load: int | None = None  # the one in which the facts were read
-
-
 class Vendor(abc.ABC):
-    """One maker's devices. A subclass fills in the methods down to `stop_regulating`; the node core calls the rest."""
+    """One maker's devices: how to find them, how to divide them, and what a container needs to use them."""
 
     name: ClassVar[str]
     pci: ClassVar[PciMatch]  # tells absent hardware from an unreachable driver
+    scheduler_keys: ClassVar[Mapping[str, Callable[[Flags], SchedulerKeys]]] = {}  # by the scheduler's name
+    dra_profiles: ClassVar[tuple[DraProfile, ...]] = ()  # without one, DRA shares its devices by memory
     options: ClassVar[tuple[Option[Any], ...]] = ()
     resource_prefixes: ClassVar[tuple[str, ...]] = ()  # of the names that its plugins usually serve
     config_blocks: ClassVar[tuple[str, ...]] = ()  # a broken file with only these keys stops no other vendor
     version_file: ClassVar[str] = ""  # holds the driver's version before any other number
+    driver_files: ClassVar[tuple[str, ...]] = ()  # glob patterns of files that each load of the driver makes anew
     monitor: ClassVar[Monitor | None] = None  # None where upstream has none
     canary: ClassVar[Canary | None] = None  # without one, `verify` only sees that a pod starts
 
-    def __init__(self, context: Context) -> None:
+    device_filter = DeviceFilter()  # set by `configure`
+    min_probe_pause = 0.0  # seconds between two probes, for a driver that they keep busy
+
+    def __init__(self, context: Context, facts: Mapping[str, Any]) -> None:
+        """Starts from what `facts` returned in an earlier run. Raises ValueError if that has an unknown form."""
         self.context = context
         self.host = context.host
         self.flags = context.flags
-        self.queries = OptionalQueries()
-        self.settling = False  # for a probe that changes its facts step by step: while set, `describe` is not called
-        self.least_pause = 0.0  # between two probes, for a driver that they keep busy
-        self.kernel_log: KernelLog | None = None  # the one that `logged_faults` reads
-        self.regulating_seconds: float | None = None  # between calls of `regulate`; None for none
-        self._failure: CommandError | ParseError | None = None
-        self._driver_version = self._read_driver_version()
-        self._on_bus: bool | None = None
-        self._memory = context.state.file(self.name)
-        stored = self._memory.load_as(_Memory, _Memory())
-        self.health = Health(stored.faults)
-        self._probed_load = stored.driver_load
-        self.driver_reloaded = False  # since the last good probe, so every device number must be read again
-        try:
-            self.recall(stored.facts)
-        except (ValueError, TypeError, KeyError) as error:
-            log.warning("what was remembered of %s has an unknown form and is dropped: %s", self.name, error)
-            self.recall({})
-
-    @classmethod
-    def families(cls, config: ConfigView, capabilities: SchedulerCapabilities) -> Sequence[Family]:
-        """What the config says of its devices, for commands that run far from the node. Raises ConfigError."""
-        return ()
-
-    @abc.abstractmethod
-    def recall(self, facts: Mapping[str, Any]) -> None:
-        """Starts from what `facts` returned in an earlier run; empty on a new machine."""
-
-    @abc.abstractmethod
-    def facts(self) -> dict[str, Any]:
-        """What must outlive a restart, as JSON."""
 
     @abc.abstractmethod
     def configure(self, config: ConfigView) -> None:
         """Takes new settings, or raises ConfigError and keeps the old ones."""
 
     @abc.abstractmethod
-    async def probe(self) -> Mapping[str, str | None]:
-        """Asks the hardware. Returns each known device's fault, under a key of the vendor's choosing."""
+    async def probe(self, reloaded: bool) -> Sequence[Device]:
+        """Asks the hardware and returns `devices()`. After a driver reload, every device number must be read again."""
 
     @abc.abstractmethod
-    def describe(self, held: IdsInUse) -> Inventory:
-        """Derives the offers from the last probe and the settings, without I/O."""
+    def devices(self) -> Sequence[Device]:
+        """Returns every known device as the last probe saw it, with its fault but no shares. It does no I/O."""
 
     @abc.abstractmethod
-    def forget(self, device_id: str) -> None:
-        """Drops a device that was removed for good. One that is still there comes back by itself."""
+    def facts(self) -> dict[str, Any]:
+        """Returns what must outlive a restart, as JSON."""
 
     @abc.abstractmethod
-    async def grant(self, request: AllocationRequest, pods: PodLister) -> ContainerEdits:
-        """What the container needs. Raises Refusal."""
+    def inventory(self, devices: Sequence[Device], in_use: IdsInUse) -> Inventory:
+        """Divides the devices into shares and groups them into resources. A hidden device gets no shares."""
+
+    @abc.abstractmethod
+    async def container_edits(self, request: AllocationRequest, pods: PodLister) -> ContainerEdits:
+        """Returns what a container needs in order to use its shares. Raises Refusal."""
+
+    @classmethod
+    def families(cls, config: ConfigView, capabilities: SchedulerCapabilities) -> Sequence[Family]:
+        """Returns what the config says of its devices, for commands that run far from the node. Raises ConfigError."""
+        return ()
 
     def validate_shares(self, resource: Resource, shares: Sequence[Share], count: int) -> tuple[Share, ...]:
-        """Checks and completes a scheduler's assignment for a request of `count`. Raises Refusal."""
+        """Checks and completes the shares that a scheduler chose for a request of `count`. Raises Refusal."""
         if len(shares) != count:
             raise Refusal(f"it asks for {count} of {resource.name} but is assigned {len(shares)}")
         if len({share.device for share in shares}) < count:
@@ -175,7 +153,7 @@ class Vendor(abc.ABC):
         return tuple(shares)
 
     def shares_of(self, resource: Resource, units: Sequence[Unit]) -> tuple[Share, ...]:
-        """What the kubelet's ids stand for when no scheduler is involved. Raises Refusal."""
+        """Returns the shares that the kubelet's ids stand for when no scheduler is involved. Raises Refusal."""
         devices = [unit.device for unit in units]
         if len({device.id for device in devices}) < len(devices):
             raise Refusal(
@@ -187,148 +165,84 @@ class Vendor(abc.ABC):
             for device in devices
         )
 
-    def driver_files(self) -> Sequence[str]:
-        """Returns the files that the driver makes anew when it is loaded. When they change, numbers may have too."""
-        return [self.version_file] if self.version_file else []
 
-    def protected_variables(self, request: AllocationRequest, edits: ContainerEdits) -> Sequence[ProtectedVariable]:
-        """Returns the environment variables by which a container could get more than this grant."""
-        return ()
+@runtime_checkable
+class ForgetsDevices(Protocol):
+    def forget(self, device_id: str) -> None:
+        """Drops a device that was removed for good. One that is still there comes back with the next probe."""
 
-    def granted_share(self, unit: Unit, position: int, edits: ContainerEdits) -> Share | None:
-        """Reads from an earlier grant what a kubelet id stood for then, which the settings of today may not tell."""
-        return None
 
-    async def check_replay(self, request: AllocationRequest, edits: ContainerEdits) -> None:
-        """Raises Refusal if an earlier grant, which the kubelet reuses for a restart, now leads to other devices."""
-        return
-
-    def clear_fault(self, device_id: str) -> None:
-        """Drops faults that are held although the hardware no longer shows them."""
-        return
-
-    async def prepare(self) -> bool | None:
-        """Puts in place what grants refer to. Runs before any grant and at each poll, never beside a rival.
-
-        False says that `describe` has nothing new to tell, which saves calling it.
-        """
-        return False
-
-    def prerequisites(self) -> list[Problem]:
-        """What `prepare` would find lacking, without changing anything."""
-        return []
-
-    def runtime_problems(self) -> list[Problem]:
-        """What the container runtime lacks to act on a grant. Only `doctor` asks, since this is guesswork."""
-        return []
-
-    def detected(self) -> list[Effective]:
-        """Settings that depend on how the host is set up, each with the reason as its origin."""
-        return []
-
-    def config_to_add(self) -> str | None:
-        """YAML for the scheduler's config, where that does not describe this node's devices."""
-        return None
+@runtime_checkable
+class WatchesKernelLog(Protocol):
+    kernel_log: KernelLog
 
     def logged_faults(self) -> Mapping[str, str]:
-        """The faults in the kernel log, by the keys of `probe`. Asked whenever `kernel_log` grows."""
-        return {}
+        """Returns the faults in the kernel log by device id. It is called whenever the log grows."""
 
-    async def tidy(self, pods: PodLister) -> None:
-        """Removes leftovers. Runs apart from the probes, never beside a rival."""
-        return
+    def clear_fault(self, device_id: str) -> None:
+        """Drops the logged faults of a device, which the operator has repaired."""
 
-    async def release(self, allocation: Allocation) -> None:
-        """Undoes a grant whose container has ended. One that ends while no daemon runs is left to `tidy`."""
-        return
 
+@runtime_checkable
+class PreparesHost(Protocol):
+    async def prepare(self) -> bool:
+        """Puts in place the files that container edits refer to, and returns whether `inventory` has news.
+
+        It runs before the first allocation and at each poll, but never beside another plugin. Raises Refusal.
+        """
+
+
+@runtime_checkable
+class CleansUp(Protocol):
+    async def clean_up(self, pods: PodLister) -> None:
+        """Removes the partitions and files of containers that have ended. It never runs beside another plugin."""
+
+
+@runtime_checkable
+class ProtectsShares(Protocol):
+    def protected_variables(self, request: AllocationRequest, edits: ContainerEdits) -> Sequence[ProtectedVariable]:
+        """Returns the environment variables by which a container could get more than these edits give it."""
+
+    async def check_restart(self, request: AllocationRequest, edits: ContainerEdits) -> None:
+        """Raises Refusal if a container's earlier edits, which a restart reuses, now lead to other devices."""
+
+
+@runtime_checkable
+class ReadsShareSizes(Protocol):
+    def share_in(self, edits: ContainerEdits, unit: Unit, position: int) -> Share:
+        """Reads from a container's earlier edits what a kubelet id stood for, which today's settings may not tell."""
+
+
+@runtime_checkable
+class MeasuresUsage(Protocol):
     async def usage(self, allocations: Sequence[Allocation]) -> Sequence[Use]:
-        """What these containers use at present, where that can be measured."""
-        return ()
+        """Returns what these containers use at present, where that can be measured."""
+
+
+@runtime_checkable
+class RegulatesContainers(Protocol):
+    regulating_seconds: float  # between two calls of `regulate`
 
     async def regulate(self, allocations: Sequence[Allocation]) -> None:
-        """Adjusts running containers' limits. Runs only in the daemon that serves."""
-        return
+        """Adjusts the limits of running containers. It runs only in the daemon that serves."""
 
     async def stop_regulating(self) -> None:
-        """Leaves every container as its grant made it."""
-        return
+        """Leaves every container with the limits that it was started with."""
 
-    async def scan(self) -> None:
-        for device_id in self.context.state.take_requests(self.name, "forget"):
-            self.forget(device_id)
-        for device_id in self.context.state.take_requests(self.name, "clear"):
-            self.clear_fault(device_id)
-        load = self._driver_load()
-        self.driver_reloaded = self._probed_load not in (None, load)
-        try:
-            self.health.observe(await self.probe())
-            self._probed_load = load
-            self._driver_version = self._read_driver_version()
-            self._failure = None
-        except (CommandError, ParseError) as error:
-            self.health.miss(str(error))
-            self._failure = error
-        finally:
-            self.settling = False
 
-    def _driver_load(self) -> int:
-        """Returns a number that changes with each boot and each load of the driver. It runs no command."""
-        files = [signature(self.host.hardware_path(path)) for path in self.driver_files()]
-        return zlib.crc32(repr((self.host.boot_id(), files)).encode())
+@runtime_checkable
+class Diagnoses(Protocol):
+    def diagnose(self) -> list[Problem]:
+        """Tells `doctor` what the host and the container runtime lack, without changing anything."""
 
-    def numbers_are_current(self) -> bool:
-        """Whether the device numbers were read after the driver was last loaded."""
-        return self._probed_load == self._driver_load()
 
-    def inventory(self, held: IdsInUse) -> Inventory:
-        found = self.describe(held)
-        problems = [self.problem("QueryFailed", message) for message in self.queries.messages]
-        problems += [
-            self.problem("DeviceUnhealthy", f"{device.id} (index {device.index}): {device.fault}", device.id)
-            for device in found.devices
-            if device.fault
-        ]
-        if found.devices or self._failure is None:
-            self._memory.save({"facts": self.facts(), "faults": self.health.faults, "driver_load": self._probed_load})
-        if self._failure:
-            expected = bool(found.devices) or self._hardware_on_bus()
-            if not expected and isinstance(self._failure, NotFound):
-                return Inventory(self.name, absence=f"{self._failure}, and the PCI bus shows no such device")
-            remedy = f"check that the {self.name} driver is installed and loaded, and that --host-root is its root"
-            problems.insert(0, self.problem("DriverUnreachable", f"{self._failure}; {remedy}", blocking=expected))
-        return dataclasses.replace(found, problems=(*found.problems, *problems), driver=self._driver_version)
+@runtime_checkable
+class DetectsSettings(Protocol):
+    def detected(self) -> list[Effective]:
+        """Returns the settings that follow from how the host is set up, each with the reason as its origin."""
 
-    def problem(self, code: str, message: str, device: str | None = None, blocking: bool = False) -> Problem:
-        return Problem(code, message, self.name, device, blocking)
 
-    def report(self, action: str, message: str) -> None:
-        self.context.report(Notice(self.name, action, message))
-
-    def hook_path(self, upstream: str) -> str:
-        return self.context.hook_path(self.name, upstream)
-
-    async def read_detail(self, key: str, cost: str | None, read: Callable[[], Awaitable[None]]) -> None:
-        """A query that a node may refuse. Its failure is a problem that says its `cost`, if it has one."""
-        await self.queries.ask(key, cost, read)
-
-    def drop_detail(self, key: str) -> None:
-        self.queries.drop(key)
-
-    async def retry_detail(self) -> None:
-        if not self._failure:
-            await self.queries.retry_one()
-
-    def _read_driver_version(self) -> str:
-        found = re.search(r"[0-9][\w.-]*", self.version_file and (self.host.read(self.version_file) or ""), re.ASCII)
-        return found[0] if found else ""
-
-    def _hardware_on_bus(self) -> bool:
-        if self._on_bus is None:
-            folders = [f"/sys/bus/pci/devices/{name}" for name in self.host.list("/sys/bus/pci/devices")]
-            self._on_bus = any(
-                self.host.read(f"{folder}/vendor") == self.pci.vendor
-                and (self.host.read(f"{folder}/{self.pci.attribute}") or "").startswith(self.pci.prefixes)
-                for folder in folders
-            )
-        return self._on_bus
+@runtime_checkable
+class SuggestsConfig(Protocol):
+    def config_to_add(self) -> str | None:
+        """Returns YAML for the scheduler's config, where that does not describe this node's devices."""

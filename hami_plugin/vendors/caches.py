@@ -41,7 +41,7 @@ class Caches:
         A booking keeps its folder, because containers that already run on it must share one limit with later ones.
         """
         parent = self._host.path(self._place.path)
-        if not request.shares[0].booking:
+        if not request.reusable:
             with contextlib.suppress(OSError):
                 (parent / request.folder).rename(parent / f"{_SET_ASIDE}{os.urandom(8).hex()}")
         self._made_at[request.folder] = clock.now()

@@ -96,3 +96,12 @@ class DraProfile:
 def any_memory(device: Device) -> Capacity:
     total = device.offered_memory_mib * MIB
     return Capacity(total, range(MIB, total + 1, MIB))
+
+
+def memory_and_percent(device: Device) -> dict[str, Capacity]:
+    percent = Capacity(device.offered_cores, range(min(100, device.offered_cores) + 1))
+    return {MEMORY: any_memory(device), CORES: percent}
+
+
+def with_percent(share: Share, device: Device, consumed: Mapping[str, int]) -> Share:
+    return replace(share, cores=consumed.get(CORES, min(100, device.offered_cores)))

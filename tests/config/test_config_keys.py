@@ -136,7 +136,9 @@ def time_sliced(gpu, count):
     (resource,) = gpu.scan().resources
     shares = gpu.vendor.shares_of(resource, list(resource.units())[:count])
     return resource, asyncio.run(
-        gpu.vendor.grant(AllocationRequest(resource, shares, resource.devices[:1], "folder"), gpu)
+        gpu.vendor.container_edits(
+            AllocationRequest(resource=resource, shares=shares, devices=resource.devices[:1], folder="folder"), gpu
+        )
     )
 
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from hami_plugin.errors import Conflict, Refusal
+from hami_plugin.errors import Conflict, Refusal, TemporaryConflict
 from hami_plugin.model.devices import Shape
 from hami_plugin.node import checks
 from tests.support.values import INIT, SIDECAR, allocation, box, claim, device, made, resource
@@ -84,17 +84,17 @@ FREE = {
 def test_what_is_free(case):
     wanted, allocations, reason = FREE[case]
     if reason is None:
-        assert checks.check_free(wanted, allocations) is None
+        assert checks.check_capacity([wanted], allocations) is None
     else:
         with pytest.raises(Conflict, match=reason):
-            checks.check_free(wanted, allocations)
+            checks.check_capacity([wanted], allocations)
 
 
 @pytest.mark.parametrize(("holder", "passing"), [(OTHER, False), (made("o", terminating=True), True), (RERUN, True)])
 def test_a_conflict_is_worth_waiting_out_when_its_holder_is_on_the_way_out(holder, passing):
     with pytest.raises(Conflict) as raised:
-        checks.check_free(claim(ME, slots=[0]), [allocation(holder, slots=[0])])
-    assert raised.value.passing == passing
+        checks.check_capacity([claim(ME, slots=[0])], [allocation(holder, slots=[0])])
+    assert isinstance(raised.value, TemporaryConflict) == passing
 
 
 GAPPED = resource(device(0), device(1), device(2), scheduled=False, shape=Shape.RUN)

@@ -12,14 +12,14 @@ from hami_plugin.kube.kubelet.checkpoint import Checkpoint, Entry
 from hami_plugin.model.devices import AllocationRequest, Device, Resource, Share
 from hami_plugin.node.ledger import Ledger
 from hami_plugin.node.store import NodeState, Store
-from hami_plugin.schedulers import hami
 from hami_plugin.vendors.api import Vendor
+from hami_plugin.vendors.registry import chosen_scheduler
 from tests.support.clocked import Cluster, clocked
 from tests.support.pods import GPU, gpu_pod, pod
 
 
 class Plain(Vendor):
-    recall = facts = configure = probe = describe = forget = grant = __init__ = lambda *arguments: None
+    facts = configure = probe = devices = inventory = container_edits = __init__ = lambda *arguments: None
 
 
 class Books:
@@ -29,7 +29,7 @@ class Books:
         self.resource = Resource("nvidia", GPU, "NVIDIA", (card,), scheduled)
         store.swap(NodeState(resources={GPU: self.resource}))
         checkpoint = SimpleNamespace(read=lambda: Checkpoint(self.entries, frozenset()))
-        self.source = CheckpointAllocations(hami.scheduler(Flags()), {"nvidia": Plain()}, cluster.pods, checkpoint)
+        self.source = CheckpointAllocations(chosen_scheduler(Flags()), {"nvidia": Plain()}, cluster.pods, checkpoint)
         self.ledger = Ledger(store, cluster.pods, folder)
         self.ledger.sources.append(self.source)
 
@@ -38,7 +38,14 @@ class Books:
 
     def grant(self, bound, memory):
         self.source.record(
-            AllocationRequest(self.resource, (Share("card", memory),), (), "", bound, bound.containers[0])
+            AllocationRequest(
+                resource=self.resource,
+                shares=(Share("card", memory),),
+                devices=(),
+                folder="",
+                pod=bound,
+                container=bound.containers[0],
+            )
         )
 
     def amounts(self):
@@ -90,7 +97,7 @@ async def test_what_was_granted_outranks_the_annotation_until_its_pod_is_gone(tm
 async def test_a_placed_pod_keeps_its_devices_id_in_use_before_it_is_served(tmp_path):
     books = Books(await Cluster().connect(), tmp_path)
     books.cluster.bind(ASSIGNED)
-    assert (books.amounts(), books.ledger.held({GPU: books.resource})) == ([], ({"card"}, True))
+    assert (books.amounts(), books.ledger.ids_in_use({GPU: books.resource})) == ([], ({"card"}, True))
 
 
 @pytest.mark.parametrize("proof", ["list", "watch", "finished"])

@@ -8,7 +8,8 @@ import pytest
 from hami_plugin import clock
 from hami_plugin.errors import Refusal
 from hami_plugin.model.devices import IdsInUse
-from hami_plugin.node.runner import Owner, VendorRunner
+from hami_plugin.node.ownership import Owner
+from hami_plugin.node.runner import VendorRunner
 from hami_plugin.vendors.nvidia.feedback import Feedback
 from tests.support.clocked import clocked
 
@@ -20,16 +21,18 @@ class Node:
 
     def __init__(self, bench):
         self.shown, self.standing = [], Owner.OURS
-        self.runner = VendorRunner(bench.configured, SimpleNamespace(allocations=lambda vendor: []), self._describe)
+        self.runner = VendorRunner(
+            bench.configured, SimpleNamespace(allocations=lambda vendor: []), self.ask_standing, self._describe
+        )
 
     def _describe(self):
         self.shown.append([problem.code for problem in self.runner.inventory(IdsInUse()).problems])
 
-    async def ask_standing(self, vendor):
+    async def ask_standing(self):
         return self.standing
 
     async def start(self):
-        self.polling = asyncio.create_task(self.runner.poll(self.ask_standing))
+        self.polling = asyncio.create_task(self.runner.poll())
         await asyncio.sleep(1)
         return self
 
@@ -70,8 +73,8 @@ async def test_so_does_a_chip_that_could_be_opened_for_sharing_at_a_later_try(be
 
 
 @clocked
-async def test_so_do_a_refusal_its_end_and_whatever_a_vendor_that_returns_nothing_has_done(bench):
-    made, outcomes = bench("t4"), [Refusal("the disk is full"), False, None]
+async def test_so_do_a_refusal_its_end_and_a_vendors_own_news(bench):
+    made, outcomes = bench("t4"), [Refusal("the disk is full"), False, True]
     node = await Node(made).start()
 
     async def prepare():
@@ -96,7 +99,8 @@ async def test_containers_are_regulated_at_their_own_pace_and_let_go_within_a_po
         calls.append(round(clock.now() - began))
 
     made.vendor.regulate = made.vendor.stop_regulating = note
-    regulating = asyncio.create_task(node.runner.regulate(node.ask_standing, Feedback(priorities).period(10)))
+    made.vendor.regulating_seconds = Feedback(priorities).period(10)
+    regulating = asyncio.create_task(node.runner.regulate(made.vendor))
     await asyncio.sleep(46)
     node.standing = Owner.THEIRS
     await asyncio.sleep(10)
@@ -111,6 +115,6 @@ async def test_cache_folders_are_looked_at_four_times_in_a_grace_period(bench):
     (left := made.host.path("/usr/local/vgpu/containers/unit_left")).mkdir(parents=True)
     made.cached = lambda: looks.append(1) or made.snapshot([])
     for _ in range(12):
-        await made.vendor.tidy(made)
+        await made.vendor.clean_up(made)
         await asyncio.sleep(10)
     assert (len(looks), left.exists()) == (4, True)

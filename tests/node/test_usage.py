@@ -19,7 +19,15 @@ from tests.support.pods import GPU, pod
 def allocation(uid, folder=""):
     made = pod("p", {GPU: 1})
     made["metadata"]["uid"] = uid
-    return Allocation("nvidia", GPU, uid, "main", (Share("card", 1000),), Pod.parse(made), folder=folder)
+    return Allocation(
+        vendor="nvidia",
+        resource=GPU,
+        pod_uid=uid,
+        container_name="main",
+        shares=(Share("card", 1000),),
+        pod=Pod.parse(made),
+        folder=folder,
+    )
 
 
 class Node:

@@ -134,7 +134,7 @@ def test_which_runtimes_read_cdi(bench, version, setting, reads):
     if setting:
         config = f'[plugins."io.containerd.grpc.v1.cri"]\nenable_cdi = {setting}\n'
         (gpu.machine.root / "etc/containerd/config.toml").write_text(config)
-    assert forced_env.runtime_reads_cdi(gpu.host, version) == reads
+    assert environment.runtime_reads_cdi(gpu.host, version) == reads
 
 
 def test_a_whole_card_pod_without_a_scheduler_is_checked_too(scene):
@@ -161,9 +161,13 @@ def test_a_forced_value_has_a_spec_that_is_written_again_before_a_restart(scene)
 
 @clocked
 async def test_a_spec_goes_a_while_after_its_last_container(tmp_path):
-    specs, used, unused = forced_env.ForcedEnv(tmp_path), ContainerEdits(), ContainerEdits()
-    specs.add_to(used, {"A": "1"})
-    specs.add_to(unused, {"A": "2"})
+    specs, used, unused = (
+        forced_env.ForcedEnv(tmp_path),
+        ContainerEdits(forced_env={"A": "1"}),
+        ContainerEdits(forced_env={"A": "2"}),
+    )
+    specs.add_to(used)
+    specs.add_to(unused)
     (tmp_path / "another.json").touch()
     for count in (3, 2):
         specs.remove_unused([used])

@@ -12,8 +12,9 @@ from hami_plugin.model.devices import Allocation, AllocationRequest, IdsInUse, P
 from hami_plugin.model.pods import Pod
 from hami_plugin.node import checks
 from hami_plugin.node.configured import wanted_vendors
-from hami_plugin.schedulers import registry
 from hami_plugin.simulation.machine import Machine, SimulatedHost
+from hami_plugin.vendors.api import PreparesHost
+from hami_plugin.vendors.registry import chosen_scheduler
 
 UID = "00000000-0000-0000-0000-000000000001"
 
@@ -51,7 +52,10 @@ class Bench:
         self.given |= flags
         given = {name.replace("_", "-"): [str(value)] for name, value in self.given.items() if value is not None}
         flags, self.host = Flags(OPTIONS, given), CountingHost(self.machine, self.root)
-        self.scheduler, self.state = registry.chosen(flags), StateDirectory(self.folder / "state", self.host.identity())
+        self.scheduler, self.state = (
+            chosen_scheduler(flags),
+            StateDirectory(self.folder / "state", self.host.identity()),
+        )
         every = wanted_vendors(flags, self.host, self.state, self.scheduler.capabilities, "node-1", self.notices.append)
         (self.configured,) = [each for each in every if each.name in self.machine.read()]
         self.vendor = self.configured.vendor
@@ -61,9 +65,10 @@ class Bench:
     def scan(self, times=1, held=(), complete=True):
         async def poll():
             self.host._slots.clear()  # each call here has an event loop of its own
-            await self.vendor.scan()
+            await self.configured.tracker.probe()
             self.configured.inventory(IdsInUse(frozenset(held), complete))
-            await self.vendor.prepare()
+            if isinstance(self.vendor, PreparesHost):
+                await self.vendor.prepare()
 
         for _ in range(times):
             asyncio.run(poll())
@@ -85,30 +90,37 @@ class Bench:
         segment = assignments.segment_of(self.scheduler, resources.values(), resource, pod, container)
         shares = assignments.assigned(self.vendor, resource, segment, container.limits[resource.name])
         claim = AllocationRequest(
-            resource,
-            shares,
-            tuple(resource.find(share.device) for share in shares),
-            f"{uid}_main",
-            pod,
-            container,
-            (container,),
+            resource=resource,
+            shares=shares,
+            devices=tuple(resource.find(share.device) for share in shares),
+            folder=f"{uid}_main",
+            pod=pod,
+            container=container,
+            users=(container,),
         )
         checks.check_devices(claim)
         return claim
 
     def grant(self, raw, position=0, uid=UID):
         claim = self.claim(raw, position, uid)
-        grant = asyncio.run(self.vendor.grant(claim, self))
+        grant = asyncio.run(self.vendor.container_edits(claim, self))
         response = json.dumps(grant.env).encode()
         self.allocations.append(
-            Allocation(self.vendor.name, claim.resource.name, uid, "main", claim.shares, response=response)
+            Allocation(
+                vendor=self.vendor.name,
+                resource=claim.resource.name,
+                pod_uid=uid,
+                container_name="main",
+                shares=claim.shares,
+                response=response,
+            )
         )
         return grant
 
     def tidy(self, times=1):
         for _ in range(times):
             self.scan()
-            asyncio.run(self.vendor.tidy(self))
+            asyncio.run(self.vendor.clean_up(self))
         self.scan()
 
     def snapshot(self, allocations):

@@ -14,14 +14,10 @@ import sys
 from pathlib import Path
 
 from hami_plugin.cli import main
-from hami_plugin.cli.machine import OPTIONS
+from hami_plugin.cli.machine import OPTIONS, configured
 from hami_plugin.config.flags import Flags
-from hami_plugin.host.state import StateDirectory
 from hami_plugin.host.system import Host
-from hami_plugin.model.devices import SchedulerCapabilities
 from hami_plugin.simulation.stage import LAUNCHER
-from hami_plugin.vendors.api import Context
-from hami_plugin.vendors.registry import VENDORS
 
 _LOADED_LATER = ("kubernetes.client.api_client", "kubernetes.config", "kubernetes.utils", "pydantic.plugin._loader")
 
@@ -30,16 +26,7 @@ def _warm_up():
     """Loads the modules and builds the schemas that every daemon would otherwise make for itself."""
     for module in ("hami_plugin.cli.run", *_LOADED_LATER):
         importlib.import_module(module)
-    for vendor in VENDORS.values():
-        vendor(
-            Context(
-                Host(Path("/dev/null")),
-                StateDirectory(Path("/dev/null")),
-                Flags(OPTIONS),
-                SchedulerCapabilities(),
-                "node",
-            )
-        )
+    configured(Flags(OPTIONS), Host(Path("/dev/null")), remembering=False)
     gc.freeze()  # or a daemon's first collection would copy every page that it shares with the server
 
 

@@ -30,10 +30,23 @@ def resource(*devices, scheduled=True, **fields):
 def claim(pod, memory=0, position=0, slots=(), cores=0, of=None):
     of = of or resource()
     return AllocationRequest(
-        of, (Share("d0", memory, cores, frozenset(slots)),), of.devices[:1], "", pod, pod.containers[position]
+        resource=of,
+        shares=(Share("d0", memory, cores, frozenset(slots)),),
+        devices=of.devices[:1],
+        folder="",
+        pod=pod,
+        container=pod.containers[position],
     )
 
 
 def allocation(pod, memory=0, position=0, slots=(), on="d0"):
     container = pod.containers[position]
-    return Allocation("any", R, pod.uid, container.name, (Share(on, memory, 0, frozenset(slots)),), pod, container)
+    return Allocation(
+        vendor="any",
+        resource=R,
+        pod_uid=pod.uid,
+        container_name=container.name,
+        shares=(Share(on, memory, 0, frozenset(slots)),),
+        pod=pod,
+        container=container,
+    )

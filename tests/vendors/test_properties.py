@@ -18,16 +18,19 @@ from hami_plugin.errors import PluginError
 from hami_plugin.kube.kubelet import checkpoint
 from hami_plugin.model.devices import Device, Resource, SchedulerCapabilities, Share, UnitKind
 from hami_plugin.model.pods import Pod, quantity
-from hami_plugin.schedulers import handshake, registers, segments, vendor_annotations
+from hami_plugin.schedulers import handshake, registers, segments
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.simulation.machine import Machine
 from hami_plugin.text import printable
 from hami_plugin.vendors.ascend import config as ascend_config
 from hami_plugin.vendors.ascend import npu_smi
+from hami_plugin.vendors.ascend.scheduling import with_templates
 from hami_plugin.vendors.matrix import parse_matrix
 from hami_plugin.vendors.neuron import neuron_ls
+from hami_plugin.vendors.neuron.scheduling import read_assignment
 from hami_plugin.vendors.nvidia import config as nvidia_config
 from hami_plugin.vendors.nvidia import mig_cli, nvidia_smi
+from hami_plugin.vendors.nvidia.scheduling import MIG_ALLOCATIONS, with_mig_placements
 from tests.config.test_config import CLEAN
 from tests.support.pods import CORE, pod, segment
 
@@ -86,12 +89,12 @@ PARSERS = {name: (OUTPUTS[command], parse) for name, (command, parse) in COMMAND
     "lock": ("2026-01-01T00:00:00+08:00,ns,pod", handshake.parse_lock),
     "stamp": ("Requesting_2026.01.01 00:00:00", handshake.stamp),
     "quantity": ("1.5Gi", quantity),
-    "templates": ('[{"UUID":"a","temp":"vir01"}]', _annotation(vendor_annotations.ascend, "huawei.com/W", SEGMENTS)),
+    "templates": ('[{"UUID":"a","temp":"vir01"}]', _annotation(with_templates, "huawei.com/W", SEGMENTS)),
     "mig": (
         '[{"containerIndex":0,"gpuUUID":"a"}]',
-        _annotation(vendor_annotations.mig, vendor_annotations.MIG_ALLOCATIONS, SEGMENTS),
+        _annotation(with_mig_placements, MIG_ALLOCATIONS, SEGMENTS),
     ),
-    "neuron-ids": ("2,3", _annotation(vendor_annotations.neuron, "AWS_NEURON_IDS", [])),
+    "neuron-ids": ("2,3", _annotation(read_assignment, "AWS_NEURON_IDS", [])),
     "checkpoint": (
         json.dumps(
             {

@@ -142,7 +142,18 @@ class Card:
             self.regions.append(Region(here, [card], layout=layout, idle=idle))
             container = Container("main", Role.REGULAR, {"priority": priority})
             self.pairs.append(
-                (Allocation("nvidia", "gpu", str(number), "main", (Share(card),), None, container), str(here))
+                (
+                    Allocation(
+                        vendor="nvidia",
+                        resource="gpu",
+                        pod_uid=str(number),
+                        container_name="main",
+                        shares=(Share(card),),
+                        pod=None,
+                        container=container,
+                    ),
+                    str(here),
+                )
             )
 
     def step(self, seconds=5):
@@ -215,7 +226,7 @@ def test_folders_of_any_depth_and_nameless_ones_are_removed(bench):
 def test_a_nameless_folder_that_was_just_granted_stays(bench):
     gpu = bench("t4", cleanup_grace=0)
     claim = replace(gpu.claim(gpu_pod("p", (cards(gpu.machine)[0], 1000, 0))), folder="unit_new")
-    asyncio.run(gpu.vendor.grant(claim, gpu))
+    asyncio.run(gpu.vendor.container_edits(claim, gpu))
     gpu.tidy()
     assert os.listdir(gpu.host.path("/usr/local/vgpu/containers")) == ["unit_new"]
 

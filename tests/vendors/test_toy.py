@@ -1,53 +1,32 @@
-"""A vendor needs its folder, its registry entry and its row, and nothing else."""
+"""A vendor needs its folder and its line in the registry, and nothing else."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
-from hami_plugin.model.devices import Use
-from hami_plugin.schedulers import hami, registry
 from hami_plugin.simulation.stage import wait_for
 from hami_plugin.vendors.registry import VENDORS
-from tests.support import toy
+from tests.support.dra_scene import booked
 from tests.support.pods import LOCK, pod
 from tests.support.stage import patched
+from tests.vendors.toy.vendor import Toy
 
 RESOURCE, REGISTER = "example.com/toy", "hami.io/node-register-Toy"
+WITH_TOY = patched(f"from {__name__} import VENDORS, Toy", "VENDORS['toy'] = Toy")
 
 
-class MeteredToy(toy.Toy):
-    """With the optional methods that came later."""
-
-    async def usage(self, allocations):
-        return [Use(allocation, 0, memory_bytes=allocation.shares[0].memory_mib << 19) for allocation in allocations]
-
-    async def release(self, allocation):
-        self.report("ToyWiped", f"wiped {allocation.shares[0].device} after {allocation.pod.name}")
-
-
-def plug_in(vendor, set_item=dict.__setitem__):
-    def scheduler(flags):
-        usual = hami.scheduler(flags)
-        return replace(usual, rows={**usual.rows, "toy": toy.ROW})
-
-    set_item(VENDORS, "toy", vendor)
-    set_item(registry.SCHEDULERS, "hami", scheduler)
+def with_toys(made, monkeypatch):
+    made.write("devices", "0 A1 4096 ok\n1 B2 4096 ok\n")
+    made.write("toy-smi", f'#!/bin/sh\n[ "$1" = list ] && exec cat {made.folder}/devices\necho T-800\n').chmod(0o755)
+    monkeypatch.setenv("PATH", f"{made.folder}:/usr/bin:/bin")
+    monkeypatch.setitem(VENDORS, "toy", Toy)
+    made.arguments += ["--simulate=", "--host-root=/", "--vendors=toy"]
+    return made
 
 
 @pytest.fixture
 def node(scene, monkeypatch):
-    made = scene("t4")
-    made.write("devices", "0 A1 4096 ok\n1 B2 4096 ok\n")
-    made.write("toy-smi", f'#!/bin/sh\n[ "$1" = list ] && exec cat {made.folder}/devices\necho T-800\n').chmod(0o755)
-    monkeypatch.setenv("PATH", f"{made.folder}:/usr/bin:/bin")
-    made.arguments += ["--simulate=", "--host-root=/", "--vendors=toy"]
-    plug_in(toy.Toy, monkeypatch.setitem)
-    return made
-
-
-def start(node, vendor="toy.Toy"):
-    return node.start(launcher=patched(f"from {__name__} import *", f"plug_in({vendor})"))
+    return with_toys(scene("t4"), monkeypatch)
 
 
 def toy_pod(name):
@@ -64,7 +43,7 @@ def test_it_is_discovered(node, cli):
 
 
 def test_it_is_served_watched_inspected_and_cleaned_up(node, cli):
-    daemon = start(node)
+    daemon = node.start(launcher=WITH_TOY)
     node.lock("p")
     assert (node.env(toy_pod("p")), LOCK in node.annotations) == ({"TOY": "B2:1024"}, False)
     assert 'device_shares_allocated{device="B2",vendor="toy"} 1.0' in daemon.get("/metrics")[1]
@@ -86,11 +65,23 @@ def test_it_is_served_watched_inspected_and_cleaned_up(node, cli):
     assert node.annotations == theirs
 
 
-def test_its_use_is_exported_and_its_grants_are_released_once(node):
-    daemon = start(node, "MeteredToy")
-    for name in ("stays", "goes"):
-        node.run(toy_pod(name))
-    labels = 'container="main",device="B2",namespace="default",pod="goes",vendor="toy"'
+def test_its_use_is_exported(node):
+    daemon = node.start(launcher=WITH_TOY)
+    node.run(toy_pod("p"))
+    labels = 'container="main",device="B2",namespace="default",pod="p",vendor="toy"'
     wait_for(lambda: f"container_memory_used_bytes{{{labels}}} {float(512 << 20):.8e}" in daemon.get("/metrics")[1])
-    node.delete("goes")
-    assert wait_for(lambda: node.events("ToyWiped")) == ["wiped B2 after goes"]
+
+
+def test_it_is_served_without_a_scheduler_and_its_filter_hides_a_device(node):
+    config = node.write("config.json", {"nodeconfig": [{"name": "node-1", "filterdevices": {"index": [0]}}]})
+    node.start("--scheduler=none", f"--node-config-file={config}", launcher=WITH_TOY)
+    assert node.kubelet.healthy(RESOURCE) == ["B2-0", "B2-1"]
+    assert node.env(pod("p", {RESOURCE: 1})) == {"TOY": "B2:2048"}
+
+
+def test_it_is_served_under_dra(dra, monkeypatch):
+    node = with_toys(dra("t4", "toy.hami-plugin.io"), monkeypatch)
+    elsewhere = f"import hami_plugin.daemon.wiring as wiring; wiring.CDI_FOLDER = '{node.specs}'"
+    node.serve(launcher=("-c", f"{elsewhere}\n{WITH_TOY[1]}"))
+    assert sorted(name for name in node.published() if "padding" not in name) == ["device-0", "device-1"]
+    assert node.served("p", booked("device-1", memory="1Gi"))["TOY"] == "B2:1024"

@@ -21,7 +21,6 @@ from hami_plugin.model.devices import (
     Allocation,
     AllocationRequest,
     ContainerEdits,
-    Device,
     Resource,
     Share,
     Unit,
@@ -30,7 +29,7 @@ from hami_plugin.model.devices import (
 from hami_plugin.model.pods import Container, Pod
 from hami_plugin.schedulers.api import Scheduler
 from hami_plugin.text import integer
-from hami_plugin.vendors.api import Vendor
+from hami_plugin.vendors.api import ReadsShareSizes, Vendor
 
 Key = tuple[str, str, str]  # pod uid, container, resource
 
@@ -49,6 +48,29 @@ def _whole_devices(resource: Resource, edits: ContainerEdits) -> tuple[Share, ..
     minors = {integer(re.sub(r"^/dev/[a-z]+", "", path)) for path in edits.device_files}
     devices = [device for device in resource.devices if device.minor in minors]
     return tuple(Share(d.id, cores=(1 << d.shares) - 1, slots=frozenset(range(d.shares))) for d in devices)
+
+
+def _shares_as_given(vendor: Vendor, resource: Resource, entry: Entry) -> tuple[Share, ...]:
+    """Reads an entry's shares from its stored edits, since the settings may have changed since they were made."""
+    by_device = {device.id: Unit(i, device, 0) for i in entry.ids if (device := device_of(i, resource.devices_by_name))}
+    edits = stored_edits(entry.response) or ContainerEdits()
+    shares = []
+    for position, unit in enumerate(sorted(by_device.values(), key=lambda unit: unit.device.index)):
+        if isinstance(vendor, ReadsShareSizes):
+            share = vendor.share_in(edits, unit, position)
+        else:
+            (share,) = vendor.shares_of(resource, [unit])
+        shares.append(capacity.booked(share, entry.resource, unit.id))
+    return tuple(shares)
+
+
+def _resource_of(entry: Entry, chosen: Mapping[str, Resource]) -> Resource | None:
+    """Finds the resource that an entry's devices are offered under now. A change of settings can rename it."""
+    own = chosen.get(entry.resource)
+    if own and own.devices_by_name:
+        return own
+    sized = filter(capacity.applies_to, chosen.values())
+    return next((other for other in sized if any(device_of(i, other.devices_by_name) for i in entry.ids[:1])), own)
 
 
 class CheckpointAllocations:
@@ -126,30 +148,10 @@ class CheckpointAllocations:
     ) -> list[tuple[Allocation, ContainerEdits]]:
         """Returns the live containers that have exactly these ids, each with its stored grant."""
         return [
-            (self._allocation(entry[:3], resources, pod, entry), edits)
+            (self._allocation(entry[:3], resources[resource], resources, pod, entry), edits)
             for entry, pod in self._live_entries()
             if entry.resource == resource and set(entry.ids) == set(ids) and (edits := stored_edits(entry.response))
         ]
-
-    def shares_by_id(self, resource: Resource) -> dict[str, Share]:
-        """Returns what each held id on the offer's devices was given, under whichever resource name that was."""
-        return {
-            unit_id: share
-            for entry, _ in self._live_entries()
-            for unit_id, share in self._as_granted(resource, entry).items()
-        }
-
-    def _as_granted(self, resource: Resource, entry: Entry) -> dict[str, Share]:
-        """Reads an entry's shares from its stored grant, since the settings may have changed since then."""
-        vendor = self._vendors[resource.vendor]
-        by_name: dict[str, Device] = {name: d for d in resource.devices if d.shares for name in (d.id, *d.aliases)}
-        units = [Unit(unit_id, device, 0) for unit_id in entry.ids if (device := device_of(unit_id, by_name))]
-        units.sort(key=lambda unit: unit.device.index)
-        edits = (stored_edits(entry.response) if units else None) or ContainerEdits()
-        return {
-            unit.id: vendor.granted_share(unit, position, edits) or vendor.shares_of(resource, [unit])[0]
-            for position, unit in enumerate(units)
-        }
 
     def ids_in_use(self, resources: Mapping[str, Resource]) -> set[str]:
         tallied = {resource.name for resource in resources.values() if resource.unit_kind is UnitKind.TALLY}
@@ -177,21 +179,18 @@ class CheckpointAllocations:
         for resource, pod, container in self._scheduled_requests(resources):
             key = pod.uid, container.name, resource.name
             if key in self._granted or key in entries or pod.phase == "Running":
-                yield self._allocation(key, resources, pod, entries.get(key))
-        if chosen := {
-            name
-            for name, resource in resources.items()
-            if not resource.scheduled and resource.unit_kind is not UnitKind.TALLY
-        }:
-            for entry, owner in self._live_entries():
-                if entry.resource in chosen:
-                    yield self._allocation(entry[:3], resources, owner, entry)
+                yield self._allocation(key, resource, resources, pod, entries.get(key))
+        chosen = {name: r for name, r in resources.items() if not r.scheduled and r.unit_kind is not UnitKind.TALLY}
+        if not chosen:
+            return
+        for entry, owner in self._live_entries():
+            if its_resource := _resource_of(entry, chosen):
+                yield self._allocation(entry[:3], its_resource, resources, owner, entry)
 
     def _allocation(
-        self, key: Key, resources: Mapping[str, Resource], pod: Pod | None, entry: Entry | None
+        self, key: Key, resource: Resource, resources: Mapping[str, Resource], pod: Pod | None, entry: Entry | None
     ) -> Allocation:
         uid, name, resource_name = key
-        resource = resources[resource_name]
         if (
             (known := self._derived.get(key))
             and known.pod is pod
@@ -204,26 +203,36 @@ class CheckpointAllocations:
         folder = assignments.named_folder(uid, name)
         if entry and (nameless := assignments.nameless_folder(entry.ids)).encode() in response:
             folder = nameless
-        shares = self._shares(key, resources, pod, container, entry)
-        allocation = Allocation(resource.vendor, resource_name, uid, name, shares, pod, container, response, folder)
+        shares = self._shares(key, resource, resources, pod, container, entry)
+        allocation = Allocation(
+            vendor=resource.vendor,
+            resource=resource_name,
+            pod_uid=uid,
+            container_name=name,
+            shares=shares,
+            pod=pod,
+            container=container,
+            response=response,
+            folder=folder,
+        )
         self._derived[key] = _Derived(pod, resource, entry, allocation)
         return allocation
 
     def _shares(
         self,
         key: Key,
+        resource: Resource,
         resources: Mapping[str, Resource],
         pod: Pod | None,
         container: Container | None,
         entry: Entry | None,
     ) -> tuple[Share, ...]:
         """As much as can be made out. An assignment that no longer passes the checks still holds its devices."""
-        resource = resources[key[2]]
         vendor = self._vendors[resource.vendor]
         shares: tuple[Share, ...] = ()
         with contextlib.suppress(Refusal):
             if entry and capacity.applies_to(resource):
-                shares = tuple({share.device: share for share in self._as_granted(resource, entry).values()}.values())
+                shares = _shares_as_given(vendor, resource, entry)
             elif entry and not resource.scheduled and not resource.units_by_id.keys() >= set(entry.ids):
                 shares = _whole_devices(resource, stored_edits(entry.response) or ContainerEdits())
             elif entry and not resource.scheduled:

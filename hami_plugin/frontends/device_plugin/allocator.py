@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import math
 from collections.abc import Awaitable, Callable, Sequence
@@ -13,16 +12,16 @@ from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.errors import ApiError, PluginError, Refusal
-from hami_plugin.frontends.device_plugin import assignments, capacity, steering
+from hami_plugin.frontends.device_plugin import assignments, steering
 from hami_plugin.frontends.device_plugin.allocations import CheckpointAllocations
-from hami_plugin.frontends.device_plugin.forced_env import ForcedEnv, runtime_reads_cdi
+from hami_plugin.frontends.device_plugin.forced_env import ForcedEnv
 from hami_plugin.frontends.device_plugin.identify import Identifier, Unidentified
 from hami_plugin.frontends.device_plugin.matching import Candidate
 from hami_plugin.frontends.device_plugin.outcomes import Outcomes
 from hami_plugin.frontends.device_plugin.start_check import StartCheck
-from hami_plugin.kube.client import NodeClient
 from hami_plugin.model.devices import AllocationRequest, ContainerEdits, Resource, Share, UnitKind
-from hami_plugin.node import checks, environment
+from hami_plugin.node import checks
+from hami_plugin.node.allocate import Allocated, allocate
 from hami_plugin.node.core import NodeCore
 from hami_plugin.schedulers.api import Scheduler
 from hami_plugin.schedulers.segments import Segment
@@ -52,7 +51,6 @@ class Allocator:
         flags: Flags,
         core: NodeCore,
         scheduler: Scheduler,
-        cluster: NodeClient,
         allocations: CheckpointAllocations,
         identifier: Identifier,
         outcomes: Outcomes,
@@ -61,12 +59,12 @@ class Allocator:
     ) -> None:
         self._core = core
         self._scheduler = scheduler
-        self._cluster = cluster
+        self._cluster = core.cluster
         self._allocations = allocations
         self._identifier = identifier
         self._outcomes = outcomes
         self._forced_env = forced_env
-        self._start_check = StartCheck(core, cluster, allocations, forced_env)
+        self._start_check = StartCheck(core, allocations, forced_env)
         self._on_faulty_device = on_faulty_device
         self._budget = flags[options.ALLOCATE_TIMEOUT]
         self._pack = flags[options.SHARE_POLICY] == "pack"
@@ -137,7 +135,10 @@ class Allocator:
         if resource.unit_kind is not UnitKind.SHARE and self._allocations.has_strangers():
             with contextlib.suppress(ApiError, TimeoutError):  # then their devices count as taken
                 await asyncio.wait_for(self._cluster.pods.refresh(), _OPTIONAL_SECONDS)
-        others = checks.concurrent(self._core.ledger.allocations(resource.vendor), *(who or (None, None)))
+        pod, container = who or (None, None)
+        others = [
+            held for held in self._core.ledger.allocations(resource.vendor) if checks.runs_beside(held, pod, container)
+        ]
         elsewhere = [
             share for allocation in others if allocation.resource != resource.name for share in allocation.shares
         ]
@@ -159,12 +160,13 @@ class Allocator:
             try:
                 async with asyncio.timeout_at(began + self._budget):
                     who = await self._whose(resource, ids)
-                    make_request = functools.partial(self._claim, resource_name, ids, who)
-                    request, edits = await self._core.grant(
-                        resource.vendor, make_request, began + self._budget * _WAITING_PART
+                    ((request, edits),) = await allocate(
+                        self._core,
+                        resource.vendor,
+                        make_requests=lambda: [self._request(resource_name, ids, who)],
+                        record=self._record,
+                        deadline=began + self._budget * _WAITING_PART,
                     )
-                self._protect_environment(request, edits)
-                self._allocations.record(request)
                 if who and resource.scheduled:
                     await self._outcomes.served(resource, who.pod, self._segment(resource, who), edits)
                 self._report(request)
@@ -176,14 +178,10 @@ class Allocator:
                 metrics.ALLOCATIONS.labels(resource_name, outcome).inc()
                 metrics.ALLOCATION_SECONDS.labels(resource_name).observe(clock.now() - began)
 
-    def _protect_environment(self, request: AllocationRequest, edits: ContainerEdits) -> None:
-        """Makes our variables beat the container's own where the runtime reads CDI, and otherwise raises Refusal."""
-        if not any(container.env or container.has_env_from for container in request.users):
-            return
-        node = self._cluster.node
-        has_cdi = bool(edits.cdi_devices) or runtime_reads_cdi(self._core.host, node.container_runtime if node else "")
-        variables = self._core.runners[request.resource.vendor].vendor.protected_variables(request, edits)
-        self._forced_env.add_to(edits, environment.values_to_force(variables, edits, request.users, has_cdi))
+    def _record(self, allocated: Allocated) -> None:
+        for request, edits in allocated:
+            self._forced_env.add_to(edits)
+            self._allocations.record(request)
 
     async def pre_start(self, resource: str, ids: Sequence[str]) -> None:
         await self._start_check.check(resource, ids)
@@ -217,7 +215,7 @@ class Allocator:
             resource.name, count, deadline, may_list=in_preference, trust_watch=False
         )
 
-    def _claim(self, resource_name: str, ids: Sequence[str], who: Candidate | None) -> AllocationRequest:
+    def _request(self, resource_name: str, ids: Sequence[str], who: Candidate | None) -> AllocationRequest:
         if not ids:
             raise Refusal("the kubelet asked for no devices")
         resource = self._resource(resource_name)
@@ -226,9 +224,9 @@ class Allocator:
         else:
             shares = assignments.chosen(self._core.runners[resource.vendor].vendor, resource, ids)
         devices = tuple(device for share in shares for device in resource.devices if device.id == share.device)
-        request = AllocationRequest(resource, shares, devices, assignments.nameless_folder(ids))
-        if capacity.applies_to(resource):
-            capacity.check_room(request, ids, self._allocations.shares_by_id(resource))
+        request = AllocationRequest(
+            resource=resource, shares=shares, devices=devices, folder=assignments.nameless_folder(ids)
+        )
         if who is None:
             return request
         folder = assignments.named_folder(who.pod.uid, who.container.name)

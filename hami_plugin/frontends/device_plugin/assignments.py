@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from hami_plugin.errors import Refusal
+from hami_plugin.frontends.device_plugin import capacity
 from hami_plugin.model.devices import Resource, Share
 from hami_plugin.model.pods import Container, Pod
 from hami_plugin.schedulers.api import Scheduler
@@ -40,7 +41,11 @@ def chosen(vendor: Vendor, resource: Resource, ids: Sequence[str]) -> tuple[Shar
     if unknown := [each for each in ids if each not in units]:
         raise Refusal(f"the kubelet chose {excerpt(unknown[0])}, which is no longer offered; create the pod again")
     ordered = sorted((units[each] for each in ids), key=lambda unit: (unit.device.index, unit.number))
-    return vendor.shares_of(resource, ordered)
+    shares = vendor.shares_of(resource, ordered)
+    if not capacity.applies_to(resource):
+        return shares
+    ids_by_device = {unit.device.id: unit.id for unit in ordered}
+    return tuple(capacity.booked(share, resource.name, ids_by_device[share.device]) for share in shares)
 
 
 def named_folder(pod_uid: str, container_name: str) -> str:

@@ -1,10 +1,7 @@
 """Keeps a new install from failing open. A vendor that has once served on this node is never held back again."""
 
-import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.frontends.device_plugin import widening
@@ -13,8 +10,6 @@ from hami_plugin.kube.client import NodeClient
 from hami_plugin.model.devices import Problem
 from hami_plugin.node.core import NodeCore
 from hami_plugin.schedulers.api import Scheduler
-
-_LOOK_AGAIN_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -44,28 +39,16 @@ class FirstInstall:
         self._pending = new_vendors(state, never_served) & scheduler.rows.keys() & core.runners.keys()
         if flags[options.ALLOW_WIDENING]:
             self._pending = set()
-        self._held_back = asyncio.Event()
         self.problems: dict[str, Problem] = {}  # by vendor
         self._save()
 
     def _save(self) -> None:
         self._file.save({"held_back": sorted(self._pending)})
 
-    async def look_for_config_maps(self, on_change: Callable[[], None]) -> None:
-        """Asks for another judgement while a vendor is held back, since a new file may change no resource."""
-        while True:
-            await clock.wait(self._held_back, None)
-            await asyncio.sleep(_LOOK_AGAIN_SECONDS)
-            on_change()
-
     def _offering(self) -> set[str]:
         return self._pending & {resource.vendor for resource in self._core.state.resources.values()}
 
-    @property
-    def undecided(self) -> bool:
-        return self._cluster.node is None and bool(self._offering())
-
-    def judge(self, yields: Callable[[str], bool]) -> None:
+    def judge(self) -> None:
         """Updates `problems`, and lets go for good of each vendor that has none and that no other plugin serves."""
         state = self._core.state
         node = self._cluster.node
@@ -79,7 +62,6 @@ class FirstInstall:
                 self.problems[vendor] = Problem(
                     "ConfigNotFound", f"nothing is offered: {reason}", vendor, blocking=True
                 )
-                self._held_back.set()
-            elif not yields(vendor):
+            elif not self._core.ownership.kinds(vendor):
                 self._pending.remove(vendor)
                 self._save()

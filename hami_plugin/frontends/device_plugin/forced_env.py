@@ -3,32 +3,18 @@
 import contextlib
 import hashlib
 import json
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from hami_plugin import clock
 from hami_plugin.errors import Refusal
 from hami_plugin.host.files import list_folder, write_atomically
-from hami_plugin.host.system import Host
 from hami_plugin.model.devices import ContainerEdits
-from hami_plugin.vendors import runtimes
 
 _KIND = "hami-plugin.io/env"
 _PREFIX = "hami-plugin.io-env_"
 _NAMES = "HAMI_PLUGIN_FORCED_ENV"  # with it, the kubelet's copy of a grant is enough to write the spec again
 _GRACE_SECONDS = 60  # from a grant until the kubelet's checkpoint has it
-
-
-def runtime_reads_cdi(host: Host, version: str) -> bool:
-    """Whether the runtime that the Node reports applies CDI specs. One that does not ignores them in silence."""
-    if not (match := re.match(r"(containerd|cri-o)://v?([0-9]{1,3})\.([0-9]{1,3})", version)):
-        return False
-    release = int(match[2]), int(match[3])
-    if match[1] == "cri-o":
-        return release >= (1, 28)
-    enabled = runtimes.read_config(host).enable_cdi
-    return release >= (1, 7) and (release >= (2, 0) if enabled is None else enabled)
 
 
 def forced_values(edits: ContainerEdits) -> dict[str, str]:
@@ -46,9 +32,9 @@ class ForcedEnv:
         self._folder = folder
         self._unused_since: dict[str, float] = {}
 
-    def add_to(self, edits: ContainerEdits, values: Mapping[str, str]) -> None:
-        """Makes the grant force these values. Raises Refusal."""
-        if values:
+    def add_to(self, edits: ContainerEdits) -> None:
+        """Adds the CDI device that carries the edits' forced values. Raises Refusal."""
+        if values := edits.forced_env:
             edits.env |= {**values, _NAMES: ",".join(values)}
             edits.cdi_devices = [*edits.cdi_devices, f"{_KIND}={_name(values)}"]
             self.write_spec(edits)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 
 from hami_plugin import clock
 from hami_plugin.config import options
@@ -16,20 +15,19 @@ from hami_plugin.frontends.device_plugin.forced_env import ForcedEnv
 from hami_plugin.frontends.device_plugin.identify import Identifier
 from hami_plugin.frontends.device_plugin.locks import Locks
 from hami_plugin.frontends.device_plugin.outcomes import Outcomes
-from hami_plugin.frontends.device_plugin.ownership import Ownership
+from hami_plugin.frontends.device_plugin.rivals import PluginRivals
 from hami_plugin.frontends.device_plugin.status_resources import StatusResources
 from hami_plugin.host.state import StateDirectory
 from hami_plugin.host.system import CDI_FOLDER
-from hami_plugin.kube.client import NodeClient
 from hami_plugin.kube.kubelet.checkpoint import CheckpointReader
 from hami_plugin.kube.kubelet.folders import plugin_folder
 from hami_plugin.kube.kubelet.pod_resources import PodResources
 from hami_plugin.model import description
+from hami_plugin.model.description import DesiredNode
 from hami_plugin.model.devices import Problem, Resource, UnitKind
 from hami_plugin.node.core import NodeCore
 from hami_plugin.node.store import NodeState, withdrawn
-from hami_plugin.node.writer import NodeWriter
-from hami_plugin.schedulers.api import DesiredNode, Scheduler
+from hami_plugin.schedulers.api import Scheduler
 from hami_plugin.tasks import Tasks
 
 _ANNOTATION_HEAD_START = 0.6  # the scheduler must hear of a fault first, but an API outage must not hide it
@@ -40,17 +38,8 @@ _RECHECK_SECONDS = 1.0
 class DevicePlugin:
     """The front end for the kubelet's device plugin API, under one scheduler dialect."""
 
-    def __init__(
-        self,
-        flags: Flags,
-        state: StateDirectory,
-        cluster: NodeClient,
-        core: NodeCore,
-        scheduler: Scheduler,
-        tasks: Tasks,
-        held_by_claims: Callable[[], dict[str, Problem]],
-    ) -> None:
-        """`held_by_claims` has, by vendor, the devices that pods still hold through the other front end."""
+    def __init__(self, flags: Flags, state: StateDirectory, core: NodeCore, scheduler: Scheduler, tasks: Tasks) -> None:
+        cluster = core.cluster
         folder = plugin_folder(flags)
         vendors = {name: runner.vendor for name, runner in core.runners.items()}
         self._cluster = cluster
@@ -61,19 +50,16 @@ class DevicePlugin:
         self._publishing = asyncio.Lock()
         self._began = clock.now()
         self._leaving = False
-        self._held_by_claims = held_by_claims
-        self._held_back: dict[str, Problem] = {}  # by vendor
         self._cost_a_pod: set[str] = set()  # faulty devices
         self._kubelet = PodResources(flags[options.KUBELET_DIR])
         self._checkpoint = CheckpointReader(folder)
         self._allocations = CheckpointAllocations(scheduler, vendors, cluster.pods, self._checkpoint)
         self._endpoints = Endpoints(folder, tasks)
-        self._ownership = Ownership(core, cluster, self._kubelet, self._endpoints, self._stale.set)
-        self._locks = Locks(scheduler, self._ownership, cluster)
+        self._rivals = PluginRivals(core, self._kubelet, self._endpoints)
+        self._locks = Locks(scheduler, self._rivals, cluster)
         self._outcomes = Outcomes(
-            scheduler, self._ownership, cluster, self._allocations, self._locks, state.file("outcomes")
+            scheduler, self._rivals, cluster, self._allocations, self._locks, state.file("outcomes")
         )
-        self._publisher = NodeWriter(cluster, self._stale.set)
         self._status_resources = StatusResources(state)
         self._first_install = FirstInstall(flags, state, cluster, core, scheduler)
         identifier = Identifier(cluster, self._kubelet, self._checkpoint, core.ledger, self._allocations)
@@ -82,25 +68,22 @@ class DevicePlugin:
             flags,
             core,
             scheduler,
-            cluster,
             self._allocations,
             identifier,
             self._outcomes,
             self._forced_env,
             self._fault_cost_a_pod,
         )
-        self.standing = self._ownership.standing
         self.registered = self._endpoints.registered
         core.ledger.sources.append(self._allocations)
+        core.ownership.listeners.append(self._stale.set)
         core.store.listeners.append(self._stale.set)
 
     def start(self) -> None:
         self._tasks.start("deriving the views", self._keep_publishing)
         self._tasks.start("following pods", self._follow_pods)
-        self._tasks.start("watching for rivals", self._ownership.watch)
-        self._tasks.start("checking access", self._ownership.check_access)
-        self._tasks.start("looking for ConfigMaps", lambda: self._first_install.look_for_config_maps(self._stale.set))
-        self._tasks.start("writing the Node", self._publisher.run)
+        self._tasks.start("watching for rivals", self._rivals.watch)
+        self._tasks.start("checking access", self._rivals.check_access)
         self._tasks.start("releasing locks", self._locks.run)
 
     async def stop(self) -> None:
@@ -130,7 +113,7 @@ class DevicePlugin:
         while True:
             # What stands in the way ends without any event that we could hear of.
             gathering = self._is_gathering()
-            obstructed = await self._publish() or self._ownership.waiting() or gathering
+            obstructed = await self._publish() or self._core.ownership.rivals or gathering
             await clock.wait(self._stale, _RECHECK_SECONDS if obstructed else None)
 
     def _is_gathering(self) -> bool:
@@ -141,41 +124,44 @@ class DevicePlugin:
         async with self._publishing:
             if self._leaving:
                 return []
-            await self._ownership.survey()
-            self._first_install.judge(self._ownership.yields)
-            claimed = self._held_by_claims()
-            self._held_back = self._first_install.problems | claimed
+            ownership = self._core.ownership
+            await ownership.survey()
+            self._first_install.judge()
             state = self._core.state
             held_ids = self._allocations.kubelet_ids()
             listed = self._listed(state)
-            amounts = [o for o in self._shown(state) if o not in listed and not self._ownership.yields(o.vendor)]
+            amounts = [o for o in self._shown(state) if o not in listed and not ownership.kinds(o.vendor)]
             obstacles = self._status_resources.obstacles(amounts, self._checkpoint.read(), held_ids)
-            may_advertise = state.informed and not self._is_gathering() and not self._first_install.undecided
-            if may_advertise and self._publisher.want(self._desired(state, amounts, obstacles)):
+            may_advertise = state.informed and not self._is_gathering()
+            if may_advertise and self._core.writer.want(self._desired(state, amounts, obstacles)):
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._publisher.until_tried(), _ANNOTATION_HEAD_START)
-            self._endpoints.keep_open(listed, self._allocator, self._ownership.may_register)
-            self._endpoints.show(listed, held_ids, state.devices, self._ids_without_room(listed))
-            problems = [*obstacles, *self._ownership.problems(), *self._publisher.problems]
-            problems += self._held_back.values()
-            self._core.reporter.update("device plugin", problems)
+                    await asyncio.wait_for(self._core.writer.until_tried(), _ANNOTATION_HEAD_START)
+            self._endpoints.keep_open(listed, self._allocator, self._rivals.may_register)
+            self._endpoints.show(listed, held_ids, state.devices, self._ids_without_room(listed, held_ids))
+            problems = [*obstacles, *self._first_install.problems.values()]
+            self._core.reporter.update("device plugin", [*problems, *ownership.problems()])
             self._locks.look_again()
-            if self._ownership.scheduled() and state.informed:
+            if self._rivals.scheduled() and state.informed:
                 self._outcomes.resume()
-            return [*obstacles, *claimed.values()]
+            return problems
 
-    def _ids_without_room(self, resources: list[Resource]) -> dict[str, frozenset[str]]:
+    def _ids_without_room(
+        self, resources: list[Resource], held_ids: dict[str, frozenset[str]]
+    ) -> dict[str, frozenset[str]]:
         return {
             resource.name: frozenset(
                 capacity.ids_without_room(
-                    self._core.runners[resource.vendor].vendor, resource, self._allocations.shares_by_id(resource)
+                    self._core.runners[resource.vendor].vendor,
+                    resource,
+                    self._core.ledger.allocations(resource.vendor),
+                    held_ids.get(resource.name, ()),
                 )
             )
             for resource in filter(capacity.applies_to, resources)
         }
 
     def _shown(self, state: NodeState) -> list[Resource]:
-        hidden = state.withheld | self._held_back.keys()
+        hidden = state.withheld | self._first_install.problems.keys()
         return [resource for resource in state.resources.values() if resource.vendor not in hidden]
 
     def _listed(self, state: NodeState) -> list[Resource]:
@@ -184,7 +170,7 @@ class DevicePlugin:
     def _desired(self, state: NodeState, amounts: list[Resource], obstacles: list[Problem]) -> DesiredNode:
         self._cost_a_pod &= {device.id for device in state.devices if device.fault}
         blocked = {problem.vendor for problem in obstacles}
-        ours = [resource for resource in self._shown(state) if resource.name not in self._ownership.yielded]
+        ours = [resource for resource in self._shown(state) if resource.name not in self._rivals.yielded]
         desired_node = self._scheduler.desired_node(
             [withdrawn(o) if o.vendor in blocked else o for o in ours], self._cost_a_pod
         )
@@ -193,12 +179,12 @@ class DevicePlugin:
         desired_node.capacity |= self._status_resources.totals(
             ours, self._cluster.pods.items.values(), self._cluster.node
         )
-        if not self._ownership.yielded and not self._core.starting():
+        if not self._rivals.yielded and not self._core.starting():
             desired_node.description = self._description(state)
         return desired_node
 
     def _description(self, state: NodeState) -> description.Metadata:
-        shown = [found for name, found in sorted(state.inventories.items()) if name not in self._held_back]
+        shown = [found for name, found in sorted(state.inventories.items()) if name not in self._first_install.problems]
         unscheduled = not all(
             resource.scheduled or resource.unit_kind is UnitKind.TALLY for resource in state.resources.values()
         )
@@ -212,15 +198,12 @@ class DevicePlugin:
             await self._publish()
 
     def unready(self) -> list[str]:
-        reasons = [
-            *map(str, (*self._ownership.waiting(), *self._ownership.problems())),
-            *self._endpoints.troubles(self._listed(self._core.state)),
-        ]
-        if resources := self._ownership.scheduled():
+        reasons = self._endpoints.troubles(self._listed(self._core.state))
+        if resources := self._rivals.scheduled():
             lagging = (
                 None
-                if self._publisher.shows(self._scheduler.register_keys(resources))
+                if self._core.writer.shows(self._scheduler.register_keys(resources))
                 else "the Node does not show the devices yet"
             )
-            reasons += filter(None, [self._cluster.trouble or self._publisher.trouble or lagging])
+            reasons += filter(None, [self._cluster.trouble or self._core.writer.trouble or lagging])
         return reasons

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from hami_plugin import clock
 from hami_plugin.errors import ApiError, ParseError
-from hami_plugin.frontends.device_plugin.ownership import Ownership
+from hami_plugin.frontends.device_plugin.rivals import PluginRivals
 from hami_plugin.kube.client import NodeClient
 from hami_plugin.model.devices import Resource
 from hami_plugin.model.pods import Node, Pod
@@ -32,9 +32,9 @@ def _holder(value: str) -> str | None:
 class Locks:
     """Frees the node for the next pod, and holds it shut while one daemon hands over to another."""
 
-    def __init__(self, scheduler: Scheduler, ownership: Ownership, cluster: NodeClient) -> None:
+    def __init__(self, scheduler: Scheduler, rivals: PluginRivals, cluster: NodeClient) -> None:
         self._scheduler = scheduler
-        self._ownership = ownership
+        self._rivals = rivals
         self._cluster = cluster
         self._seen: dict[tuple[str, str], float] = {}  # since when, by key and value
         self._wake = asyncio.Event()
@@ -65,7 +65,7 @@ class Locks:
 
     async def _release_for(self, pod: Pod) -> None:
         try:
-            for key in self._keys(self._ownership.uncontested(), pod):
+            for key in self._keys(self._rivals.uncontested(), pod):
                 node = self._cluster.node
                 if node and self._is_for(node.annotations.get(key), pod) and await self._remove(node, key, "served"):
                     continue
@@ -86,7 +86,7 @@ class Locks:
     async def holding_off_pods(self) -> AsyncIterator[None]:
         """Keeps the scheduler from binding, and lets the pods that are already bound get through admission."""
         value = self._handover_value()
-        keys = self._keys(self._ownership.uncontested())
+        keys = self._keys(self._rivals.uncontested())
         self._handing_over = True
         try:
             try:
@@ -133,7 +133,7 @@ class Locks:
                 return holder
 
     def _is_waiting(self, pod: Pod) -> bool:
-        asks = any(pod.requesting(resource.name) for resource in self._ownership.uncontested())
+        asks = any(pod.requesting(resource.name) for resource in self._rivals.uncontested())
         return asks and not pod.started and not pod.finished
 
     async def run(self) -> None:
@@ -145,8 +145,7 @@ class Locks:
             if node is None or self._cluster.trouble or self._handing_over:
                 continue
             held = [
-                (key, node.annotations[key])
-                for key in self._keys(self._ownership.scheduled()) & node.annotations.keys()
+                (key, node.annotations[key]) for key in self._keys(self._rivals.scheduled()) & node.annotations.keys()
             ]
             self._seen = {lock: self._seen.get(lock, clock.now()) for lock in held}
             for (key, value), since in self._seen.items():

@@ -9,10 +9,11 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
+from hami_plugin import clock
 from hami_plugin.errors import ApiError
 from hami_plugin.frontends.device_plugin.allocations import CheckpointAllocations
 from hami_plugin.frontends.device_plugin.locks import Locks
-from hami_plugin.frontends.device_plugin.ownership import Ownership
+from hami_plugin.frontends.device_plugin.rivals import PluginRivals
 from hami_plugin.host.state import StateFile
 from hami_plugin.kube.client import NodeClient
 from hami_plugin.model.devices import ContainerEdits, Resource
@@ -31,14 +32,14 @@ class Outcomes:
     def __init__(
         self,
         scheduler: Scheduler,
-        ownership: Ownership,
+        rivals: PluginRivals,
         cluster: NodeClient,
         allocations: CheckpointAllocations,
         locks: Locks,
         overdue: StateFile,
     ) -> None:
         self._scheduler = scheduler
-        self._ownership = ownership
+        self._rivals = rivals
         self._cluster = cluster
         self._allocations = allocations
         self._locks = locks
@@ -48,7 +49,7 @@ class Outcomes:
 
     async def served(self, resource: Resource, pod: Pod, segment: Segment, edits: ContainerEdits) -> None:
         scheduler = self._scheduler
-        ours = [each for each in self._ownership.uncontested() if pod.requesting(each.name)]
+        ours = [each for each in self._rivals.uncontested() if pod.requesting(each.name)]
         done = not scheduler.others_pending(pod, ours) and all(
             self._allocations.is_served(pod, container, each.name)
             for each in ours
@@ -86,7 +87,7 @@ class Outcomes:
         return self._writers[pod.uid]
 
     async def _write(self, pod: Pod) -> None:
-        delay = 0.25
+        retries = clock.Backoff(0.25, _LONGEST_BACK_OFF)
         told = False
         try:
             while not (self._unwritten[pod.uid].items() <= pod.annotations.items() or self._is_gone(pod)):
@@ -102,8 +103,7 @@ class Outcomes:
                         message = f"its allocation cannot be recorded on it, and is tried again: {error}"
                         log.warning("%s: %s", pod.key, message)
                         self._cluster.events.on_pod(pod, "OutcomeNotRecorded", message)
-                    await asyncio.sleep(delay)
-                    delay = min(delay * 2, _LONGEST_BACK_OFF if error.denied else 4)
+                    await asyncio.sleep(min(retries.next(), _LONGEST_BACK_OFF if error.denied else 4))
             self._store(pod.uid, None)
         finally:
             del self._unwritten[pod.uid], self._writers[pod.uid]

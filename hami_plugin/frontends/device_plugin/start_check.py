@@ -12,11 +12,11 @@ from hami_plugin import clock
 from hami_plugin.errors import Refusal
 from hami_plugin.frontends.device_plugin.allocations import CheckpointAllocations
 from hami_plugin.frontends.device_plugin.forced_env import ForcedEnv, forced_values
-from hami_plugin.kube.client import NodeClient
 from hami_plugin.model.devices import Allocation, AllocationRequest, ContainerEdits
 from hami_plugin.node import environment
 from hami_plugin.node.core import NodeCore
 from hami_plugin.text import printable
+from hami_plugin.vendors.api import ProtectsShares
 
 log = logging.getLogger(__name__)
 
@@ -27,18 +27,16 @@ _PODS_SECONDS = 2  # an API outage must not keep running pods from restarting
 class StartCheck:
     """Lets a container start only while its stored grant still leads to its own share."""
 
-    def __init__(
-        self, core: NodeCore, cluster: NodeClient, allocations: CheckpointAllocations, forced_env: ForcedEnv
-    ) -> None:
+    def __init__(self, core: NodeCore, allocations: CheckpointAllocations, forced_env: ForcedEnv) -> None:
         self._core = core
-        self._cluster = cluster
+        self._cluster = core.cluster
         self._allocations = allocations
         self._forced_env = forced_env
 
     async def check(self, resource: str, ids: Sequence[str]) -> None:
         """Raises Refusal."""
         runner = self._core.runners[self._core.state.resources[resource].vendor]
-        await runner.until_numbers_are_current(clock.now() + _PROBE_SECONDS)
+        await runner.until_ready(clock.now() + _PROBE_SECONDS)
         if not self._cluster.pods.synced:
             await self._cluster.pods.changed(_PODS_SECONDS)
         for allocation, edits in self._allocations.using(self._core.state.resources, resource, ids):
@@ -62,12 +60,14 @@ class StartCheck:
         if not devices or len(devices) < len(allocation.shares):
             return  # its assignment cannot be read or its card is now hidden, so there is nothing to compare with
         vendor = self._core.runners[allocation.vendor].vendor
+        if not isinstance(vendor, ProtectsShares):
+            return
         # The variables that the grant forces are safe whatever the pod says.
         users = [allocation.container] if allocation.container else []
         forced = forced_values(edits)
         users = [replace(user, env={**user.env, **forced}) for user in users]
         request = AllocationRequest(
-            resource, allocation.shares, devices, allocation.folder, allocation.pod, allocation.container, tuple(users)
+            resource=resource, shares=allocation.shares, devices=devices, folder=allocation.folder, users=tuple(users)
         )
-        await vendor.check_replay(request, edits)
+        await vendor.check_restart(request, edits)
         environment.values_to_force(vendor.protected_variables(request, edits), edits, users, can_force=False)

@@ -94,7 +94,7 @@ def objection(
     """Returns the first reason not to offer this vendor's resources on a new node, with its remedy."""
     told = GivenConfig.of(configured)
     scheduled = [resource for resource in resources if resource.scheduled and resource.vendor == configured.name]
-    reasons = [empty_mounts(flags, configured.sources or ()) if scheduled and scheduler.config_maps else None]
+    reasons = [empty_mounts(flags, configured.sources or ()) if scheduled and scheduler.has_config_maps else None]
     reasons += [
         wider_than_before(told, scheduler.rows[resource.vendor], resource, annotations) for resource in scheduled
     ]

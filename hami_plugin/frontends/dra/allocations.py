@@ -1,12 +1,14 @@
 """DRA's part of the ledger. A prepared claim holds its shares until the kubelet gives it back, used or not."""
 
+import functools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from hami_plugin.frontends.dra.records import WHOLE_CLAIM, PreparedClaim, PreparedClaims, PreparedRequest
 from hami_plugin.kube.informer import Informer
-from hami_plugin.model.devices import Allocation, Problem, Resource
+from hami_plugin.model.devices import Allocation, Problem, Resource, Rival, RivalKind
 from hami_plugin.model.pods import ClaimUse, Pod
+from hami_plugin.node.ledger import Ledger
 
 User = tuple[Pod, ClaimUse]
 
@@ -40,23 +42,30 @@ class ClaimAllocations:
                 shares = record.shares(part)
                 granted = json.dumps(part.vendor_cdi_ids).encode()
                 using = users_of(part, record, users.get(record.key, ()))
-                for pod, (_, _, container) in using:
-                    place = record.vendor, part.resource, pod.uid, container.name
-                    yield Allocation(*place, shares, pod, container, granted, part.folder)
+                allocation = functools.partial(
+                    Allocation, vendor=record.vendor, resource=part.resource, shares=shares, folder=part.folder
+                )
+                for pod, use in using:
+                    yield allocation(
+                        pod_uid=pod.uid,
+                        container_name=use.container.name,
+                        pod=pod,
+                        container=use.container,
+                        response=granted,
+                    )
                 if not using:
-                    yield Allocation(record.vendor, part.resource, record.uid, part.request, shares, folder=part.folder)
+                    yield allocation(pod_uid=record.uid, container_name=part.request)
 
     def ids_in_use(self, resources: Mapping[str, Resource]) -> set[str]:
         return {each.device for record in self._records.all() for part in record.parts for each in part.booked}
 
 
-def held_by_claims(records: PreparedClaims, admitted_uids: Callable[[], frozenset[str]]) -> dict[str, Problem]:
-    """For a daemon that serves in another way: the vendors whose devices are not free for it yet."""
+async def claim_holders(records: PreparedClaims, ledger: Ledger) -> list[Rival]:
+    """Reports the vendors whose devices pods still hold through claims, for a daemon that serves as a device plugin."""
     prepared = records.all()
-    admitted = admitted_uids() if prepared else frozenset()
+    admitted = ledger.admitted_uids() if prepared else frozenset()
     message = "its devices are not offered while pods hold them through DRA claims; drain the node"
-    return {
-        each.vendor: Problem("ServedByClaims", message, each.vendor, blocking=True)
-        for each in prepared
-        if not admitted.isdisjoint(each.pod_uids)
-    }
+    return [
+        Rival(vendor, RivalKind.OTHER_PLUGIN, problem=Problem("ServedByClaims", message, vendor, blocking=True))
+        for vendor in sorted({record.vendor for record in prepared if not admitted.isdisjoint(record.pod_uids)})
+    ]

@@ -8,25 +8,23 @@ from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.errors import ApiError, StateError
-from hami_plugin.frontends.dra import ownership, slices
+from hami_plugin.frontends.dra import slices
 from hami_plugin.frontends.dra.allocations import ClaimAllocations
-from hami_plugin.frontends.dra.describer import Describer, described
-from hami_plugin.frontends.dra.drivers import drivers_of
-from hami_plugin.frontends.dra.ownership import Neighbours
 from hami_plugin.frontends.dra.preparer import Preparer
 from hami_plugin.frontends.dra.publisher import SlicePublisher
 from hami_plugin.frontends.dra.records import PreparedClaims
+from hami_plugin.frontends.dra.rivals import Neighbours, obstacle
 from hami_plugin.frontends.dra.waker import Waker
-from hami_plugin.kube.client import NodeClient
 from hami_plugin.kube.kubelet.dra_socket import DraSocket, Registry
 from hami_plugin.kube.kubelet.folders import plugin_folder, registry_folder
 from hami_plugin.model import description
-from hami_plugin.model.devices import Problem, Resource
+from hami_plugin.model.description import DesiredNode
+from hami_plugin.model.devices import Problem, Resource, Rival, RivalKind
 from hami_plugin.model.pods import Json
 from hami_plugin.node.core import NodeCore
-from hami_plugin.node.runner import Owner
 from hami_plugin.tasks import Tasks
 from hami_plugin.vendors.dra import DraProfile, NodeFacts
+from hami_plugin.vendors.registry import dra_profiles
 
 _LOOK_SECONDS = 2.0
 
@@ -34,9 +32,8 @@ _LOOK_SECONDS = 2.0
 class DraDriver:
     """The front end for the kubelet's DRA API."""
 
-    def __init__(
-        self, flags: Flags, records: PreparedClaims, cluster: NodeClient, core: NodeCore, tasks: Tasks
-    ) -> None:
+    def __init__(self, flags: Flags, records: PreparedClaims, core: NodeCore, tasks: Tasks) -> None:
+        cluster = core.cluster
         self._cluster = cluster
         self._core = core
         self._tasks = tasks
@@ -44,21 +41,19 @@ class DraDriver:
         self._instance = time.time_ns() // 1000
         self._plugin_folder = plugin_folder(flags)
         self._registry = Registry(registry_folder(flags), self._instance)
-        self._by_vendor = {vendor: drivers_of(vendor) for vendor in core.runners}
+        self._by_vendor = {vendor: dra_profiles(vendor) for vendor in core.runners}
         self._drivers = {driver.name: driver for each in self._by_vendor.values() for driver in each}
         self._stale = asyncio.Event()
         self._tidy_seconds = flags[options.POLL_INTERVAL]
         self._waker = Waker(cluster)
-        self._describer = Describer(cluster)
-        self._surveying = asyncio.Lock()
         self._around = Neighbours({}, [], [], [])
-        self._obstacles: dict[str, Problem] = {}
         self._derived_from: object = None
         self._publisher = SlicePublisher(cluster, self._stale.set)
-        self._preparer = Preparer(core, cluster, self._drivers, records, self._why_no_new_claim)
+        self._preparer = Preparer(core, self._drivers, records)
         place = cluster.node_name, self._registry.folder, self._instance
         self._sockets = {name: DraSocket(name, *place, self._preparer, self._waker.wake) for name in self._drivers}
         core.ledger.sources.append(ClaimAllocations(records, cluster.pods))
+        core.ownership.finders.append(self._find_rivals)
         core.store.listeners.append(self._stale.set)
         cluster.nodes.listeners.append(self._stale.set)
 
@@ -66,7 +61,6 @@ class DraDriver:
         self._publisher.start_watching()
         self._tasks.start("deriving the slices", self._keep_deriving)
         self._tasks.start("writing the slices", self._publisher.run)
-        self._tasks.start("describing the Node", self._describer.run)
         self._tasks.start("waking waiting pods", self._waker.run)
         self._tasks.start("tidying claims", self._keep_tidying)
 
@@ -83,39 +77,30 @@ class DraDriver:
         pairs = ((driver, driver.resource(self._resources(driver.vendor))) for driver in self._drivers.values())
         return [(driver, resource) for driver, resource in pairs if resource]
 
-    async def _survey(self) -> None:
-        async with self._surveying:
-            self._around = await Neighbours.look(self._registry, self._plugin_folder)
-        self._obstacles = {}
+    async def _find_rivals(self) -> list[Rival]:
+        self._around = await Neighbours.look(self._registry, self._plugin_folder)
+        self._core.write_trouble = self._publisher.trouble
+        found = []
         for vendor, drivers in self._by_vendor.items():
-            resources = [each for each in self._core.state.resources.values() if each.vendor == vendor]
+            resources = self._core.state.resources_of(vendor)
             pods = self._cluster.pods.items.values()
-            if resources and (found := ownership.obstacle(drivers, resources, self._around, self._cluster.node, pods)):
-                self._obstacles[vendor] = found
+            if resources and (problem := obstacle(drivers, resources, self._around, self._cluster.node, pods)):
+                found.append(Rival(vendor, RivalKind.OTHER_PLUGIN, problem=problem))
+            instances = self._around.instances(drivers)
+            listens = any(self._sockets[driver.name].is_open for driver in drivers)
+            if any(instance > self._instance for instance in instances):
+                found.append(Rival(vendor, RivalKind.NEWER_DAEMON))
+            elif instances and not listens and self._core.ownership.why_cannot_serve(vendor):
+                # The kubelet sends every call to the newest socket, so only a daemon that can serve may listen.
+                found.append(Rival(vendor, RivalKind.EARLIER_DAEMON))
+        return found
 
-    def _why_no_new_claim(self, vendor: str) -> str | None:
-        return self._obstacles[vendor].message if vendor in self._obstacles else None
-
-    def _has_successor(self, vendor: str) -> bool:
-        return any(each > self._instance for each in self._around.instances(self._by_vendor[vendor]))
-
-    def _awaits_takeover(self, vendor: str) -> str | None:
-        """The kubelet sends every call to the newest socket, so beside an earlier daemon only a fit one may listen."""
-        drivers = self._by_vendor[vendor]
-        if any(self._sockets[each.name].is_open for each in drivers) or not self._around.instances(drivers):
-            return None
-        return self._core.why_unfit(vendor) or self._cluster.trouble or self._publisher.trouble
-
-    async def standing(self, vendor: str) -> Owner:
-        if not self._core.runners[vendor].prepared:
-            await self._survey()  # from then on it is kept current
-        if vendor in self._obstacles or self._has_successor(vendor):
-            return Owner.THEIRS
-        return Owner.NEXT if self._awaits_takeover(vendor) else Owner.OURS
+    def _has_rival(self, vendor: str, *kinds: RivalKind) -> bool:
+        return not self._core.ownership.kinds(vendor).isdisjoint(kinds)
 
     async def _keep_deriving(self) -> None:
         while True:
-            await self._survey()
+            await self._core.ownership.survey()
             self._registry.remove(self._around.dead)
             serving = self._serving()
             await self._tend_sockets(serving)
@@ -125,46 +110,52 @@ class DraDriver:
 
     async def _tend_sockets(self, serving: list[tuple[DraProfile, Resource]]) -> None:
         """A driver without devices still listens for its claims' ends."""
-        needed = {driver.name for driver, _ in serving if driver.vendor not in self._obstacles}
+        needed = {driver.name for driver, _ in serving if not self._has_rival(driver.vendor, RivalKind.OTHER_PLUGIN)}
         if not all(self._sockets[name].is_open for name in self._drivers):
             needed |= {record.driver for record in self._records.all()}
         for name, socket in self._sockets.items():
             if name in self._around.drivers:
                 await socket.close()
-            elif socket.is_open or (name in needed and not self._awaits_takeover(self._drivers[name].vendor)):
+            elif socket.is_open or (
+                name in needed and not self._has_rival(self._drivers[name].vendor, RivalKind.EARLIER_DAEMON)
+            ):
                 await socket.keep_open()
         for driver, resource in serving:
             faults = {str(driver.device_name(device)): device.fault for device in resource.devices}
             self._sockets[driver.name].service.show_health(faults)
-
-    def _is_ours(self, vendor: str) -> bool:
-        return not self._has_successor(vendor) and not self._awaits_takeover(vendor)
 
     def _derive_slices(self, serving: list[tuple[DraProfile, Resource]]) -> None:
         state = self._core.state
         node = self._cluster.node
         if not (features := self._publisher.features) or not node or not state.informed:
             return
-        ours = [name for name in self._by_vendor if self._is_ours(name) and name not in self._core.starting()]
-        basis = serving, ours, set(self._obstacles), features, node.labels, state.inventories
+        rivals = self._core.ownership.rivals
+        daemons = RivalKind.NEWER_DAEMON, RivalKind.EARLIER_DAEMON
+        ours = [
+            name
+            for name in self._by_vendor
+            if not self._has_rival(name, *daemons) and name not in self._core.starting()
+        ]
+        basis = serving, ours, rivals, features, node.labels, state.inventories
         if basis == self._derived_from:
             return
         self._derived_from = basis
         wish: dict[str, list[list[Json]]] = {driver.name: [] for name in ours for driver in self._by_vendor[name]}
         for driver, resource in serving:
-            if driver.vendor in ours and driver.vendor not in self._obstacles:
+            if driver.vendor in ours and not self._has_rival(driver.vendor, RivalKind.OTHER_PLUGIN):
                 around = NodeFacts(node.labels, state.inventories[driver.vendor].driver)
                 wish[driver.name] = slices.devices_by_slice(driver, resource, around, features)
         self._publisher.want(wish)
         if self._preparer.has_refused:
             self._preparer.has_refused = False
             self._waker.wake()
-        devices = described(state.devices, serving, features.sharing)
-        uncontested = len(ours) == len(self._by_vendor) and not self._obstacles
-        self._describer.want(description.metadata(state.inventories.values(), devices) if uncontested else {})
+        devices = slices.summaries(state.devices, serving, features.sharing)
+        uncontested = len(ours) == len(self._by_vendor) and not rivals
+        metadata = description.metadata(state.inventories.values(), devices) if uncontested else {}
+        self._core.writer.want(DesiredNode(description=metadata))
 
     def _problems(self, serving: list[tuple[DraProfile, Resource]]) -> list[Problem]:
-        problems = list(self._obstacles.values())
+        problems = self._core.ownership.problems()
         features = self._publisher.features
         if features and not features.sharing and any(d.is_shareable(each) for d, o in serving for each in o.devices):
             problems.append(Problem("SharingUnavailable", slices.NO_SHARING))
@@ -196,12 +187,10 @@ class DraDriver:
     def unready(self) -> list[str]:
         reasons = list(filter(None, [self._cluster.trouble or self._publisher.trouble]))
         for driver, _ in self._serving():
-            if waiting := self._awaits_takeover(driver.vendor):
-                reasons.append(f"{driver.vendor}: the earlier daemon keeps serving, because this one cannot: {waiting}")
-            elif driver.vendor in self._obstacles:
-                reasons += [str(self._obstacles[driver.vendor])] if self._obstacles[driver.vendor].blocking else []
-            elif trouble := self._sockets[driver.name].trouble:
+            if self._has_rival(driver.vendor, RivalKind.OTHER_PLUGIN, RivalKind.EARLIER_DAEMON):
+                continue  # the node core reports those
+            if trouble := self._sockets[driver.name].trouble:
                 reasons.append(f"{driver.name} is not registered: {trouble}")
-            elif not self._has_successor(driver.vendor) and not self._publisher.shows(driver.name):
+            elif not self._has_rival(driver.vendor, RivalKind.NEWER_DAEMON) and not self._publisher.shows(driver.name):
                 reasons.append(f"the slices of {driver.name} are not written yet")
         return reasons

@@ -59,7 +59,13 @@ def claim_of(
             f"this hardware runs a job only on {resource.shape.value}, and it was booked the devices "
             f"{[device.index for device in chosen]}; add a matchAttribute constraint on a link group"
         )
-    return AllocationRequest(resource, vendor.validate_shares(resource, shares, count), chosen, folder)
+    return AllocationRequest(
+        resource=resource,
+        shares=vendor.validate_shares(resource, shares, count),
+        devices=chosen,
+        folder=folder,
+        reusable=True,
+    )
 
 
 def check_mentions(key: str, requests: set[str], users: Sequence[User], siblings: Sequence[PreparedClaim]) -> None:
@@ -79,7 +85,7 @@ def check_mentions(key: str, requests: set[str], users: Sequence[User], siblings
 
 
 def _edits(edits: ContainerEdits, devices: Sequence[Device]) -> Json:
-    env = edits.env | {DEVICES_VARIABLE: ",".join(device.id for device in devices)}
+    env = edits.env | edits.forced_env | {DEVICES_VARIABLE: ",".join(device.id for device in devices)}
     return {
         "env": [f"{name}={value}" for name, value in env.items()],
         "mounts": [

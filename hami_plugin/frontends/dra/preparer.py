@@ -8,28 +8,27 @@ import asyncio
 import contextlib
 import logging
 import re
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 
 from hami_plugin import clock
-from hami_plugin.errors import ApiError, Conflict, PluginError, Refusal, StateError
+from hami_plugin.errors import ApiError, Conflict, PluginError, Refusal, StateError, TemporaryConflict
 from hami_plugin.frontends.dra import parts
 from hami_plugin.frontends.dra.allocations import User, users_by_claim, users_of
 from hami_plugin.frontends.dra.records import CDI_KIND, WHOLE_CLAIM, PreparedClaim, PreparedClaims, booking, record_name
 from hami_plugin.host.files import locked
 from hami_plugin.kube.api import claim_path
-from hami_plugin.kube.client import NodeClient
 from hami_plugin.kube.kubelet.dra_service import ClaimRef, PreparedDevice
 from hami_plugin.model.claims import ResourceClaim, Result
 from hami_plugin.model.devices import AllocationRequest
 from hami_plugin.model.pods import Pod
+from hami_plugin.node.allocate import Allocated, allocate
 from hami_plugin.node.core import NodeCore
 from hami_plugin.telemetry import metrics
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.dra import DraProfile
 
 log = logging.getLogger(__name__)
-_RETRY_SECONDS = 0.25
 _API_RETRY_SECONDS = 1.0
 _CONFLICT_REMEDY = "the pod starts when that changes, or create it again to have it placed anew"
 _FILE_NAME = re.compile(r"[a-z0-9-]{1,63}")
@@ -38,20 +37,11 @@ _FILE_NAME = re.compile(r"[a-z0-9-]{1,63}")
 class Preparer:
     """A refusal here ends no pod: the kubelet asks again."""
 
-    def __init__(
-        self,
-        core: NodeCore,
-        cluster: NodeClient,
-        drivers: Mapping[str, DraProfile],
-        records: PreparedClaims,
-        obstacle: Callable[[str], str | None],
-    ) -> None:
-        """`obstacle` says why a vendor may take no new claim."""
+    def __init__(self, core: NodeCore, drivers: Mapping[str, DraProfile], records: PreparedClaims) -> None:
         self._core = core
-        self._cluster = cluster
+        self._cluster = core.cluster
         self._drivers = drivers
         self._records = records
-        self._obstacle = obstacle
         self._turn = asyncio.Lock()
         self.has_refused = False  # since this was last cleared
 
@@ -84,19 +74,37 @@ class Preparer:
         ]
 
     async def _prepare_patiently(self, driver: DraProfile, ref: ClaimRef, deadline: float) -> PreparedClaim:
-        """The kubelet's next try comes a minute later, so what may pass is waited out."""
-        read = None
+        """Prepares a claim, and waits out what may pass, because the kubelet's next try comes a minute later."""
         while True:
             try:
-                read = read or await self._read(ref)
-                if driver.resource(list(self._core.state.resources.values())):
-                    await self._core.runners[driver.vendor].until_numbers_are_current(deadline)
-                async with self._alone():
-                    return await self._prepare(driver, *read)
-            except (Conflict, ApiError) as error:
-                if clock.now() >= deadline or (isinstance(error, ApiError) and error.denied):
+                claim, users = await self._read(ref)
+                break
+            except ApiError as error:
+                if clock.now() >= deadline or error.denied:
                     raise
-                await asyncio.sleep(_RETRY_SECONDS if read else _API_RETRY_SECONDS)
+                await asyncio.sleep(_API_RETRY_SECONDS)
+        results = self._results(driver, claim)
+        requests: dict[str, AllocationRequest] = {}
+
+        def make_requests() -> list[AllocationRequest]:
+            nonlocal requests
+            requests = self._requests(driver, claim, results, users)
+            return list(requests.values())
+
+        def as_record(allocated: Allocated) -> PreparedClaim:
+            by_booking = {booking(claim.uid, result.position): result for result in results}
+            made = (parts.part_of(name, *pair, by_booking) for name, pair in zip(requests, allocated, strict=True))
+            return PreparedClaim(claim.uid, claim.key, driver.name, driver.vendor, tuple(claim.pods), tuple(made))
+
+        allocated = await allocate(
+            self._core,
+            driver.vendor,
+            make_requests=make_requests,
+            record=lambda allocated: self._records.save(as_record(allocated)),
+            deadline=deadline,
+            lock=self._alone,
+        )
+        return as_record(allocated)
 
     async def _read(self, ref: ClaimRef) -> tuple[ResourceClaim, list[User]]:
         raw = await self._cluster.api.call_unless_absent("GET", claim_path(ref.key))
@@ -125,15 +133,18 @@ class Preparer:
             _require_file_name(name)
         return results
 
-    async def _prepare(self, driver: DraProfile, claim: ResourceClaim, users: list[User]) -> PreparedClaim:
-        results = self._results(driver, claim)
+    def _requests(
+        self, driver: DraProfile, claim: ResourceClaim, results: Sequence[Result], users: list[User]
+    ) -> dict[str, AllocationRequest]:
+        """Translates a claim into one request for each of its own, and one for containers that name it whole."""
         self._records.mend()
         name = record_name(claim.uid, driver.name)
         prepared = [each for each in self._records.all() if each.vendor == driver.vendor]
-        if (obstacle := self._obstacle(driver.vendor)) and all(each.name != name for each in prepared):
-            raise Refusal(obstacle)
+        for rival in self._core.ownership.rivals:
+            if rival.vendor == driver.vendor and rival.problem and all(record.name != name for record in prepared):
+                raise Refusal(rival.problem.message)
         if driver.vendor not in self._core.state.probed:
-            raise Conflict(f"the first probe of {driver.vendor} is not done", passing=True)
+            raise TemporaryConflict(f"the first probe of {driver.vendor} is not done")
         if not (resource := driver.resource(list(self._core.state.resources.values()))):
             raise Refusal(f"this node offers no device of {driver.name}; run `hami-plugin doctor` on it")
         requests = {each.request: [r for r in results if r.request == each.request] for each in results}
@@ -156,14 +167,7 @@ class Preparer:
         for request, each in claims.items():
             driver.check_users(each.shares, [use for _, use in users if use.request in ("", request)])
         self._check_parameters(driver, claim, claims, users)
-        all_edits = await self._core.grant_together(driver.vendor, list(claims.values()))
-        by_booking = {booking(claim.uid, each.position): each for each in results}
-        granted = [
-            parts.part_of(*item, edits, by_booking) for item, edits in zip(claims.items(), all_edits, strict=True)
-        ]
-        record = PreparedClaim(claim.uid, claim.key, driver.name, driver.vendor, tuple(claim.pods), tuple(granted))
-        self._records.save(record)
-        return record
+        return claims
 
     def _check_parameters(
         self, driver: DraProfile, claim: ResourceClaim, claims: Mapping[str, AllocationRequest], users: Sequence[User]

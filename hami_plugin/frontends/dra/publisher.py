@@ -81,7 +81,7 @@ class SlicePublisher:
         return driver in self._wish and not self._due(driver) and not self._surplus(driver)
 
     async def run(self) -> None:
-        pause = _PAUSE
+        retries = clock.Backoff(2 * _PAUSE, _LONGEST_PAUSE)
         while True:
             before = self.trouble, self.features
             try:
@@ -93,9 +93,10 @@ class SlicePublisher:
                     log.warning("the slices cannot be written, and will be tried again: %s", error)
             if (self.trouble, self.features) != before:
                 self._on_change()
-            pause = min(_LONGEST_PAUSE, pause * 2) if self.trouble else _PAUSE
+            if not self.trouble:
+                retries.reset()
             await asyncio.sleep(_PAUSE)  # so that a fight with another writer stays slow
-            await clock.wait(self._wake, pause if self.trouble else _RELEARN_SECONDS)
+            await clock.wait(self._wake, retries.next() if self.trouble else _RELEARN_SECONDS)
 
     async def _sync(self) -> None:
         if self._informer.error and self._informer.synced:

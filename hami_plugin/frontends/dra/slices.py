@@ -1,13 +1,15 @@
 """From an offer to the devices of its ResourceSlices. Pure functions."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from hami_plugin.model import topology
+from hami_plugin.model import description, topology
+from hami_plugin.model.description import DeviceSummary
 from hami_plugin.model.devices import MIB, Device, Resource
 from hami_plugin.model.pods import Json
-from hami_plugin.vendors.dra import MEMORY, SHARES, Attributes, Capacity, DraProfile, NodeFacts, Version
+from hami_plugin.vendors.dra import CORES, MEMORY, SHARES, Attributes, Capacity, DraProfile, NodeFacts, Version
 
 LINK_GROUP_SIZES = (8, 4, 2)
 PADDING = 32  # the most devices that one claim can get
@@ -123,3 +125,24 @@ def devices_by_slice(
         (_padding(driver, entries, start, features) if padded else []) + entries[start : start + length]
         for start in range(0, len(entries), length)
     ]
+
+
+def summaries(
+    devices: Iterable[Device], serving: Sequence[tuple[DraProfile, Resource]], sharing: bool
+) -> list[DeviceSummary]:
+    """Describes the devices for our Node annotation. The claims name the holders, so it need not change with pods."""
+    found = {device.id: description.basics(device) for device in devices}
+    for driver, resource in serving:
+        for device in (each for each in resource.devices if each.shares):
+            is_shared = sharing and driver.is_shareable(device)
+            found[device.id] = replace(
+                description.basics(device),
+                count=device.shares if is_shared else 1,
+                resource=driver.device_class,
+                published_as=str(driver.device_name(device)),
+                model=device.model,
+                memory=device.offered_memory_mib,
+                cores=device.offered_cores if CORES in driver.capacities(device) else 0,
+                sizes=tuple(each.memory_mib for each in device.slices if is_shared),
+            )
+    return list(found.values())

@@ -5,12 +5,10 @@ A rival is never sent a request: opening a stream on upstream's plugins would st
 
 import asyncio
 import contextlib
-import enum
 import os
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from hami_plugin import clock
 from hami_plugin.errors import KubeletError
@@ -18,26 +16,20 @@ from hami_plugin.host.files import Signature, signature
 from hami_plugin.kube.kubelet import sockets
 from hami_plugin.kube.kubelet.pod_resources import PodResources
 from hami_plugin.kube.kubelet.sockets import PluginSocket
-from hami_plugin.model.devices import Resource
+from hami_plugin.model.devices import Problem, Resource, Rival, RivalKind
 
 DORMANT_SECONDS = 30
 _SETTLING_SECONDS = 3
 _REGISTERING_SECONDS = 0.5  # a daemon has no socket for a moment between two registrations
 
 
-class RivalKind(enum.Enum):
-    """Who the other party is."""
-
-    STRANGER = enum.auto()
-    SUCCESSOR = enum.auto()  # a newer instance of this daemon
-    PREDECESSOR = enum.auto()  # an older one, which keeps serving until this one can
-
-
-class Rival(NamedTuple):
-    """The party that serves a resource in our place."""
-
-    sockets: str
-    kin: RivalKind = RivalKind.STRANGER
+def _other_plugin(resource: Resource, socket_names: str) -> Rival:
+    message = (
+        f"another device plugin ({socket_names}) serves {resource.name}, so this daemon stands back; "
+        "remove that plugin from the node and it takes over"
+    )
+    problem = Problem("RivalPlugin", message, resource.vendor, blocking=True)
+    return Rival(resource.vendor, RivalKind.OTHER_PLUGIN, resource.name, problem)
 
 
 class Rivals:
@@ -93,16 +85,16 @@ class Rivals:
                 # A starting kubelet deletes every socket; the rival gets a moment to come back.
                 starting = kubelet is None or 0 <= time.time() - kubelet[2] / 1e9 < _SETTLING_SECONDS
                 earlier = before.get(resource.name) if starting else None
-                if earlier and earlier.kin is RivalKind.PREDECESSOR and resource.name not in unfit:
+                if earlier and earlier.kind is RivalKind.EARLIER_DAEMON and resource.name not in unfit:
                     earlier = None
                 if rival := rival or earlier:
                     self.current[resource.name] = rival
 
     def _predecessor(self, resource: Resource, live: list[PluginSocket], before: Rival | None) -> Rival | None:
-        if older := [s.name for s in live if s.is_ours_for(resource.name)]:
-            return Rival(older[0], RivalKind.PREDECESSOR)
+        if any(socket.is_ours_for(resource.name) for socket in live):
+            return Rival(resource.vendor, RivalKind.EARLIER_DAEMON, resource.name)
         between_sockets = clock.now() - self._changed < _REGISTERING_SECONDS
-        return before if before and before.kin is RivalKind.PREDECESSOR and between_sockets else None
+        return before if before and before.kind is RivalKind.EARLIER_DAEMON and between_sockets else None
 
     def _signature(self, name: str) -> Signature | None:
         return signature(f"{self._folder}/{name}")
@@ -116,8 +108,8 @@ class Rivals:
         listed_by_us: Callable[[str, list[str]], bool],
     ) -> Rival | None:
         instances = [s for s in live if s.is_ours_for(resource.name)]
-        if newer := [s.name for s in instances if s.instance > self._instance]:
-            return Rival(newer[0], RivalKind.SUCCESSOR)
+        if any(socket.instance > self._instance for socket in instances):
+            return Rival(resource.vendor, RivalKind.NEWER_DAEMON, resource.name)
         ids = (served or {}).get(resource.name)
         named = [s.name for s in live if s.matches(resource.rival_sockets)]
         if ids or served is None or not named:
@@ -127,9 +119,9 @@ class Rivals:
             self._dormant |= {(name, self._signature(name)) for name in named}
             return None
         if named:
-            return Rival(", ".join(named))
+            return _other_plugin(resource, ", ".join(named))
         if ids and strangers and not instances and not listed_by_us(resource.name, ids):
-            return Rival(" or ".join(strangers))
+            return _other_plugin(resource, " or ".join(strangers))
         return None
 
     def remove_our_dead(self) -> None:

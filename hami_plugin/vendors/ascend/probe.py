@@ -20,9 +20,6 @@ class ChipProbe:
         self._answers = Answers()
         self._die_owners: dict[str, str] = {}  # keys of listed chips, by die id
 
-    def driver_files(self) -> list[str]:
-        return ["/dev/davinci_manager", *(f"/dev/davinci{number}" for number in self._device_files())]
-
     async def run(self, known: Chips, reloaded: bool) -> Chips:
         answer = await self._host.run(npu_smi.TOOL, "info")
         found = known.after_listing(npu_smi.parse_info(answer.stdout or answer.stderr), reloaded)

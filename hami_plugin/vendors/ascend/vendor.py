@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import yaml
@@ -33,7 +34,7 @@ from hami_plugin.model.devices import (
 from hami_plugin.text import excerpt
 from hami_plugin.vendors import runtimes
 from hami_plugin.vendors.api import Context, Monitor, PciMatch, PodLister, Vendor
-from hami_plugin.vendors.ascend import slices, table, variables
+from hami_plugin.vendors.ascend import dra, scheduling, slices, table, variables
 from hami_plugin.vendors.ascend.canary import NpuCanary
 from hami_plugin.vendors.ascend.chips import Chip, Chips
 from hami_plugin.vendors.ascend.config import SOFT_SHARES, ChipSpec, read_chips, read_settings
@@ -41,7 +42,6 @@ from hami_plugin.vendors.ascend.ids import IdForm, settle_forms
 from hami_plugin.vendors.ascend.probe import ChipProbe
 from hami_plugin.vendors.ascend.soft import SoftSlicing
 from hami_plugin.vendors.ascend.vnpus import VnpuSweeper
-from hami_plugin.vendors.filters import Candidate, HiddenDevices
 
 LINK_SCORES = {**topology.PCIE_SCORES, "HCCS_SW": 200, "HCCS": 200, "UB": 200, "SIO": 400}
 SOFT_MODE = "hami-core"
@@ -55,20 +55,25 @@ class Ascend(Vendor):
 
     name = "ascend"
     pci = PciMatch("0x19e5", "device", ("0xd1", "0xd5", "0xd8"))
+    scheduler_keys = MappingProxyType({"hami": scheduling.hami_keys, "volcano": scheduling.volcano_keys})
+    dra_profiles = dra.PROFILES
     resource_prefixes = ("huawei.com/Ascend",)
     config_blocks = ("vnpus",)
     version_file = "/usr/local/Ascend/driver/version.info"
+    driver_files = ("/dev/davinci*",)
     monitor = Monitor("Ascend-")
     canary = NpuCanary()
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._probe = ChipProbe(self.host, self.queries)
+    def __init__(self, context: Context, facts: Mapping[str, Any]) -> None:
+        super().__init__(context, facts)
+        chips = conform(list[Chip], facts.get("chips", []))
+        forms = conform(list[IdForm], facts.get("chips", []))
+        self._chips = Chips({chip.key: chip for chip in chips})
+        self._forms = {chip.key: form for chip, form in zip(chips, forms, strict=True)}
+        self._probe = ChipProbe(self.host, context.queries)
         self._soft = SoftSlicing(self.name, context)
         self._sweeper = VnpuSweeper(self.name, context)
-        self._filter = HiddenDevices(context.state.file("ascend-pins"))
-        self._hidden: frozenset[str] = frozenset()
-        self._described: dict[str, tuple[Chip, Device]] = {}
+        self._sound: dict[str, tuple[Chip, Device]] = {}  # the offered chips that have no fault, by published id
 
     @classmethod
     def families(cls, config: ConfigView, capabilities: SchedulerCapabilities) -> Sequence[Family]:
@@ -87,24 +92,16 @@ class Ascend(Vendor):
             for chip in read_chips(config)[0]
         ]
 
-    def recall(self, facts: Mapping[str, Any]) -> None:
-        chips = conform(list[Chip], facts.get("chips", []))
-        forms = conform(list[IdForm], facts.get("chips", []))
-        self._chips = Chips({chip.key: chip for chip in chips})
-        self._forms = {chip.key: form for chip, form in zip(chips, forms, strict=True)}
-
     def facts(self) -> dict[str, Any]:
         return {"chips": [vars(chip) | vars(self._forms.get(chip.key, IdForm())) for chip in self._chips.in_order()]}
 
     def configure(self, config: ConfigView) -> None:
         self._settings = read_settings(config)
+        self.device_filter = self._settings.hidden
 
-    async def probe(self) -> Mapping[str, str | None]:
-        self._chips = await self._probe.run(self._chips, self.driver_reloaded)
-        return {key: self._chips.fault(key) for key in self._chips.by_key}
-
-    def driver_files(self) -> Sequence[str]:
-        return [self.version_file, *self._probe.driver_files()]
+    async def probe(self, reloaded: bool) -> Sequence[Device]:
+        self._chips = await self._probe.run(self._chips, reloaded)
+        return self.devices()
 
     def forget(self, device_id: str) -> None:
         for chip in self._chips.in_order():
@@ -144,27 +141,63 @@ class Ascend(Vendor):
         number = f"{chip.card}.{chip.chip}" if physical is None else physical
         return f"{spec.word if spec else 'Ascend'}-{number}"
 
-    def _names(self, chip: Chip) -> tuple[str, ...]:
-        return (chip.die_id, self._early_id(chip)) if chip.die_id else (self._early_id(chip),)
-
-    def describe(self, held: IdsInUse) -> Inventory:
+    def devices(self) -> Sequence[Device]:
+        """Returns the chips under their die ids. One whose die id was never readable has only its early id."""
         chips = self._chips.in_order()
-        early_ids = {chip.key: self._early_id(chip) for chip in chips}
-        self._forms = settle_forms(chips, self._forms, early_ids, held)
-        ids = early_ids | {chip.key: chip.die_id for chip in chips if chip.die_id and not self._forms[chip.key].early}
-        candidates = [
-            Candidate(self._names(chip), chip.card, chip.bus_id, chip.key in self._chips.rows) for chip in chips
+        ids = {chip.key: chip.die_id or self._early_id(chip) for chip in chips}
+        return [
+            Device(
+                vendor=self.name,
+                id=ids[chip.key],
+                index=index,
+                model=chip.name,
+                shares=0,
+                memory_mib=chip.memory_mib,
+                fault=self._chips.fault(chip.key) if self._chips.rows else None,
+                slot=chip.key,
+                card=chip.card,
+                listed=chip.key in self._chips.rows,
+                bus_id=chip.bus_id,
+                numa_node=chip.numa_node,
+                minor=self._physical(chip),
+                links={
+                    ids[key]: Link(link, LINK_SCORES.get(link, 0)) for key, link in chip.links.items() if key in ids
+                },
+                aliases=(self._early_id(chip),) if chip.die_id else (),
+                usage=self._chips.usage(chip.key),
+                traits={} if chip.logic is None else {"logic_id": str(chip.logic)},
+            )
+            for chip, index in zip(chips, _indexes(chips), strict=True)
         ]
-        self._hidden, complaints = self._filter.resolve(self._settings.hidden, candidates)
-        problems = [self.problem("ConfigWarning", complaint) for complaint in complaints]
-        devices = [self._device(chip, index, ids, problems) for chip, index in zip(chips, _indexes(chips), strict=True)]
+
+    def _as_published(self, devices: Sequence[Device], in_use: IdsInUse) -> list[Device]:
+        """Gives their early ids back to the chips that pods still hold under them."""
+        chips = self._chips.in_order()
+        self._forms = settle_forms(chips, self._forms, {chip.key: self._early_id(chip) for chip in chips}, in_use)
+        early = {d.id: d.aliases[0] for d in devices if d.aliases and self._forms[d.slot].early}
+        return [
+            replace(
+                device,
+                id=early.get(device.id, device.id),
+                aliases=(device.id,) if device.id in early else device.aliases,
+                links={early.get(peer, peer): link for peer, link in device.links.items()},
+            )
+            for device in devices
+        ]
+
+    def inventory(self, devices: Sequence[Device], in_use: IdsInUse) -> Inventory:
+        problems: list[Problem] = []
+        known = self._as_published(devices, in_use)
+        chips = self._chips.in_order()
+        devices = [self._with_shares(device, problems) for device in known]
         measured = any(device.links for device in devices)
         groups = {d.id: number for number, group in enumerate(topology.link_groups(devices)) for d in group}
         for position, device in enumerate(devices):
             # Without a link matrix, upstream's guess stands: two rings of four.
             guess = 0 if device.model == _TWO_CHIP_NAME else int(device.index > 3)
             devices[position] = replace(device, group=groups[device.id] if measured else guess)
-        self._described = {d.id: (chip, d) for chip, d in zip(chips, devices, strict=True) if d.shares}
+        faulty = {device.slot for device in known if device.fault}
+        self._sound = {d.id: (self._chips.by_key[d.slot], d) for d in devices if d.shares and d.slot not in faulty}
 
         by_resource: dict[str, tuple[ChipSpec, list[Device]]] = {}
         for device in devices:
@@ -175,34 +208,20 @@ class Ascend(Vendor):
             problems += self._template_problems(spec) + self._memory_problems(spec)
         if any(chip.assumed and chip.key not in self._settings.physical_ids for chip in chips):
             message = "`npu-smi info -t phyid-remap` failed; the /dev/davinciN numbers equal the logic ids and are used"
-            problems.append(self.problem("PhysicalIdsAssumed", message))
+            problems.append(Problem("PhysicalIdsAssumed", message, self.name))
         problems += self._soft.problems if self._settings.soft else self._sweeper.problems
         sharing = SOFT_MODE if self._settings.soft else "template"
         return Inventory(self.name, tuple(devices), resources, tuple(problems), sharing=sharing)
 
-    def _device(self, chip: Chip, index: int, ids: Mapping[str, str], problems: list[Problem]) -> Device:
+    def _with_shares(self, device: Device, problems: list[Problem]) -> Device:
+        """Gives a chip its shares, or adds to `problems` why it gets none."""
         settings = self._settings
+        chip = self._chips.by_key[device.slot]
         spec = self._spec_of(chip.name)
-        physical = self._physical(chip)
-        names = self._names(chip)
-        device = Device(
-            vendor=self.name,
-            id=ids[chip.key],
-            index=index,
-            model=chip.name,
-            shares=0,
-            memory_mib=chip.memory_mib,
-            cores=spec.ai_cores if spec else None,
-            fault=self.health.fault(chip.key) or (self._soft.refusals.get(chip.key) if settings.soft else None),
-            bus_id=chip.bus_id,
-            numa_node=chip.numa_node,
-            minor=physical,
-            links={ids[k]: Link(link, LINK_SCORES.get(link, 0)) for k, link in chip.links.items() if k in ids},
-            aliases=tuple(name for name in names if name != ids[chip.key]),
-            usage=self._chips.usage(chip.key),
-            traits={} if chip.logic is None else {"logic_id": str(chip.logic)},
-        )
-        if names[0] in self._hidden:
+        physical = device.minor
+        refusal = self._soft.refusals.get(chip.key) if settings.soft else None
+        device = replace(device, cores=spec.ai_cores if spec else None, fault=device.fault or refusal)
+        if device.hidden:
             code = "DeviceFiltered"
             reason = "filterDevices hides it"
         elif spec is None:
@@ -225,7 +244,7 @@ class Ascend(Vendor):
                 mode=SOFT_MODE if settings.soft else "",
                 slices=() if settings.soft else self._makeable(spec),
             )
-        problems.append(self.problem(code, f"chip {chip.key} is not offered: {reason}", device.id))
+        problems.append(Problem(code, f"chip {chip.key} is not offered: {reason}", self.name, device.id))
         return device
 
     def _makeable(self, spec: ChipSpec) -> tuple[Slice, ...]:
@@ -265,7 +284,7 @@ class Ascend(Vendor):
             f"the chip {spec.name} has {measured.memory_mib} MiB, but the config's entry says memoryAllocatable: "
             f"{spec.memory_mib}, and pods are placed by that; {_PASTE}"
         )
-        return [self.problem("ChipMemoryDiffers", message)]
+        return [Problem("ChipMemoryDiffers", message, self.name)]
 
     def _template_problems(self, spec: ChipSpec) -> list[Problem]:
         supported = self._chips.templates.get(spec.name)
@@ -276,7 +295,7 @@ class Ascend(Vendor):
             f"the config gives {spec.name} the templates {', '.join(missing)}, but its driver has only "
             f"{', '.join(supported)}; pods that need them are refused until the config is corrected"
         )
-        return [self.problem("TemplateUnknown", message)]
+        return [Problem("TemplateUnknown", message, self.name)]
 
     def _spec(self, resource: Resource, share: Share) -> ChipSpec:
         device = resource.find(share.device)
@@ -313,7 +332,7 @@ class Ascend(Vendor):
                 shares.append(share)
         return self.validate_shares(resource, shares, len(units))
 
-    async def grant(self, request: AllocationRequest, pods: PodLister) -> ContainerEdits:
+    async def container_edits(self, request: AllocationRequest, pods: PodLister) -> ContainerEdits:
         edits = ContainerEdits(env={variables.VISIBLE_DEVICES: variables.physical_ids(request.devices)})
         details = request.shares[0].details
         if details["soft"]:
@@ -328,31 +347,28 @@ class Ascend(Vendor):
     def protected_variables(self, request: AllocationRequest, edits: ContainerEdits) -> Sequence[ProtectedVariable]:
         return list(variables.protected(edits))
 
-    def granted_share(self, unit: Unit, position: int, edits: ContainerEdits) -> Share:
+    def share_in(self, edits: ContainerEdits, unit: Unit, position: int) -> Share:
         return variables.granted_share(unit.device, self._spec_of(unit.device.model), edits)
 
-    async def check_replay(self, request: AllocationRequest, edits: ContainerEdits) -> None:
+    async def check_restart(self, request: AllocationRequest, edits: ContainerEdits) -> None:
         variables.check_replay(edits, request.devices)
 
     async def prepare(self) -> bool:
         before = self._soft.problems, dict(self._soft.refusals)
         if self._settings.soft:
-            await self._soft.prepare([chip for chip, _ in self._described.values() if not self.health.fault(chip.key)])
+            await self._soft.prepare([chip for chip, _ in self._sound.values()])
         return (self._soft.problems, self._soft.refusals) != before
 
-    def prerequisites(self) -> list[Problem]:
-        return self._soft.shortcomings(bool(self._soft.limiter.source())) if self._settings.soft else []
-
-    def runtime_problems(self) -> list[Problem]:
-        return runtimes.problems(self.host, self.name, _RUNTIME)
+    def diagnose(self) -> list[Problem]:
+        lacking = self._soft.shortcomings(bool(self._soft.limiter.source())) if self._settings.soft else []
+        return lacking + runtimes.problems(self.host, self.name, _RUNTIME)
 
     async def usage(self, allocations: Sequence[Allocation]) -> Sequence[Use]:
         return await asyncio.to_thread(self._soft.usage, allocations)
 
-    async def tidy(self, pods: PodLister) -> None:
+    async def clean_up(self, pods: PodLister) -> None:
         await self._soft.caches.tidy(pods)
-        well = {key: pair for key, pair in self._described.items() if not self.health.fault(pair[0].key)}
-        await self._sweeper.sweep(well, pods)
+        await self._sweeper.sweep(self._sound, pods)
 
 
 def _indexes(chips: Sequence[Chip]) -> list[int]:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 from hami_plugin.config.flags import Option, one_of
@@ -28,9 +29,9 @@ from hami_plugin.model.devices import (
     UnitKind,
     Use,
 )
-from hami_plugin.vendors.api import PciMatch, PodLister, Vendor
+from hami_plugin.vendors.api import Context, PciMatch, PodLister, Vendor
 from hami_plugin.vendors.names import resource_name
-from hami_plugin.vendors.neuron import cores, faults, geometry, neuron_ls
+from hami_plugin.vendors.neuron import cores, dra, faults, geometry, neuron_ls, scheduling
 from hami_plugin.vendors.neuron.canary import NeuronCanary
 from hami_plugin.vendors.neuron.neuron_ls import SYSFS, Entry
 
@@ -62,18 +63,17 @@ class Neuron(Vendor):
 
     name = "neuron"
     pci = PciMatch("0x1d0f", "device", ("0x706", "0x716", "0x726", "0x736", "0x756"))
-    options = (VISIBLE_CORES,)
+    options = (scheduling.FAULT_TAINT, VISIBLE_CORES)
+    scheduler_keys = MappingProxyType({"hami": scheduling.hami_keys})
+    dra_profiles = dra.PROFILES
     resource_prefixes = ("aws.amazon.com/neuron",)
     version_file = "/sys/module/neuron/version"
     config_blocks = ("awsneuron",)
     canary = NeuronCanary()
 
-    @classmethod
-    def families(cls, config: ConfigView, capabilities: SchedulerCapabilities) -> Sequence[Family]:
-        devices, single_cores = read_resources(config)
-        return [Family(WORD, single_cores, whole_resource=devices)]
-
-    def recall(self, facts: Mapping[str, Any]) -> None:
+    def __init__(self, context: Context, facts: Mapping[str, Any]) -> None:
+        super().__init__(context, facts)
+        self._faults: dict[int, str | None] = {}  # as of the last probe
         self._entries = conform(list[Entry], facts.get("devices", []))  # always a sound geometry
         self._unsound: list[Entry] = []
         self._flaw: str | None = None
@@ -81,6 +81,11 @@ class Neuron(Vendor):
         self._heartbeats = faults.Heartbeats(self.host)
         self._errors = faults.ErrorLog(self.host, conform(faults.ErrorMemory, facts.get("errors", {})))
         self.kernel_log = self._errors.log
+
+    @classmethod
+    def families(cls, config: ConfigView, capabilities: SchedulerCapabilities) -> Sequence[Family]:
+        devices, single_cores = read_resources(config)
+        return [Family(WORD, single_cores, whole_resource=devices)]
 
     def facts(self) -> dict[str, Any]:
         return {"devices": [vars(entry) for entry in self._entries], "errors": self._errors.facts()}
@@ -108,11 +113,11 @@ class Neuron(Vendor):
 
     def logged_faults(self) -> Mapping[str, str]:
         self._errors.read()
-        return {str(entry.index): fault for entry in self._entries if (fault := self._logged_fault(entry.index))}
+        return {self._id(entry.index): fault for entry in self._entries if (fault := self._logged_fault(entry.index))}
 
-    def prerequisites(self) -> list[Problem]:
+    def diagnose(self) -> list[Problem]:
         if cause := self._errors.log.error:
-            return [self.problem("KernelLogUnread", f"{cause}, so hardware errors go unnoticed; run privileged")]
+            return [Problem("KernelLogUnread", f"{cause}, so hardware errors go unnoticed; run privileged", self.name)]
         return []
 
     async def _list(self) -> list[Entry]:
@@ -131,7 +136,7 @@ class Neuron(Vendor):
                 return entries
             raise
 
-    async def probe(self) -> Mapping[str, str | None]:
+    async def probe(self, reloaded: bool) -> Sequence[Device]:
         listed = await self._list()
         known = {entry.index: entry for entry in self._entries}
         present = {entry.index: entry for entry in listed}
@@ -148,7 +153,8 @@ class Neuron(Vendor):
             self._entries = merged
         self._unsound = listed if self._flaw and not self._entries else []
         self._errors.read()
-        return {str(e.index): self._fault(e, present.get(e.index)) for e in self._entries or self._unsound}
+        self._faults = {e.index: self._fault(e, present.get(e.index)) for e in self._entries or self._unsound}
+        return self.devices()
 
     def _fault(self, entry: Entry, listed: Entry | None) -> str | None:
         if listed is None:
@@ -167,19 +173,20 @@ class Neuron(Vendor):
     def _id(self, index: int) -> str:
         return f"{self.context.node_name}-{WORD}-{index}"
 
-    def describe(self, held: IdsInUse) -> Inventory:
+    def devices(self) -> Sequence[Device]:
         entries = self._entries or self._unsound
         indexes = {entry.index for entry in entries}
-        devices = tuple(
+        return tuple(
             Device(
                 vendor=self.name,
                 id=self._id(entry.index),
                 index=entry.index,
                 model=entry.model or WORD,
-                shares=entry.cores if self._entries else 0,
+                shares=0,
                 memory_mib=entry.memory_mib,
                 cores=entry.cores,
-                fault=self.health.fault(str(entry.index)),
+                fault=self._faults.get(entry.index),
+                slot=str(entry.index),
                 bus_id=entry.bus_id,
                 numa_node=entry.numa_node,
                 minor=entry.index,
@@ -191,11 +198,14 @@ class Neuron(Vendor):
             )
             for entry in entries
         )
+
+    def inventory(self, devices: Sequence[Device], in_use: IdsInUse) -> Inventory:
+        devices = tuple(replace(device, shares=device.offered_cores if self._entries else 0) for device in devices)
         problems = []
         if self._flaw:
             kept = "the last sound geometry stays" if self._entries else "nothing is offered"
             message = f"{self._flaw}, so {kept}; check the driver and `neuron-ls` on this node"
-            problems.append(self.problem("GeometryInvalid", message, blocking=True))
+            problems.append(Problem("GeometryInvalid", message, self.name, blocking=True))
         if not self._entries:
             return Inventory(self.name, devices, (), tuple(problems))
         scheduled = self.context.capabilities.scheduled
@@ -207,7 +217,7 @@ class Neuron(Vendor):
             scheduled,
             UnitKind.DEVICE,
             unit_format="{serial}",
-            shape=geometry.shape(entries),
+            shape=geometry.shape(self._entries),
             numa_hints=not scheduled,
             rival_sockets=("*neuron*",),
         )
@@ -235,7 +245,7 @@ class Neuron(Vendor):
             raise Refusal(f"no {len(units)} consecutive cores are free; create the pod again when more are")
         return shares
 
-    async def grant(self, request: AllocationRequest, pods: PodLister) -> ContainerEdits:
+    async def container_edits(self, request: AllocationRequest, pods: PodLister) -> ContainerEdits:
         if request.container and all(request.container.limits.get(resource) for resource in self._resources):
             raise Refusal(f"it asks for both {' and '.join(self._resources)}; ask for one of them")
         edits = ContainerEdits()
@@ -272,13 +282,13 @@ class Neuron(Vendor):
         granted = edits.env.get(_VARIABLE)
         return [ProtectedVariable(_VARIABLE, granted, functools.partial(cores.lies_within, granted))] if granted else []
 
-    async def check_replay(self, request: AllocationRequest, edits: ContainerEdits) -> None:
+    async def check_restart(self, request: AllocationRequest, edits: ContainerEdits) -> None:
         is_privileged = any(container.privileged for container in request.users)
         if is_privileged and edits.env.get(_VARIABLE) not in (None, self._visible_cores(request)):
             raise Refusal(f"it is privileged, so the {_VARIABLE} that it was given points at other pods' cores")
 
     async def usage(self, allocations: Sequence[Allocation]) -> Sequence[Use]:
-        """The driver counts memory by physical core, and a core has one holder."""
+        """Reads each container's memory from sysfs. The driver counts it by core, and a core has one holder."""
         entries = {self._id(entry.index): entry for entry in self._entries}
         uses = []
         for allocation in allocations:

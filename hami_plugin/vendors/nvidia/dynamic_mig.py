@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hami_plugin.config import options
-from hami_plugin.errors import CommandError, Conflict, ParseError, PluginError, Refusal
+from hami_plugin.errors import CommandError, Conflict, ParseError, PluginError, Refusal, TemporaryConflict
 from hami_plugin.model.devices import PodSnapshot, Problem, Share
 from hami_plugin.vendors.api import Context, Notice, PodLister
 from hami_plugin.vendors.nvidia import mig_cli, mig_profiles
@@ -25,7 +25,7 @@ MigLayouts = tuple[list[ProfileRow], dict[int, Placements]]  # the second by pro
 
 @dataclass
 class Entry:
-    """One instance of ours, as it is stored. The first release fails on a field that it lacks, so none may be added."""
+    """One instance of ours, as it is stored."""
 
     gpu: str
     profile_id: int
@@ -177,7 +177,7 @@ class DynamicMig:
         await self._host.run(self._driver.tool, *target, "-dci")  # fails where there is none, which the next step shows
         answer = await self._host.run(self._driver.tool, *target, "-dgi")
         if instance in await self._instances(entry.gpu):
-            raise Conflict(f"the driver would not destroy {entry}: {answer.describe()}", passing=True)
+            raise TemporaryConflict(f"the driver would not destroy {entry}: {answer.describe()}")
         self._write(entry, keep=False)
         self._report("MigInstanceDestroyed", f"destroyed {entry}, because {reason}")
 

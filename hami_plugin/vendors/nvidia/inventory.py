@@ -1,7 +1,7 @@
 """From cards, MIG instances and settings to what is offered."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hami_plugin.model.devices import Device, Inventory, Link, Problem, Resource, SchedulerCapabilities, UnitKind, Usage
@@ -9,7 +9,7 @@ from hami_plugin.model.topology import PCIE_SCORES
 from hami_plugin.vendors.nvidia import mig_profiles
 from hami_plugin.vendors.nvidia.config import UNIT_SETTING, Settings
 from hami_plugin.vendors.nvidia.dynamic_mig import MigLayouts
-from hami_plugin.vendors.nvidia.gpus import Gpu, Gpus
+from hami_plugin.vendors.nvidia.gpus import Gpus
 from hami_plugin.vendors.nvidia.mig_cli import Instance
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice
 
@@ -23,34 +23,95 @@ def link_score(name: str, same_numa_node: bool) -> int:
     return PCIE_SCORES.get(name, 0)
 
 
-@dataclass(frozen=True)
+def as_devices(
+    vendor: str,
+    gpus: Gpus,
+    faults: Mapping[str, str | None],
+    instances: Sequence[MigDevice],
+    traits: Mapping[str, Mapping[str, str]],
+) -> list[Device]:
+    """Returns the cards, and after them the MIG instances that lie on them."""
+    peers = gpus.by_uuid
+    cards = {
+        gpu.uuid: Device(
+            vendor=vendor,
+            id=gpu.uuid,
+            index=gpu.index,
+            model=gpu.name,
+            shares=0,
+            memory_mib=gpu.memory_mib,
+            cores=100,
+            fault=faults.get(gpu.uuid),
+            listed=gpu.uuid in gpus.rows,
+            bus_id=gpu.bus_id,
+            numa_node=gpu.numa_node,
+            minor=gpu.minor,
+            links={
+                peer: Link(name, link_score(name, peers[peer].numa_node == gpu.numa_node))
+                for peer, name in gpu.links.items()
+                if peer in peers
+            },
+            usage=gpus.usage(gpu.uuid),
+            memory_busy_percent=gpus.memory_busy_percent(gpu.uuid),
+            traits=traits.get(gpu.uuid, {}),
+        )
+        for gpu in gpus.in_order()
+    }
+    partitions = [
+        replace(
+            card,
+            id=instance.uuid,
+            model=f"{card.model} MIG {instance.profile}",
+            memory_mib=instance.memory_mib,
+            links={},
+            parent=card.id,
+            usage=Usage(),
+            memory_busy_percent=None,
+            traits={
+                **card.traits,
+                **traits.get(instance.uuid, {}),
+                "parent_model": card.model,
+                "profile": instance.profile,
+            },
+        )
+        for instance in instances
+        if (card := cards.get(instance.gpu)) and peers[card.id].mig_enabled
+    ]
+    return [*cards.values(), *partitions]
+
+
+@dataclass(frozen=True, kw_only=True)
 class InventoryBuilder:
-    """Everything that the offers follow from."""
+    """Divides the cards as the settings say, and groups them into resources."""
 
     vendor: str
     capabilities: SchedulerCapabilities
     settings: Settings
     gpus: Gpus
-    fault: Callable[[str], str | None]
-    instances: Sequence[MigDevice]
     mig_layouts: Mapping[str, MigLayouts]
     foreign: Mapping[str, Sequence[Instance]]
-    traits: Mapping[str, Mapping[str, str]]
-    hidden: frozenset[str]
 
     @property
     def strategy(self) -> str:
         return self.settings.mig_strategy
 
-    def inventory(self) -> Inventory:
+    def inventory(self, known: Sequence[Device]) -> Inventory:
         problems: list[Problem] = []
-        cards = [self._card(gpu, problems) for gpu in self.gpus.in_order()]
-        instances = self._static_instances({card.id: card for card in cards})
+        known = [replace(device, mode=self.settings.mode) for device in known]
+        partitioned = {device.parent for device in known if device.parent}
+        cards = [self._card(card, card.id in partitioned, problems) for card in known if not card.parent]
+        first_index = max((card.index for card in cards), default=0) + 1
+        instances = [
+            replace(device, index=index, shares=1, offered_memory_mib=device.memory_mib or 0, offered_cores=100)
+            for index, device in enumerate((d for d in known if d.parent and not d.hidden), first_index)
+        ]
         as_gpus = [card for card in cards if card.shares]
         by_resource = {self.settings.resource: as_gpus}
-        for instance, device in instances:
+        for device in instances:
             if self.strategy == "mixed":
-                by_resource.setdefault(f"nvidia.com/mig-{instance.profile.replace('+', '.')}", []).append(device)
+                by_resource.setdefault(f"nvidia.com/mig-{device.traits['profile'].replace('+', '.')}", []).append(
+                    device
+                )
             else:
                 as_gpus.append(device)
         if self.strategy == "single" and instances and len({device.model for device in as_gpus}) > 1:
@@ -64,11 +125,13 @@ class InventoryBuilder:
             for resource in self._resources(resource_name, devices)
         ]
         offered = {device.id: device for resource in resources for device in resource.devices}
-        devices = tuple(offered.get(device.id, device) for device in (*cards, *(device for _, device in instances)))
-        return Inventory(self.vendor, devices, tuple(resources), tuple(problems), sharing=self._sharing())
+        devices = tuple(offered.get(device.id, device) for device in (*cards, *instances))
+        return Inventory(
+            self.vendor, devices, tuple(resources), tuple(problems), sharing=self._sharing(bool(partitioned))
+        )
 
-    def _sharing(self) -> str:
-        if self.strategy != "none" and self.instances:
+    def _sharing(self, has_instances: bool) -> str:
+        if has_instances:
             return "static-mig"
         return "time-slicing" if self.settings.time_slicing.replicas else self.settings.mode
 
@@ -86,34 +149,13 @@ class InventoryBuilder:
             rival_sockets=_upstream_sockets(resource_name),
         )
 
-    def _card(self, gpu: Gpu, problems: list[Problem]) -> Device:
+    def _card(self, card: Device, has_instances: bool, problems: list[Problem]) -> Device:
+        """Gives a card its shares, or adds to `problems` why it gets none."""
         settings = self.settings
         capabilities = self.capabilities
-        peers = self.gpus.by_uuid
-        card = Device(
-            vendor=self.vendor,
-            id=gpu.uuid,
-            index=gpu.index,
-            model=gpu.name,
-            shares=0,
-            memory_mib=gpu.memory_mib,
-            cores=100,
-            fault=self.fault(gpu.uuid),
-            bus_id=gpu.bus_id,
-            numa_node=gpu.numa_node,
-            minor=gpu.minor,
-            links={
-                peer: Link(name, link_score(name, peers[peer].numa_node == gpu.numa_node))
-                for peer, name in gpu.links.items()
-                if peer in peers
-            },
-            mode=settings.mode,
-            usage=self.gpus.usage(gpu.uuid),
-            memory_busy_percent=self.gpus.memory_busy_percent(gpu.uuid),
-            traits=self.traits.get(gpu.uuid, {}),
-        )
+        gpu = self.gpus.by_uuid[card.id]
         memory = gpu.memory_mib or settings.fallback_memory_mib
-        if gpu.uuid in self.hidden:
+        if card.hidden:
             code = "DeviceFiltered"
             reason = "filterdevices hides it"
         elif not memory and (capabilities.scheduled or settings.split_count > 1):
@@ -135,7 +177,7 @@ class InventoryBuilder:
                 else "it has no MIG profile, or migProfileAllowlist allows none of them"
             )
         elif gpu.mig_enabled:
-            if self.strategy != "none" and any(instance.gpu == gpu.uuid for instance in self.instances):
+            if has_instances:
                 return card  # its instances are offered in its place
             code = "MigUnavailable"
             reason = (
@@ -155,29 +197,6 @@ class InventoryBuilder:
             Problem(code, f"{gpu.uuid} (index {gpu.index}) is not offered: {reason}", self.vendor, gpu.uuid)
         )
         return card
-
-    def _static_instances(self, cards: Mapping[str, Device]) -> list[tuple[MigDevice, Device]]:
-        found: list[tuple[MigDevice, Device]] = []
-        for instance in self.instances if self.strategy != "none" else ():
-            card = cards.get(instance.gpu)
-            if card and self.gpus.by_uuid[card.id].mig_enabled and self.hidden.isdisjoint((card.id, instance.uuid)):
-                device = replace(
-                    card,
-                    id=instance.uuid,
-                    index=max(other.index for other in cards.values()) + 1 + len(found),
-                    model=f"{card.model} MIG {instance.profile}",
-                    shares=1,
-                    memory_mib=instance.memory_mib,
-                    links={},
-                    offered_memory_mib=instance.memory_mib,
-                    offered_cores=100,
-                    parent=card.id,
-                    usage=Usage(),
-                    memory_busy_percent=None,
-                    traits={**card.traits, **self.traits.get(instance.uuid, {}), "parent_model": card.model},
-                )
-                found.append((instance, device))
-        return found
 
     def _resources(self, resource_name: str, devices: list[Device]) -> list[Resource]:
         settings = self.settings

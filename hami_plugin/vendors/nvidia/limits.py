@@ -59,7 +59,7 @@ class Limits:
             make_shared_folder(self._host, self._lock_folder.path)
 
     def add_to(self, edits: ContainerEdits, request: AllocationRequest, settings: Settings) -> None:
-        booked = bool(request.shares[0].booking)
+        booked = request.reusable
         if not is_partial(request) and (booked or not self.limiter.current()):
             return
         installed = self.limiter.require()

@@ -32,9 +32,6 @@ class GpuProbe:
         self._minors: dict[str, int] = {}
         self._links: dict[str, dict[str, str]] = {}
 
-    def driver_files(self) -> list[str]:
-        return ["/dev/nvidiactl", *(f"{_PROC}/{address}/information" for address in self._host.list(_PROC))]
-
     async def run(self, known: Gpus, contained: Collection[str], reloaded: bool) -> Gpus:
         """Reads the cards' state, and their minor numbers and links whenever those may have changed."""
         table = await self._read_table(known)

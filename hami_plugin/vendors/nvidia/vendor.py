@@ -4,6 +4,7 @@ import asyncio
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any
 
 from hami_plugin import clock
@@ -28,15 +29,14 @@ from hami_plugin.model.devices import (
     Use,
 )
 from hami_plugin.vendors.api import Context, Monitor, PciMatch, PodLister, Vendor
-from hami_plugin.vendors.filters import Candidate, HiddenDevices
-from hami_plugin.vendors.nvidia import feedback, flags, mig_profiles, variables
+from hami_plugin.vendors.nvidia import dra, feedback, flags, mig_profiles, scheduling, variables
 from hami_plugin.vendors.nvidia.canary import GpuCanary
 from hami_plugin.vendors.nvidia.config import read_family, read_settings
 from hami_plugin.vendors.nvidia.driver import Driver
 from hami_plugin.vendors.nvidia.dynamic_mig import DynamicMig, MigLayouts
 from hami_plugin.vendors.nvidia.exposure import Exposure
 from hami_plugin.vendors.nvidia.gpus import Gpu, Gpus
-from hami_plugin.vendors.nvidia.inventory import WORD, InventoryBuilder
+from hami_plugin.vendors.nvidia.inventory import WORD, InventoryBuilder, as_devices
 from hami_plugin.vendors.nvidia.limits import Limits, is_partial
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice, MigDevices
 from hami_plugin.vendors.nvidia.probe import GpuProbe
@@ -62,39 +62,40 @@ class Nvidia(Vendor):
 
     name = "nvidia"
     pci = PciMatch("0x10de", "class", ("0x03",))
-    options = flags.ALL
+    options = (scheduling.REGISTER_FORMAT, *flags.ALL)
+    scheduler_keys = MappingProxyType({"hami": scheduling.hami_keys, "volcano": scheduling.volcano_keys})
+    dra_profiles = dra.PROFILES
     resource_prefixes = ("nvidia.com/",)
     config_blocks = ("nvidia", "version")
     version_file = "/sys/module/nvidia/version"
+    driver_files = ("/dev/nvidiactl", "/proc/driver/nvidia/gpus/*/information")
     monitor = Monitor("NVIDIA-", zone="vGPU")
     canary = GpuCanary()
 
-    def __init__(self, context: Context) -> None:
-        self._driver = Driver(context.host)
-        super().__init__(context)
-        self._probe = GpuProbe(self.host, self._driver, self.queries)
+    def __init__(self, context: Context, facts: Mapping[str, Any]) -> None:
+        super().__init__(context, facts)
+        stored = conform(_Facts, facts)
+        self._driver = Driver(self.host)
+        self._gpus = Gpus({gpu.uuid: gpu for gpu in stored.gpus})
+        self._faults: dict[str, str | None] = {}  # as of the last probe
+        self._xids = XidLog(self.host, self.flags[flags.IGNORED_XIDS], self.flags[flags.FATAL_XIDS], stored.xids)
+        self.kernel_log = self._xids.log
+        self._instances = MigDevices(self.host, self._driver, stored.mig_devices)
+        self._dynamic = DynamicMig(self.name, context, self._driver, self._instances, stored.mig_profiles)
+        self._traits = Traits(self.host, self._driver, stored.traits)
+        self._probe = GpuProbe(self.host, self._driver, context.queries)
         self._exposed: Exposure | None = None
         self._limits = Limits(self.name, context)
         self._feedback = feedback.Feedback(self.flags[flags.TASK_PRIORITIES])
         self.regulating_seconds = self._feedback.period(self.flags[POLL_INTERVAL])
-        self._cards: dict[str, Device] = {}
-        self._filter = HiddenDevices(context.state.file("nvidia-pins"))
-        self._hidden: frozenset[str] = frozenset()
+        self._cards: dict[str, Device] = {}  # as of the last inventory
+        self._usable: set[str] = set()  # the cards that are neither faulty nor hidden
         self._reloads = 0
         self._lacking: list[Problem] = []  # as of the last preparation
 
     @classmethod
     def families(cls, config: ConfigView, capabilities: SchedulerCapabilities) -> Sequence[Family]:
         return [read_family(config, capabilities, WORD)]
-
-    def recall(self, facts: Mapping[str, Any]) -> None:
-        stored = conform(_Facts, facts)
-        self._gpus = Gpus({gpu.uuid: gpu for gpu in stored.gpus})
-        self._xids = XidLog(self.host, self.flags[flags.IGNORED_XIDS], self.flags[flags.FATAL_XIDS], stored.xids)
-        self.kernel_log = self._xids.log
-        self._instances = MigDevices(self.host, self._driver, stored.mig_devices)
-        self._dynamic = DynamicMig(self.name, self.context, self._driver, self._instances, stored.mig_profiles)
-        self._traits = Traits(self.host, self._driver, stored.traits)
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -107,6 +108,7 @@ class Nvidia(Vendor):
 
     def configure(self, config: ConfigView) -> None:
         self._settings = read_settings(config, self.context.capabilities)
+        self.device_filter = self._settings.hidden
         self._locate_driver()
 
     def forget(self, device_id: str) -> None:
@@ -117,13 +119,13 @@ class Nvidia(Vendor):
             self._xids.read()
             self._xids.held.pop(self._gpus.by_uuid[device_id].address, None)
 
-    async def probe(self) -> Mapping[str, str | None]:
+    async def probe(self, reloaded: bool) -> Sequence[Device]:
         self._locate_driver()
         if cause := self._driver.why_not_ready():
             raise CommandError(cause)
         self._xids.read()
         announced = {address for address, xid in self._xids.held.items() if xid == RECOVERY_CHANGED}
-        found = await self._timed_probe()
+        found = await self._timed_probe(reloaded)
         await self._read_mig([gpu for gpu in found.in_order() if gpu.mig_enabled and not found.fault(gpu.uuid)])
         if self.context.capabilities.selects_by_attributes:
             await self._read_traits(found)
@@ -133,20 +135,18 @@ class Nvidia(Vendor):
                 self._xids.held.pop(gpu.address, None)
         self._xids.read()
         self._gpus = found
-        return {uuid: found.fault(uuid) or self._xid_fault(gpu) for uuid, gpu in found.by_uuid.items()}
+        self._faults = {uuid: found.fault(uuid) or self._xid_fault(gpu) for uuid, gpu in found.by_uuid.items()}
+        return self.devices()
 
-    async def _timed_probe(self) -> Gpus:
-        """Without persistence mode every call starts the cards anew, which takes half a minute on a large node."""
+    async def _timed_probe(self, reloaded: bool) -> Gpus:
+        """Probes with a deadline and a pace that suit the driver. Without persistence mode a call can take 30 s."""
         may_be_slow = (self._gpus.unpersisted or not self._gpus.rows) and not self.flags.origin(COMMAND_TIMEOUT)
         self._driver.patience = _PATIENCE_WITHOUT_PERSISTENCE if may_be_slow else 1
         began = clock.now()
-        found = await self._probe.run(self._gpus, self._xids.contained, self.driver_reloaded)
-        self._reloads += self.driver_reloaded
-        self.least_pause = 2 * (clock.now() - began) if found.unpersisted else 0
+        found = await self._probe.run(self._gpus, self._xids.contained, reloaded)
+        self._reloads += reloaded
+        self.min_probe_pause = 2 * (clock.now() - began) if found.unpersisted else 0
         return found
-
-    def driver_files(self) -> Sequence[str]:
-        return [self.version_file, *self._probe.driver_files()]
 
     def _locate_driver(self) -> None:
         self._driver.find(self._settings.delivery.driver_root, self._settings.delivery.dev_root)
@@ -177,9 +177,11 @@ class Nvidia(Vendor):
         if self._settings.mode == "mig":
             for gpu in split:
                 read = functools.partial(self._dynamic.read_layouts, gpu)
-                await self.read_detail(f"profiles {gpu.uuid}", f"the MIG profiles of {gpu.uuid} are unknown", read)
+                await self.context.queries.ask(
+                    f"profiles {gpu.uuid}", f"the MIG profiles of {gpu.uuid} are unknown", read
+                )
         elif split and self._settings.mig_strategy != "none":
-            await self.read_detail("instances", "changes to MIG instances go unnoticed", self._read_instances)
+            await self.context.queries.ask("instances", "changes to MIG instances go unnoticed", self._read_instances)
 
     async def _read_instances(self) -> None:
         await self._instances.refresh()
@@ -188,54 +190,54 @@ class Nvidia(Vendor):
         self._traits.keep_only({*found.by_uuid, *(each.uuid for each in self._instances.known)})
         if self._traits.are_due(found.rows):
             read = functools.partial(self._traits.read_cards, [found.by_uuid[uuid] for uuid in found.rows])
-            await self.read_detail("traits", "claims cannot select a GPU by its architecture or CUDA version", read)
+            await self.context.queries.ask(
+                "traits", "claims cannot select a GPU by its architecture or CUDA version", read
+            )
         for gpu in found.rows:
             devices = [each for each in self._instances.known if each.gpu == gpu]
             if self._traits.are_due(each.uuid for each in devices):
                 read = functools.partial(self._traits.read_instances, gpu, devices)
-                await self.read_detail(f"placements {gpu}", f"new MIG instances of {gpu} are not offered", read)
+                await self.context.queries.ask(f"placements {gpu}", f"new MIG instances of {gpu} are not offered", read)
 
-    def describe(self, held: IdsInUse) -> Inventory:
-        candidates = [
-            Candidate((gpu.uuid,), gpu.index, gpu.bus_id, gpu.uuid in self._gpus.rows) for gpu in self._gpus.in_order()
-        ]
-        candidates += [Candidate((instance.uuid,)) for instance in self._instances.known]
-        self._hidden, complaints = self._filter.resolve(self._settings.hidden, candidates)
+    def devices(self) -> Sequence[Device]:
+        instances = self._instances.known if self._settings.mig_strategy != "none" else []
+        return as_devices(self.name, self._gpus, self._faults, instances, self._traits.by_uuid)
+
+    def inventory(self, devices: Sequence[Device], in_use: IdsInUse) -> Inventory:
         found = InventoryBuilder(
-            self.name,
-            self.context.capabilities,
-            self._settings,
-            self._gpus,
-            self.health.fault,
-            self._instances.known,
-            self._dynamic.mig_layouts,
-            self._dynamic.foreign,
-            self._traits.by_uuid,
-            self._hidden,
-        ).inventory()
-        self._cards = {device.id: device for device in found.devices if device.id in self._gpus.by_uuid}
-        warnings = [self.problem("ConfigWarning", complaint) for complaint in complaints]
-        return replace(found, problems=(*found.problems, *warnings, *self._other_problems()))
+            vendor=self.name,
+            capabilities=self.context.capabilities,
+            settings=self._settings,
+            gpus=self._gpus,
+            mig_layouts=self._dynamic.mig_layouts,
+            foreign=self._dynamic.foreign,
+        ).inventory(devices)
+        self._usable = {device.id for device in devices if not device.fault and not device.hidden}
+        self._cards = {device.id: device for device in found.devices if not device.parent}
+        return replace(found, problems=(*found.problems, *self._other_problems()))
 
     def _other_problems(self) -> list[Problem]:
         problems = [
-            self.problem(
-                "DeviceUnhealthy", f"the driver has lost the GPU at {address}, which was never seen working", address
+            Problem(
+                "DeviceUnhealthy",
+                f"the driver has lost the GPU at {address}, which was never seen working",
+                self.name,
+                address,
             )
             for address in self._gpus.unidentified
         ]
         if self._gpus.unpersisted:
             message = "persistence mode is off, so probes and pods start slowly; run nvidia-persistenced on the host"
-            problems.append(self.problem("PersistenceModeOff", message))
+            problems.append(Problem("PersistenceModeOff", message, self.name))
         if self._feedback.contested:
             message = (
                 "another program, probably upstream's vGPUmonitor, switches core limits in containers' regions, so "
                 "this daemon leaves those alone; remove it, since it ends core limits under recent limiters"
             )
-            problems.append(self.problem("OtherMonitor", message))
+            problems.append(Problem("OtherMonitor", message, self.name))
         cdi = self._exposed.cdi if self._exposed else None
         for device_class, error in cdi.errors.items() if cdi else ():
-            problems.append(self.problem("CdiSpecMissing", error, device_class, blocking=device_class == "gpu"))
+            problems.append(Problem("CdiSpecMissing", error, self.name, device_class, blocking=device_class == "gpu"))
         return problems + self._lacking + (self._dynamic.problems if self._settings.mode == "mig" else [])
 
     def _needs_limiter(self) -> bool:
@@ -261,7 +263,7 @@ class Nvidia(Vendor):
             raise Refusal("it is assigned 0 MiB, which the limiter would take for no limit at all")
         return super().validate_shares(resource, shares, count)
 
-    async def grant(self, request: AllocationRequest, pods: PodLister) -> ContainerEdits:
+    async def container_edits(self, request: AllocationRequest, pods: PodLister) -> ContainerEdits:
         if request.pod and self._settings.mode == "mig":
             made = [await self._dynamic.provide(share, request.pod.uid, pods) for share in request.shares]
             await self._refresh_cdi()
@@ -289,10 +291,10 @@ class Nvidia(Vendor):
         policy = self._settings.core_policy if self._settings.core_limit else "disable"
         return list(variables.protected(request, edits, is_limited, policy))
 
-    def granted_share(self, unit: Unit, position: int, edits: ContainerEdits) -> Share:
+    def share_in(self, edits: ContainerEdits, unit: Unit, position: int) -> Share:
         return variables.granted_share(unit, position, edits)
 
-    async def check_replay(self, request: AllocationRequest, edits: ContainerEdits) -> None:
+    async def check_restart(self, request: AllocationRequest, edits: ContainerEdits) -> None:
         await self._refresh_cdi()
         variables.check_replay(edits, [self._cards.get(device.parent or "", device) for device in request.devices])
 
@@ -311,11 +313,8 @@ class Nvidia(Vendor):
             await self._refresh_cdi()
         return self._other_problems() != before
 
-    def prerequisites(self) -> list[Problem]:
-        return self._shortcomings(has_limiter=bool(self._limits.limiter.source()))
-
-    def runtime_problems(self) -> list[Problem]:
-        return self._exposure.runtime_problems(self.name)
+    def diagnose(self) -> list[Problem]:
+        return self._shortcomings(bool(self._limits.limiter.source())) + self._exposure.runtime_problems(self.name)
 
     def detected(self) -> list[Effective]:
         strategies, reason = self._exposure.choice()
@@ -326,12 +325,12 @@ class Nvidia(Vendor):
     def _shortcomings(self, has_limiter: bool) -> list[Problem]:
         problems = []
         if cause := self._xids.log.error:
-            problems.append(self.problem("XidsUnwatched", f"{cause}, so XID errors go unnoticed; run privileged"))
+            problems.append(Problem("XidsUnwatched", f"{cause}, so XID errors go unnoticed; run privileged", self.name))
         if self._needs_limiter():
             problems += self._limits.folder_problems()
         if self._needs_limiter() and not has_limiter:
             message = f"partial shares are refused, because {self._limits.limiter.why_missing()}"
-            problems.append(self.problem("LimiterMissing", message, blocking=True))
+            problems.append(Problem("LimiterMissing", message, self.name, blocking=True))
         return problems
 
     async def usage(self, allocations: Sequence[Allocation]) -> Sequence[Use]:
@@ -344,14 +343,13 @@ class Nvidia(Vendor):
     async def stop_regulating(self) -> None:
         await asyncio.to_thread(self._feedback.stop, self._limits.caches.every_folder())
 
-    async def tidy(self, pods: PodLister) -> None:
+    async def clean_up(self, pods: PodLister) -> None:
         await self._limits.caches.tidy(pods)
         if self._settings.mode == "mig":
             ours = [
                 gpu
                 for gpu in self._gpus.in_order()
-                if not self.health.fault(gpu.uuid)
-                and gpu.uuid not in self._hidden
+                if gpu.uuid in self._usable
                 and self._settings.may_partition(gpu.name)
                 and self._gpus.can_partition(gpu.uuid)
             ]

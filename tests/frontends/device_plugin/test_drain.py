@@ -20,8 +20,20 @@ class Slow(Allocator):
 
     def __init__(self, seconds):
         self.seconds, self.resource = seconds, Resource("nvidia", GPU, "NVIDIA", (), False)
-        core = SimpleNamespace(state=SimpleNamespace(resources={GPU: self.resource}), grant=self.grant)
-        super().__init__(Flags(), core, None, None, SimpleNamespace(record=id), None, None, None, None)
+        runner = SimpleNamespace(until_ready=self._nothing, vendor=SimpleNamespace(container_edits=self.edits))
+        core = SimpleNamespace(
+            state=SimpleNamespace(resources={GPU: self.resource}),
+            cluster=SimpleNamespace(pods=None),
+            runners={"nvidia": runner},
+            ledger=SimpleNamespace(allocations=lambda vendor: []),
+        )
+        super().__init__(Flags(), core, None, SimpleNamespace(record=id), None, None, SimpleNamespace(add_to=id), None)
+
+    async def _nothing(self, deadline):
+        return
+
+    def _request(self, *arguments):
+        return AllocationRequest(resource=self.resource, shares=(), devices=(), folder="")
 
     async def _identify(self, resource, count, in_preference):
         return await asyncio.sleep(self.seconds, Candidate(None, None))
@@ -29,8 +41,8 @@ class Slow(Allocator):
     async def _preferred(self, *arguments):
         return ["id"]
 
-    async def grant(self, *arguments):
-        return await asyncio.sleep(self.seconds, (AllocationRequest(self.resource, (), (), ""), ContainerEdits()))
+    async def edits(self, *arguments):
+        return await asyncio.sleep(self.seconds, ContainerEdits())
 
     async def admit(self, pods=1):
         for _ in range(pods):

@@ -1,12 +1,15 @@
 """Without a scheduler, a change of settings applies only to capacity that is free."""
 
+from dataclasses import replace
+
 import pytest
 
 from hami_plugin.errors import Conflict
-from hami_plugin.frontends.device_plugin import capacity
-from hami_plugin.model.devices import AllocationRequest, Device, Share
+from hami_plugin.model.devices import Share
+from hami_plugin.node import checks
 from hami_plugin.simulation.kubelet import Rejected
 from tests.support.pods import CORE, GPU, NEURON, pod
+from tests.support.values import allocation, claim, made, resource
 
 NPU = "huawei.com/Ascend310P"
 
@@ -69,12 +72,12 @@ def test_only_what_running_pods_leave_free_is_given_out(scene, case):
 
 
 def test_a_call_that_overtakes_the_new_list_is_refused_unless_it_reuses_its_own_id():
-    card = Device("nvidia", "card", 0, "", 4, offered_memory_mib=1000)
-    claim = AllocationRequest(None, (Share("card", 250, 25),), (card,), "")
-    held = {"card-0": Share("card", 1000, 100)}
+    whole, quarter = Share("d0", 100, 100, booking="id-0"), Share("d0", 25, 25, booking="id-1")
+    held = [replace(allocation(made("other")), shares=(whole,))]
+    request = replace(claim(made("me"), of=resource(scheduled=False)), shares=(quarter,))
     with pytest.raises(Conflict, match="under earlier settings"):
-        capacity.check_room(claim, ["card-1"], held)
-    capacity.check_room(claim, ["card-0"], held)
+        checks.check_capacity([request], held)
+    checks.check_capacity([replace(request, shares=(replace(quarter, booking="id-0"),))], held)
 
 
 def test_cores_that_another_plugin_gave_out_under_its_own_ids_stay_held(scene):

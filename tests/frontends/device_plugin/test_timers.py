@@ -8,10 +8,11 @@ import pytest
 from hami_plugin.config.flags import Flags
 from hami_plugin.frontends.device_plugin.locks import Locks
 from hami_plugin.kube import events
+from hami_plugin.model.description import DesiredNode
 from hami_plugin.model.devices import Resource
 from hami_plugin.node.writer import NodeWriter
-from hami_plugin.schedulers import hami
-from hami_plugin.schedulers.api import DesiredNode
+from hami_plugin.schedulers import handshake
+from hami_plugin.vendors.registry import chosen_scheduler
 from tests.support.clocked import Cluster, clocked
 from tests.support.pods import GPU, LOCK, pod
 
@@ -26,7 +27,7 @@ async def after(seconds, read):
 async def locks():
     cluster, resources = await Cluster().connect(), [Resource("nvidia", GPU, "NVIDIA", (), True)]
     made = Locks(
-        hami.scheduler(Flags()), SimpleNamespace(scheduled=lambda: resources, uncontested=lambda: resources), cluster
+        chosen_scheduler(Flags()), SimpleNamespace(scheduled=lambda: resources, uncontested=lambda: resources), cluster
     )
     made.task = asyncio.create_task(made.run())
     return cluster, made
@@ -101,7 +102,7 @@ async def test_a_successor_leaves_a_handovers_lock_for_a_time_although_its_pod_h
 
 async def publisher(desired_node):
     cluster = await Cluster().connect()
-    made = NodeWriter(cluster, lambda: None)
+    made = NodeWriter(cluster, handshake, lambda problems: None)
     made.want(desired_node)
     made.task = asyncio.create_task(made.run())
     return cluster, made

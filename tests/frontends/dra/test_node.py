@@ -7,12 +7,12 @@ import grpc
 import pytest
 
 from hami_plugin.frontends.dra import slices
-from hami_plugin.frontends.dra.drivers import drivers_of
 from hami_plugin.frontends.dra.slices import ClusterFeatures
 from hami_plugin.kube.kubelet.stubs import pluginregistration_pb2, pluginregistration_pb2_grpc
 from hami_plugin.model.devices import Device, Resource, Share
 from hami_plugin.simulation.stage import wait_for
 from hami_plugin.vendors.dra import NodeFacts
+from hami_plugin.vendors.registry import dra_profiles
 from tests.support.claims import GPUS, NEURONS, claiming_pod, user
 from tests.support.dra_scene import IMPATIENT, booked
 from tests.support.other_plugin import OtherPlugin
@@ -24,7 +24,7 @@ MODERN = ClusterFeatures(sharing=True, taints=True, needs_padding=False)
 
 def published(node, features=MODERN, driver=0):
     found = node.scan()
-    driver = drivers_of(found.vendor)[driver]
+    driver = dra_profiles(found.vendor)[driver]
     return slices.devices_by_slice(driver, driver.resource(found.resources), NodeFacts({}, found.driver), features)
 
 
@@ -256,7 +256,7 @@ def test_doctor_names_a_runtime_without_cdi_and_a_plugin_in_the_way(dra, cli):
 
 def test_a_vendor_without_a_driver_of_its_own_is_shared_by_memory():
     device = Device("toy", "serial", 3, "Toy", 2, offered_memory_mib=1024)
-    (driver,) = drivers_of("toy")
+    (driver,) = dra_profiles("toy")
     resource = driver.resource([Resource("toy", "example.com/toy", "Toy", (device,), True)])
     ((entry,),) = slices.devices_by_slice(driver, resource, NodeFacts({}, ""), MODERN)
     assert (driver.name, entry["name"], list(entry["capacity"])) == (

@@ -140,7 +140,7 @@ def test_an_unread_die_id_keeps_its_stand_in_while_a_pod_holds_it(bench):
     refuse(npu, "board -i 2")
     assert npu.scan().devices[2].id == "Ascend910B3-2"
     refuse(npu)
-    asyncio.run(npu.vendor.retry_detail())
+    asyncio.run(npu.configured.tracker.retry_optional_query())
     ids = chips(npu.machine)
     assert [d.id for d in npu.scan(held=["Ascend910B3-2"]).devices] == [*ids[:2], "Ascend910B3-2", *ids[3:]]
     assert [d.id for d in npu.scan().devices] == ids

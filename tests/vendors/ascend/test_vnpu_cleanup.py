@@ -245,10 +245,12 @@ def test_a_vnpu_stays_when_the_fresh_read_shows_a_pod_that_the_cache_lacks(npu):
 @pytest.mark.parametrize("readable", ["nothing", "the chip alone"])
 def test_a_hold_that_cannot_be_read_stops_the_sweep(npu, readable):
     shares = () if readable == "nothing" else (Share(chips(npu.machine)[0], 16384),)
-    npu.allocations = [Allocation("ascend", B3, "uid", "main", shares)]
+    npu.allocations = [Allocation(vendor="ascend", resource=B3, pod_uid="uid", container_name="main", shares=shares)]
     npu.tidy(2)
     assert left(npu.machine) == [100]
-    npu.allocations = [Allocation("nvidia", "nvidia.com/gpu", "uid", "main", ())]
+    npu.allocations = [
+        Allocation(vendor="nvidia", resource="nvidia.com/gpu", pod_uid="uid", container_name="main", shares=())
+    ]
     npu.tidy()
     assert left(npu.machine) == []
 

@@ -64,7 +64,7 @@ def test_the_default_suits_the_host(bench, host):
     gpu = bench("t4")
     lay_out(gpu.machine, files)
     assert strategies(gpu) == expected
-    assert expected == ENVVAR or gpu.vendor.runtime_problems() == []
+    assert expected == ENVVAR or gpu.vendor.diagnose() == []
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_given_strategy_wins_and_doctor_says_when_it_cannot_work(bench, settin
     gpu = bench("t4", **setting)
     lay_out(gpu.machine, operator())
     assert strategies(gpu) == ENVVAR
-    (problem,) = gpu.vendor.runtime_problems()
+    (problem,) = gpu.vendor.diagnose()
     assert (problem.code, "--device-list-strategy" in problem.message) == ("RuntimeNotConfigured", True)
 
 
@@ -114,7 +114,7 @@ def test_a_drop_in_overrides_enable_cdi(bench):
     assert runtimes.why_no_cdi(gpu.host) is None
     lay_out(gpu.machine, {DROP_IN: None})
     gpu.scan()
-    assert ["enable_cdi = false" in problem.message for problem in gpu.vendor.runtime_problems()] == [True]
+    assert ["enable_cdi = false" in problem.message for problem in gpu.vendor.diagnose()] == [True]
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,15 @@ def test_mig_is_not_switched_on_under_a_process(bench):
 @pytest.mark.parametrize("readable", [True, False])
 def test_mig_is_not_switched_on_under_a_pod(bench, seen_by, readable):
     gpu = bench("a100-single", node=MIG_NODE)
-    getattr(gpu, seen_by).append(Allocation("nvidia", GPU, UID, "main", (Share(cards(gpu.machine)[0]),) * readable))
+    getattr(gpu, seen_by).append(
+        Allocation(
+            vendor="nvidia",
+            resource=GPU,
+            pod_uid=UID,
+            container_name="main",
+            shares=(Share(cards(gpu.machine)[0]),) * readable,
+        )
+    )
     gpu.tidy()
     assert not card(gpu.machine)["mig"]
 

@@ -318,7 +318,7 @@ def test_an_unusable_lock_folder_is_replaced_and_named_and_without_a_spare_the_n
     assert "/tmp/vgpulock cannot be used" in gpu.problems["FolderMoved"]
     (spare := gpu.root / "var/lib/hami-plugin/mounts/tmp/vgpulock").rmdir()
     spare.touch()
-    assert [(each.code, each.blocking) for each in gpu.vendor.prerequisites()] == [("FolderUnusable", True)]
+    assert [(each.code, each.blocking) for each in gpu.vendor.diagnose()] == [("FolderUnusable", True)]
 
 
 def test_replayed_paths_are_back_after_a_reboot(bench):

@@ -92,7 +92,7 @@ def test_without_persistence_mode_probes_get_more_time_and_a_rest(bench):
         state["delay"] = 0.2
     gpu.host.timeout = 0.19
     assert gpu.scan(2).devices[0].healthy
-    assert (set(gpu.problems), gpu.vendor.least_pause >= 0.4) == ({"PersistenceModeOff"}, True)
+    assert (set(gpu.problems), gpu.vendor.min_probe_pause >= 0.4) == ({"PersistenceModeOff"}, True)
 
 
 def test_mig_is_not_switched_on_where_processes_cannot_be_seen(bench):
@@ -147,9 +147,9 @@ def test_the_vendors_runtime_is_looked_for(bench, profile, config, program):
     found = bench(profile)
 
     def codes():
-        return [(problem.code, problem.blocking) for problem in found.vendor.runtime_problems()]
+        return [(problem.code, problem.blocking) for problem in found.vendor.diagnose()]
 
-    asyncio.run(found.vendor.scan())
+    asyncio.run(found.configured.tracker.probe())
     assert codes() == []
     (found.machine.root / "etc/containerd/conf.d" / config).unlink()
     assert codes() == [("RuntimeMissing", True)]

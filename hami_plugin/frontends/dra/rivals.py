@@ -1,4 +1,4 @@
-"""Whether a vendor's devices are this daemon's to hand out by claims."""
+"""Finds who else could hand out the devices that this daemon publishes through DRA."""
 
 import fnmatch
 from collections.abc import Iterable, Sequence

@@ -1,0 +1,85 @@
+"""Finds who else serves a resource through the kubelet's device plugin API, and keeps our endpoints silent then."""
+
+import asyncio
+
+from hami_plugin.errors import ApiError
+from hami_plugin.frontends.device_plugin.endpoints import Endpoints
+from hami_plugin.kube.kubelet.pod_resources import PodResources
+from hami_plugin.kube.kubelet.rivals import Rivals
+from hami_plugin.model.devices import Resource, Rival, RivalKind
+from hami_plugin.node.core import NodeCore
+
+_PREPARE_SECONDS = 0.1  # enough for files; a slow CLI must not keep a restarted daemon from registering
+
+
+class PluginRivals:
+    """Reports other plugins' sockets to the node core, and says which resources are left to this daemon."""
+
+    def __init__(self, core: NodeCore, kubelet: PodResources, endpoints: Endpoints) -> None:
+        self._core = core
+        self._ownership = core.ownership
+        self._endpoints = endpoints
+        self._sockets = Rivals(endpoints.folder, endpoints.instance, kubelet)
+        core.ownership.finders.append(self._find)
+        core.ownership.listeners.append(lambda: endpoints.yield_only(self.yielded))
+
+    async def _find(self) -> list[Rival]:
+        resources = self._core.state.resources.values()
+        not_ready = {
+            resource.name
+            for resource in resources
+            if not self._endpoints.has_served(resource.name) and self._ownership.why_cannot_serve(resource.vendor)
+        }
+        await self._sockets.survey(resources, self._endpoints.has_listed, not_ready)
+        return list(self._sockets.current.values())
+
+    @property
+    def yielded(self) -> set[str]:
+        """Returns the names of the resources that someone else serves."""
+        resources = self._core.state.resources
+        return {name for name, resource in resources.items() if self._ownership.kinds(resource.vendor, name)}
+
+    def scheduled(self) -> list[Resource]:
+        """Returns the resources whose annotations are ours to write."""
+        yielded = self.yielded
+        return [resource for resource in self.uncontested() if resource.name not in yielded]
+
+    def uncontested(self) -> list[Resource]:
+        """Returns the scheduled resources that no other plugin serves.
+
+        Those of another daemon of ours are among them, since a call may be under way as that one takes over.
+        """
+        return [
+            resource
+            for name, resource in self._core.state.resources.items()
+            if resource.scheduled and RivalKind.OTHER_PLUGIN not in self._ownership.kinds(resource.vendor, name)
+        ]
+
+    async def watch(self) -> None:
+        """Looks at the kubelet's sockets, often while they change and seldom once they have settled."""
+        quiet = False
+        while True:
+            await asyncio.sleep(0.2 if self._ownership.rivals else 2 if quiet else 0.5)
+            quiet = self._sockets.settled() and not self._ownership.rivals
+            if not quiet:
+                await self._ownership.survey()
+                self._sockets.remove_our_dead()
+                self._endpoints.check_sockets()
+
+    async def may_register(self, resource_name: str) -> bool:
+        """Whether a resource is ours to register now. If so, the host first gets a moment to be prepared."""
+        await self._ownership.survey()
+        runner = self._core.runners[self._core.state.resources[resource_name].vendor]
+        if resource_name not in self.yielded and not runner.prepared:
+            await asyncio.wait([runner.prepare()], timeout=_PREPARE_SECONDS)
+        return resource_name not in self.yielded
+
+    async def check_access(self) -> None:
+        """Tries out the daemon's rights while an earlier daemon serves, because only then is there a choice to make."""
+        while self._core.write_trouble and self._endpoints.peers():
+            try:
+                await self._core.cluster.check_may_write()
+                self._core.write_trouble = None
+            except ApiError as error:
+                self._core.write_trouble = str(error)
+                await asyncio.sleep(2)

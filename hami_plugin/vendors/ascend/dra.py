@@ -1,0 +1,79 @@
+"""Ascend chips under DRA, with the names and attributes of HAMi's driver."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from hami_plugin.errors import Refusal
+from hami_plugin.model.devices import MIB, Device, Share
+from hami_plugin.model.pods import ClaimUse
+from hami_plugin.vendors.dra import (
+    MEMORY,
+    Attributes,
+    Capacity,
+    DraProfile,
+    NodeFacts,
+    memory_and_percent,
+    with_percent,
+)
+
+_MOST_CHOICES = 10  # the API server's limit
+_RUNTIME_VARIABLES = ("ASCEND_VISIBLE_DEVICES", "ASCEND_VNPU_SPECS", "ASCEND_RUNTIME_OPTIONS")
+_NPUS = "ascend.project-hami.io"
+
+
+class NpuSlices(DraProfile):
+    """Chips by the size of a template, or by memory and cores where a limiter slices them."""
+
+    def device_name(self, device: Device) -> str | None:
+        return f"npu-{device.traits['logic_id']}-0" if "logic_id" in device.traits else None
+
+    def attributes(self, device: Device, around: NodeFacts) -> Attributes:
+        return {
+            "type": "HAMivNPUCore" if device.mode else "NPU",
+            "index": int(device.traits["logic_id"]),
+            "physicalID": device.minor or 0,
+            "uuid": device.id,
+            "model": device.model,
+            "productName": device.model,
+            "brand": "Huawei",
+        }
+
+    def is_shareable(self, device: Device) -> bool:
+        return device.shares > 1 and bool(device.mode or device.slices)
+
+    def capacities(self, device: Device) -> dict[str, Capacity]:
+        if device.mode:
+            return memory_and_percent(device)
+        # Each capacity is rounded on its own, so a second one could ask for a template that does not exist.
+        whole = device.offered_memory_mib
+        sizes = sorted({whole, *(each.memory_mib for each in device.slices if each.memory_mib < whole)})
+        return {MEMORY: Capacity(whole * MIB, [size * MIB for size in sizes[-_MOST_CHOICES:]])}
+
+    def share(self, device: Device, consumed: Mapping[str, int], taken: frozenset[int]) -> Share:
+        share = super().share(device, consumed, taken)
+        if not device.mode:
+            return share
+        share = with_percent(share, device, consumed)
+        return replace(share, details={"soft": share.memory_mib < device.offered_memory_mib or 0 < share.cores < 100})
+
+    def check_users(self, shares: Sequence[Share], users: Sequence[ClaimUse]) -> None:
+        if not any(share.details.get("template") for share in shares):
+            return
+        if len(users) > 1:
+            raise Refusal(
+                f"{len(users)} containers name one vNPU, and the runtime would make one for each; "
+                "give every container a claim of its own"
+            )
+        for name in (name for user in users for name in _RUNTIME_VARIABLES if name in user.container.env):
+            raise Refusal(f"its container sets {name}, by which it would pick its own vNPU; remove that variable")
+
+
+PROFILES = (
+    NpuSlices(
+        "ascend",
+        _NPUS,
+        _NPUS,
+        rivals=("npu.huawei.com",),
+        plugin_resources=("huawei.com/Ascend*", "huawei.com/npu"),
+    ),
+)

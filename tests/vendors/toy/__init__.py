@@ -1,0 +1,1 @@
+"""A made-up vendor, as a newcomer would write one from docs/adding-a-vendor.md."""
