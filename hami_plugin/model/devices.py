@@ -73,7 +73,7 @@ class Device:
     parent: str | None = None  # the device that a fixed partition lies on
     slot: str = ""  # how the vendor's CLI addresses it
     card: int | None = None  # the index that a filter calls it by, where that is not `index`
-    listed: bool = True  # the last probe found it, so its index is current
+    listed: bool = field(default=True, compare=False)  # the last probe found it, so its index is current
     hidden: bool = False  # the operator's filter keeps it from pods
     cordoned: bool = False  # closed to new pods by the operator, while its own run on
     slices: tuple[Slice, ...] = ()  # the only sizes below the whole that it can be cut to, smallest first

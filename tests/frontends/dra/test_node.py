@@ -239,7 +239,7 @@ def test_only_a_daemon_that_can_serve_takes_over_and_it_knows_the_earlier_ones_c
     node.api.write_kubeconfig(node.folder / "other", "denied")
     node.api.intercept = lambda method, path, token: 403 if "denied" in token and "resourceclaims" in path else None
     new = node.start(f"--kubeconfig={node.folder}/other", ready=False, launcher=IMPATIENT)
-    wait_for(lambda: "keeps serving, because this one cannot: GET" in new.get("/readyz")[1], "the reason")
+    wait_for(lambda: "keeps serving, because this one cannot yet: GET" in new.get("/readyz")[1], "the reason")
     assert len(node.sockets()) == 1
     node.api.intercept = lambda method, path, token: None
     wait_for(lambda: len(node.sockets()) == 2, "the takeover")
