@@ -52,7 +52,7 @@ def test_an_idle_daemon_is_silent_and_reads_only_its_own_node(scene):
     time.sleep(2)
     assert (node.api.requests, node.log) == (requests, log)
     beyond = [path.partition("?")[0] for method, path in requests if method != "POST" and "node-1" not in path]
-    assert beyond == ["/api/v1/configmaps"]  # once, on a new node
+    assert beyond == []
     assert node_patches(node) == 1
     assert all("built-in values" in message for message in node.events("Configured"))
 
@@ -93,8 +93,8 @@ def test_a_broken_driver_shows_in_readiness_an_event_and_a_metric_but_not_in_liv
 
 def test_liveness_fails_when_a_poll_has_stalled(scene):
     stall = (
-        "import asyncio, hami_plugin.vendors.api as base",
-        "base.Vendor.scan = lambda self: asyncio.sleep(3600)",
+        "import asyncio, hami_plugin.node.tracker as tracker",
+        "tracker.DeviceTracker.probe = lambda self: asyncio.sleep(3600)",
     )
     daemon = scene("t4").start("--command-timeout=0.1", ready=False, launcher=patched(*stall))
     wait_for(lambda: "stalled" in daemon.get("/healthz")[1], every=0.1)
