@@ -58,7 +58,7 @@ def discovery():
                 seconds = time.perf_counter() - began
             bench.host.calls.clear()
             bench.scan()
-            asyncio.run(bench.vendor.retry_detail())
+            asyncio.run(bench.configured.tracker.retry_optional_query())
             calls.append(len(bench.host.calls))
     row("Discovery of 16 chips, 0.5 s a call", f"{seconds:.1f} s")
     row("CLI calls a poll: Ascend, Neuron, NVIDIA", ", ".join(map(str, calls)), "3 each", max(calls) <= 3)

@@ -15,7 +15,9 @@ from hami_plugin.host.state import StateDirectory
 from hami_plugin.host.system import Host
 from hami_plugin.kube.kubelet.checkpoint import CheckpointReader
 from hami_plugin.kube.kubelet.folders import plugin_folder
-from hami_plugin.model.devices import Device, IdsInUse, Inventory, Problem, Resource
+from hami_plugin.model.allocation import IdsInUse
+from hami_plugin.model.devices import Device, Inventory, Resource
+from hami_plugin.model.problems import Problem
 from hami_plugin.node.configured import ConfiguredVendor, remembered_node, wanted_vendors
 from hami_plugin.node.problems import absences
 from hami_plugin.schedulers import registry

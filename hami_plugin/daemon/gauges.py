@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from hami_plugin import __version__
-from hami_plugin.model.devices import MIB, Allocation, Device, Problem, Share
+from hami_plugin.model.allocation import Allocation, Share
+from hami_plugin.model.devices import MIB, Device
+from hami_plugin.model.problems import Problem
 from hami_plugin.telemetry.metrics import Gauges
 from hami_plugin.text import printable
 

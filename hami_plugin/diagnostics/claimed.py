@@ -9,8 +9,9 @@ from hami_plugin.diagnostics.report import Holder, NodeReport, Register, Use
 from hami_plugin.diagnostics.sources import Objects
 from hami_plugin.model.claims import DeviceRequest, ResourceClaim, ResourceSlice, Result
 from hami_plugin.model.description import DeviceSummary
-from hami_plugin.model.devices import MIB, Family, Slice
+from hami_plugin.model.devices import MIB, Slice
 from hami_plugin.model.pods import Container, Pod, Role
+from hami_plugin.model.scheduling import Family
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.vendors.dra import CORES, MEMORY, DraProfile
 from hami_plugin.vendors.registry import VENDORS, dra_profiles

@@ -7,8 +7,8 @@ from datetime import datetime
 from hami_plugin.diagnostics.report import NodeReport, Register
 from hami_plugin.diagnostics.schemes import Scheme, lock_keys
 from hami_plugin.errors import ParseError
-from hami_plugin.model.devices import Family
 from hami_plugin.model.pods import Pod
+from hami_plugin.model.scheduling import Family
 from hami_plugin.schedulers import handshake
 from hami_plugin.text import excerpt, load_json
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hami_plugin.diagnostics.report import Register, Use
-from hami_plugin.model.devices import Family
 from hami_plugin.model.pods import Node
+from hami_plugin.model.scheduling import Family
 from hami_plugin.schedulers.placing import span
 
 

@@ -10,8 +10,8 @@ from hami_plugin.diagnostics.schemes import Scheme, unscheduled
 from hami_plugin.errors import ParseError, Refusal
 from hami_plugin.model import description
 from hami_plugin.model.description import DeviceSummary
-from hami_plugin.model.devices import Family
 from hami_plugin.model.pods import Container, Node, Pod, Role
+from hami_plugin.model.scheduling import Family
 from hami_plugin.schedulers import registry, segments
 from hami_plugin.schedulers.registers import Registered
 

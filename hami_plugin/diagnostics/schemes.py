@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from hami_plugin.config.flags import Flags
 from hami_plugin.config.view import ConfigView
 from hami_plugin.model.description import DEVICES
-from hami_plugin.model.devices import Family, SchedulerCapabilities
+from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.schedulers import registry
 from hami_plugin.schedulers.api import SchedulerKeys
 from hami_plugin.schedulers.placing import Placing

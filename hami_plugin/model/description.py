@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, fields, replace
 from hami_plugin.errors import ParseError
 from hami_plugin.host.state import conform
 from hami_plugin.host.system import pci_address
-from hami_plugin.model.devices import Allocation, Device, Inventory, Resource, UnitKind
+from hami_plugin.model.allocation import Allocation
+from hami_plugin.model.devices import Device, Inventory, Resource, UnitKind
 from hami_plugin.model.pods import Node
 from hami_plugin.text import compact_json, load_json, printable
 

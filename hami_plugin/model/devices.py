@@ -1,12 +1,12 @@
-"""The immutable values that pass between vendors, scheduler dialects and the kubelet."""
+"""Devices, and the kubelet resources that they are offered as."""
 
 import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from hami_plugin.model.pods import Container, Pod
+from hami_plugin.model.problems import Problem
 
 
 class Link(NamedTuple):
@@ -156,37 +156,6 @@ class Resource:
 
 
 @dataclass(frozen=True)
-class Problem:
-    """Something that is wrong for as long as it is reported."""
-
-    code: str  # stable, and used as an Event's reason
-    message: str
-    vendor: str | None = None
-    device: str | None = None
-    blocking: bool = False  # the node does not do its job, so the daemon is not ready
-
-    def __str__(self) -> str:
-        return f"{self.vendor}: {self.message}" if self.vendor else self.message
-
-
-class RivalKind(enum.Enum):
-    """Who a rival is."""
-
-    OTHER_PLUGIN = enum.auto()  # or pods that hold the devices through the other front end
-    NEWER_DAEMON = enum.auto()
-    EARLIER_DAEMON = enum.auto()
-
-
-class Rival(NamedTuple):
-    """Someone else who serves a vendor's devices."""
-
-    vendor: str
-    kind: RivalKind
-    resource: str = ""  # empty for all of the vendor's resources
-    problem: Problem | None = None
-
-
-@dataclass(frozen=True)
 class Inventory:
     """All that one vendor has on this node."""
 
@@ -197,160 +166,3 @@ class Inventory:
     absence: str | None = None  # why this machine is taken to have none of the vendor's devices
     driver: str = ""  # its version
     sharing: str = ""  # one word for how a device is divided
-
-
-@dataclass(frozen=True)
-class Family:
-    """One kind of device as the scheduler's config describes it. This is all that a command knows far from the node."""
-
-    word: str
-    resource: str  # counts its shares
-    memory_resource: str | None = None
-    core_resource: str | None = None
-    whole_resource: str | None = None  # counts its devices, where a share is one core and assignments hold bit masks
-    memory_mib: int | None = None
-    cores: int | None = None
-    shares: int | None = None
-    slices: tuple[Slice, ...] = ()  # smallest first
-    shares_setting: str = "share count"
-    unit_setting: str = "unit"
-    percent_resource: str | None = None  # asks for memory as a percentage of the device's
-    memory_factor: int = 1  # the scheduler multiplies a request by it
-    default_memory: int = 0  # for a request that names none; 0 is the whole device
-    default_cores: int = 0
-
-
-@dataclass(frozen=True)
-class LimiterLayout:
-    """Where the plugin that we stand in for puts a preloaded limiter, and what it tells it. The defaults are HAMi's."""
-
-    below_hook_path: str = "/vgpu"  # from $HOOK_PATH to the library's folder
-    caches: str = "containers"  # from there to the containers' folders
-    earlier_caches: tuple[str, ...] = ()  # where its older releases kept them
-    mounted_at: str | None = None  # the library's folder in a container, if not the host's
-    oversubscribes_by_cores: bool = False  # else by memory
-    sets_log_level: bool = True
-    mounts_licence: bool = True
-    opts_out_by_any_value: bool = False
-
-
-@dataclass(frozen=True)
-class SchedulerCapabilities:
-    """How a scheduler wants a vendor's devices offered, and the habits of the plugin we stand in for."""
-
-    scheduled: bool = False
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # built-in config values that differ
-    flags_beat_file: bool = True
-    tallied: bool = False  # memory and cores are kubelet resources of their own
-    partitions_on_demand: bool = False
-    shared_cache: str | None = None  # where containers see the limiter's cache, if not beside the library
-    limiter: LimiterLayout = LimiterLayout()
-    has_device_config: bool = False  # it sizes shares by a config of its own, and not only by what the node publishes
-    selects_by_attributes: bool = False  # a pod can ask for any kind of device that the node has, by its attributes
-    requires_cdi: bool = False  # a container's edits reach the runtime only through CDI
-
-
-@dataclass(frozen=True)
-class Share:
-    """The part of one device that one container gets."""
-
-    device: str
-    memory_mib: int = 0
-    cores: int = 0  # a percentage, or a bit mask where cores are handed out one by one
-    slots: frozenset[int] = frozenset()  # cores that nobody else may hold
-    details: Mapping[str, Any] = field(default_factory=dict)  # vendor-specific, and untrusted
-    booking: str = ""  # where several containers can use one share: equal for all that do
-
-
-@dataclass(frozen=True, kw_only=True)
-class AllocationRequest:
-    """A checked request for one container."""
-
-    resource: Resource
-    shares: tuple[Share, ...]
-    devices: tuple[Device, ...]  # one per share
-    folder: str  # a file name that is this container's alone
-    pod: Pod | None = None  # unknown at times when no scheduler is involved
-    container: Container | None = None
-    users: tuple[Container, ...] = ()  # every container that gets the grant, as far as they are known
-    reusable: bool = False  # containers that start later get the same edits, and must share one limit
-
-
-class Mount(NamedTuple):
-    """A file or folder of the host that a container gets."""
-
-    container_path: str
-    host_path: str
-    read_only: bool = True
-
-
-@dataclass
-class ContainerEdits:
-    """What a container needs in order to use its shares."""
-
-    env: dict[str, str] = field(default_factory=dict)
-    mounts: list[Mount] = field(default_factory=list)
-    device_files: dict[str, str] = field(default_factory=dict)  # host path by container path
-    annotations: dict[str, str] = field(default_factory=dict)
-    cdi_devices: list[str] = field(default_factory=list)
-    forced_env: dict[str, str] = field(default_factory=dict)  # must reach the runtime through CDI, to beat the pod's
-    made: list[Mapping[str, Any]] = field(default_factory=list)  # per share: the partition made for it
-
-
-class ProtectedVariable(NamedTuple):
-    """An environment variable by which a container could leave its share."""
-
-    name: str
-    safe_value: str | None  # what to force it to; None where only leaving it out is safe
-    is_harmless: Callable[[str], bool] = lambda value: False  # for other values than the granted one
-
-
-@dataclass(frozen=True, kw_only=True)
-class Allocation:
-    """Shares that a live container has been given."""
-
-    vendor: str
-    resource: str
-    pod_uid: str
-    container_name: str
-    shares: tuple[Share, ...]  # empty when its assignment cannot be read
-    pod: Pod | None = None
-    container: Container | None = None
-    response: bytes = b""  # what the kubelet stored, which a pod's owner cannot edit
-    folder: str = ""  # as in its Claim
-
-    @property
-    def key(self) -> tuple[str, str, str]:
-        return self.pod_uid, self.container_name, self.resource
-
-
-@dataclass(frozen=True)
-class Use:
-    """What a container uses of one of its shares. A figure that was not measured is None."""
-
-    allocation: Allocation
-    position: int  # of the share
-    memory_bytes: int | None = None
-    busy_percent: int | None = None
-    active_at: float | None = None  # Unix time of its last kernel; where it has run none, of its grant
-    memory_parts: Mapping[str, int] = field(default_factory=dict)  # context, module, buffer and offset
-    partition: Mapping[str, str] = field(default_factory=dict)  # what identifies the one that was made for it
-
-
-class IdsInUse(NamedTuple):
-    """Device and kubelet ids in use on this node."""
-
-    ids: frozenset[str] = frozenset()
-    complete: bool = False  # the API server has been heard from
-
-
-@dataclass(frozen=True)
-class PodSnapshot:
-    """Who lives on this node, for deciding what may be cleaned up."""
-
-    live: frozenset[str]  # uids of unfinished pods
-    lingering: frozenset[str]  # deleted from the API, but the kubelet is not done with them
-    allocations: tuple[Allocation, ...]
-
-    def ended(self, pod_uid: str) -> bool:
-        return pod_uid not in self.live and pod_uid not in self.lingering

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager
 
 from hami_plugin import clock
 from hami_plugin.errors import Conflict, TemporaryConflict
-from hami_plugin.model.devices import AllocationRequest, ContainerEdits
+from hami_plugin.model.allocation import AllocationRequest, ContainerEdits
 from hami_plugin.node import checks, environment
 from hami_plugin.node.core import NodeCore
 from hami_plugin.vendors.api import ProtectsShares, Vendor

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from hami_plugin.errors import Conflict, Refusal, TemporaryConflict
 from hami_plugin.model import topology
-from hami_plugin.model.devices import Allocation, AllocationRequest, Device, Share
+from hami_plugin.model.allocation import Allocation, AllocationRequest, Share
+from hami_plugin.model.devices import Device
 from hami_plugin.model.pods import Container, Pod, Role
 
 

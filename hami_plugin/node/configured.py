@@ -13,7 +13,10 @@ from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import ConfigError
 from hami_plugin.host.state import StateDirectory
 from hami_plugin.host.system import Host
-from hami_plugin.model.devices import IdsInUse, Inventory, Problem, SchedulerCapabilities
+from hami_plugin.model.allocation import IdsInUse
+from hami_plugin.model.devices import Inventory
+from hami_plugin.model.problems import Problem
+from hami_plugin.model.scheduling import SchedulerCapabilities
 from hami_plugin.node.tracker import DeviceTracker
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.api import Context, Notice

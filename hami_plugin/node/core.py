@@ -12,8 +12,9 @@ from hami_plugin.config.sources import read_sources
 from hami_plugin.host.state import StateDirectory
 from hami_plugin.host.system import Host
 from hami_plugin.kube.client import NodeClient
+from hami_plugin.model.allocation import IdsInUse
 from hami_plugin.model.description import cordoned_ids
-from hami_plugin.model.devices import IdsInUse, SchedulerCapabilities
+from hami_plugin.model.scheduling import SchedulerCapabilities
 from hami_plugin.node.configured import remembered_node, wanted_vendors
 from hami_plugin.node.ledger import Ledger
 from hami_plugin.node.ownership import Owner, Ownership

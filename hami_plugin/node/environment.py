@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from hami_plugin.errors import Refusal
 from hami_plugin.host.system import Host
-from hami_plugin.model.devices import ContainerEdits, ProtectedVariable
+from hami_plugin.model.allocation import ContainerEdits, ProtectedVariable
 from hami_plugin.model.pods import UNKNOWN_VALUE, Container
 from hami_plugin.text import excerpt
 from hami_plugin.vendors import runtimes

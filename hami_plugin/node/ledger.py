@@ -10,7 +10,8 @@ from typing import Protocol
 
 from hami_plugin.host.files import list_folder
 from hami_plugin.kube.informer import Informer
-from hami_plugin.model.devices import Allocation, IdsInUse, PodSnapshot, Resource
+from hami_plugin.model.allocation import Allocation, IdsInUse, PodSnapshot
+from hami_plugin.model.devices import Resource
 from hami_plugin.model.pods import Pod
 from hami_plugin.node.store import Store
 

@@ -9,7 +9,7 @@ import enum
 from collections.abc import Awaitable, Callable
 
 from hami_plugin import clock
-from hami_plugin.model.devices import Problem, Rival, RivalKind
+from hami_plugin.model.problems import Problem, Rival, RivalKind
 
 _TAKEOVER_SECONDS = 5  # a shorter wait for the first probe and the first answers is no news
 

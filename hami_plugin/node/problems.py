@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from hami_plugin.kube.events import Events
-from hami_plugin.model.devices import Allocation, Device, Inventory, Problem
+from hami_plugin.model.allocation import Allocation
+from hami_plugin.model.devices import Device, Inventory
+from hami_plugin.model.problems import Problem
 from hami_plugin.telemetry import metrics
 from hami_plugin.vendors.api import Notice
 

@@ -10,7 +10,9 @@ from dataclasses import replace
 from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.errors import ApiError, Refusal
-from hami_plugin.model.devices import IdsInUse, Inventory, Problem
+from hami_plugin.model.allocation import IdsInUse
+from hami_plugin.model.devices import Inventory
+from hami_plugin.model.problems import Problem
 from hami_plugin.node.configured import ConfiguredVendor
 from hami_plugin.node.ledger import Ledger
 from hami_plugin.node.ownership import Owner

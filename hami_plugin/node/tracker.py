@@ -9,7 +9,9 @@ from typing import Any
 
 from hami_plugin.errors import CommandError, NotFound, ParseError
 from hami_plugin.host.files import signature
-from hami_plugin.model.devices import Device, IdsInUse, Inventory, Problem
+from hami_plugin.model.allocation import IdsInUse
+from hami_plugin.model.devices import Device, Inventory
+from hami_plugin.model.problems import Problem
 from hami_plugin.node.health import Health
 from hami_plugin.node.hiding import HiddenDevices
 from hami_plugin.vendors.api import Context, ForgetsDevices, Vendor, WatchesKernelLog

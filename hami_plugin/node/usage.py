@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from hami_plugin import clock
-from hami_plugin.model.devices import MIB, Allocation, Device, Use
+from hami_plugin.model.allocation import Allocation, Use
+from hami_plugin.model.devices import MIB, Device
 from hami_plugin.model.usage import ContainerUsage, DeviceUsage, NodeUsage
 from hami_plugin.node.core import NodeCore
 from hami_plugin.vendors.api import MeasuresUsage

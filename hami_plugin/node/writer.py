@@ -17,8 +17,8 @@ from hami_plugin.kube.api import JSON_PATCH, STRATEGIC_PATCH
 from hami_plugin.kube.client import NodeClient
 from hami_plugin.model import description
 from hami_plugin.model.description import DEVICES, DesiredNode
-from hami_plugin.model.devices import Problem
 from hami_plugin.model.pods import Json, Node
+from hami_plugin.model.problems import Problem
 
 log = logging.getLogger(__name__)
 # The scheduler asks again after each answer, so answering at once would never end. It waits for 60 s.

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hami_plugin.errors import ParseError, Refusal
+from hami_plugin.model.allocation import ContainerEdits
 from hami_plugin.model.description import DesiredNode
-from hami_plugin.model.devices import ContainerEdits, Resource, SchedulerCapabilities
+from hami_plugin.model.devices import Resource
 from hami_plugin.model.pods import Container, Pod
+from hami_plugin.model.scheduling import SchedulerCapabilities
 from hami_plugin.schedulers import segments
 from hami_plugin.schedulers.placing import Placing
 from hami_plugin.schedulers.registers import Registered

@@ -1,6 +1,7 @@
 """What HAMi's protocol has in common for all vendors. Each vendor's own keys are in its `scheduling` module."""
 
-from hami_plugin.model.devices import Device, SchedulerCapabilities
+from hami_plugin.model.devices import Device
+from hami_plugin.model.scheduling import SchedulerCapabilities
 from hami_plugin.schedulers.api import Scheduler
 from hami_plugin.schedulers.registers import Registered
 

@@ -2,7 +2,7 @@
 
 from hami_plugin.config.flags import Option, one_of
 from hami_plugin.model.description import CORDON
-from hami_plugin.model.devices import SchedulerCapabilities
+from hami_plugin.model.scheduling import SchedulerCapabilities
 from hami_plugin.schedulers import hami, volcano
 from hami_plugin.schedulers.api import Scheduler
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from hami_plugin.errors import ParseError, Refusal
-from hami_plugin.model.devices import Share
+from hami_plugin.model.allocation import Share
 from hami_plugin.model.pods import Container, Pod, Role
 from hami_plugin.schedulers.registers import INT32
 from hami_plugin.text import excerpt, integer, load_json

@@ -16,23 +16,19 @@ from hami_plugin.errors import Refusal
 from hami_plugin.host.kernel_log import KernelLog
 from hami_plugin.host.state import StateDirectory
 from hami_plugin.host.system import Host
-from hami_plugin.model.devices import (
+from hami_plugin.model.allocation import (
     Allocation,
     AllocationRequest,
     ContainerEdits,
-    Device,
-    Family,
     IdsInUse,
-    Inventory,
     PodSnapshot,
-    Problem,
     ProtectedVariable,
-    Resource,
-    SchedulerCapabilities,
     Share,
-    Unit,
     Use,
 )
+from hami_plugin.model.devices import Device, Inventory, Resource, Unit
+from hami_plugin.model.problems import Problem
+from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.schedulers.api import SchedulerKeys
 from hami_plugin.vendors.canary import Canary
 from hami_plugin.vendors.dra import DraProfile

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from hami_plugin import clock
 from hami_plugin.host import processes
 from hami_plugin.host.files import list_folder
-from hami_plugin.model.devices import Allocation, AllocationRequest, PodSnapshot
+from hami_plugin.model.allocation import Allocation, AllocationRequest, PodSnapshot
 from hami_plugin.vendors.api import PodLister
 from hami_plugin.vendors.folders import Place, make_shared_folder
 

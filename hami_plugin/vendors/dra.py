@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from hami_plugin.model.devices import MIB, Device, Resource, Share
+from hami_plugin.model.allocation import Share
+from hami_plugin.model.devices import MIB, Device, Resource
 from hami_plugin.model.pods import ClaimUse, Json
 
 MEMORY = "memory"

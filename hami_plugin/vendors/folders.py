@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hami_plugin.errors import Refusal
 from hami_plugin.host.system import Host
-from hami_plugin.model.devices import Problem
+from hami_plugin.model.problems import Problem
 
 SPARE_ROOT = "/var/lib/hami-plugin/mounts"  # /var is writable even where the rest of the system is an image
 

@@ -6,7 +6,7 @@ import tomllib
 from typing import Any, NamedTuple
 
 from hami_plugin.host.system import SYSTEM_PATH, Host
-from hami_plugin.model.devices import Problem
+from hami_plugin.model.problems import Problem
 
 CONFIG_LIMIT = 1 << 20
 _HOOK_FOLDERS = ("/run/containers/oci/hooks.d", "/usr/share/containers/oci/hooks.d")

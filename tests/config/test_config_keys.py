@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from hami_plugin.errors import Refusal
-from hami_plugin.model.devices import AllocationRequest
+from hami_plugin.model.allocation import AllocationRequest
 from tests.config.test_config import CHIP, CLEAN
 
 V1 = "version: v1\nsharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 3}]}}\n"

@@ -9,7 +9,8 @@ from hami_plugin.config.flags import Flags
 from hami_plugin.frontends.device_plugin import assignments
 from hami_plugin.frontends.device_plugin.allocations import CheckpointAllocations
 from hami_plugin.kube.kubelet.checkpoint import Checkpoint, Entry
-from hami_plugin.model.devices import AllocationRequest, Device, Resource, Share
+from hami_plugin.model.allocation import AllocationRequest, Share
+from hami_plugin.model.devices import Device, Resource
 from hami_plugin.node.ledger import Ledger
 from hami_plugin.node.store import NodeState, Store
 from hami_plugin.vendors.api import Vendor

@@ -7,7 +7,7 @@ import pytest
 
 from hami_plugin import clock
 from hami_plugin.errors import Refusal
-from hami_plugin.model.devices import IdsInUse
+from hami_plugin.model.allocation import IdsInUse
 from hami_plugin.node.ownership import Owner
 from hami_plugin.node.runner import VendorRunner
 from hami_plugin.vendors.nvidia.feedback import Feedback

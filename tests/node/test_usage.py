@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from hami_plugin.daemon.usage_gauges import add_containers
-from hami_plugin.model.devices import MIB, Allocation, Device, Share, Use
+from hami_plugin.model.allocation import Allocation, Share, Use
+from hami_plugin.model.devices import MIB, Device
 from hami_plugin.model.pods import Pod
 from hami_plugin.node.usage import Meter
 from hami_plugin.telemetry.metrics import Gauges, exposition

@@ -7,7 +7,7 @@ import pytest
 
 from hami_plugin.errors import Refusal
 from hami_plugin.frontends.device_plugin import forced_env
-from hami_plugin.model.devices import ContainerEdits
+from hami_plugin.model.allocation import ContainerEdits
 from hami_plugin.node import environment
 from hami_plugin.simulation.kubelet import Rejected
 from hami_plugin.simulation.stage import wait_for

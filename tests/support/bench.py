@@ -8,7 +8,7 @@ from hami_plugin.config.flags import Flags
 from hami_plugin.errors import ApiError
 from hami_plugin.frontends.device_plugin import assignments
 from hami_plugin.host.state import StateDirectory
-from hami_plugin.model.devices import Allocation, AllocationRequest, IdsInUse, PodSnapshot
+from hami_plugin.model.allocation import Allocation, AllocationRequest, IdsInUse, PodSnapshot
 from hami_plugin.model.pods import Pod
 from hami_plugin.node import checks
 from hami_plugin.node.configured import wanted_vendors

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from hami_plugin.model.devices import Allocation, AllocationRequest, Device, Resource, Share
+from hami_plugin.model.allocation import Allocation, AllocationRequest, Share
+from hami_plugin.model.devices import Device, Resource
 from hami_plugin.model.pods import Container, Pod, Role
 
 R = "example.com/device"

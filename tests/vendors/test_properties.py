@@ -16,8 +16,10 @@ from hami_plugin.config.sources import Source
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import PluginError
 from hami_plugin.kube.kubelet import checkpoint
-from hami_plugin.model.devices import Device, Resource, SchedulerCapabilities, Share, UnitKind
+from hami_plugin.model.allocation import Share
+from hami_plugin.model.devices import Device, Resource, UnitKind
 from hami_plugin.model.pods import Pod, quantity
+from hami_plugin.model.scheduling import SchedulerCapabilities
 from hami_plugin.schedulers import handshake, registers, segments
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.simulation.machine import Machine

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import pytest
 
-from hami_plugin.model.devices import Allocation, Share
+from hami_plugin.model.allocation import Allocation, Share
 from hami_plugin.model.pods import Container, Role
 from hami_plugin.vendors.ascend import region as vnpu_region
 from hami_plugin.vendors.nvidia import region

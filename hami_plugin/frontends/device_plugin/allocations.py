@@ -17,15 +17,8 @@ from hami_plugin.kube.informer import Informer
 from hami_plugin.kube.kubelet.checkpoint import CheckpointReader, Entry
 from hami_plugin.kube.kubelet.device_list import device_of
 from hami_plugin.kube.kubelet.service import stored_edits
-from hami_plugin.model.devices import (
-    Allocation,
-    AllocationRequest,
-    ContainerEdits,
-    Resource,
-    Share,
-    Unit,
-    UnitKind,
-)
+from hami_plugin.model.allocation import Allocation, AllocationRequest, ContainerEdits, Share
+from hami_plugin.model.devices import Resource, Unit, UnitKind
 from hami_plugin.model.pods import Container, Pod
 from hami_plugin.schedulers.api import Scheduler
 from hami_plugin.text import integer

@@ -19,7 +19,8 @@ from hami_plugin.frontends.device_plugin.identify import Identifier, Unidentifie
 from hami_plugin.frontends.device_plugin.matching import Candidate
 from hami_plugin.frontends.device_plugin.outcomes import Outcomes
 from hami_plugin.frontends.device_plugin.start_check import StartCheck
-from hami_plugin.model.devices import AllocationRequest, ContainerEdits, Resource, Share, UnitKind
+from hami_plugin.model.allocation import AllocationRequest, ContainerEdits, Share
+from hami_plugin.model.devices import Resource, UnitKind
 from hami_plugin.node import checks
 from hami_plugin.node.allocate import Allocated, allocate
 from hami_plugin.node.core import NodeCore

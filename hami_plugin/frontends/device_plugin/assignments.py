@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from hami_plugin.errors import Refusal
 from hami_plugin.frontends.device_plugin import capacity
-from hami_plugin.model.devices import Resource, Share
+from hami_plugin.model.allocation import Share
+from hami_plugin.model.devices import Resource
 from hami_plugin.model.pods import Container, Pod
 from hami_plugin.schedulers.api import Scheduler
 from hami_plugin.schedulers.segments import Segment

@@ -7,7 +7,8 @@ the memory scaling or the time-slicing, a free id need not stand for free capaci
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from hami_plugin.model.devices import Allocation, Resource, Share, Unit, UnitKind
+from hami_plugin.model.allocation import Allocation, Share
+from hami_plugin.model.devices import Resource, Unit, UnitKind
 from hami_plugin.node import checks
 from hami_plugin.vendors.api import Vendor
 

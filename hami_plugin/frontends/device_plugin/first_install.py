@@ -7,7 +7,7 @@ from hami_plugin.config.flags import Flags
 from hami_plugin.frontends.device_plugin import widening
 from hami_plugin.host.state import StateDirectory
 from hami_plugin.kube.client import NodeClient
-from hami_plugin.model.devices import Problem
+from hami_plugin.model.problems import Problem
 from hami_plugin.node.core import NodeCore
 from hami_plugin.schedulers.api import Scheduler
 

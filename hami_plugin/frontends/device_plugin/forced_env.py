@@ -9,7 +9,7 @@ from pathlib import Path
 from hami_plugin import clock
 from hami_plugin.errors import Refusal
 from hami_plugin.host.files import list_folder, write_atomically
-from hami_plugin.model.devices import ContainerEdits
+from hami_plugin.model.allocation import ContainerEdits
 
 _KIND = "hami-plugin.io/env"
 _PREFIX = "hami-plugin.io-env_"

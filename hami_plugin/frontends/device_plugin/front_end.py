@@ -24,7 +24,8 @@ from hami_plugin.kube.kubelet.folders import plugin_folder
 from hami_plugin.kube.kubelet.pod_resources import PodResources
 from hami_plugin.model import description
 from hami_plugin.model.description import DesiredNode
-from hami_plugin.model.devices import Problem, Resource, UnitKind
+from hami_plugin.model.devices import Resource, UnitKind
+from hami_plugin.model.problems import Problem
 from hami_plugin.node.core import NodeCore
 from hami_plugin.node.store import NodeState, withdrawn
 from hami_plugin.schedulers.api import Scheduler

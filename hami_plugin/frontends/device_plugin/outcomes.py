@@ -16,7 +16,8 @@ from hami_plugin.frontends.device_plugin.locks import Locks
 from hami_plugin.frontends.device_plugin.rivals import PluginRivals
 from hami_plugin.host.state import StateFile
 from hami_plugin.kube.client import NodeClient
-from hami_plugin.model.devices import ContainerEdits, Resource
+from hami_plugin.model.allocation import ContainerEdits
+from hami_plugin.model.devices import Resource
 from hami_plugin.model.pods import Pod
 from hami_plugin.schedulers.api import Scheduler
 from hami_plugin.schedulers.segments import Segment

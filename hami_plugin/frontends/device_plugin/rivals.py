@@ -6,7 +6,8 @@ from hami_plugin.errors import ApiError
 from hami_plugin.frontends.device_plugin.endpoints import Endpoints
 from hami_plugin.kube.kubelet.pod_resources import PodResources
 from hami_plugin.kube.kubelet.rivals import Rivals
-from hami_plugin.model.devices import Resource, Rival, RivalKind
+from hami_plugin.model.devices import Resource
+from hami_plugin.model.problems import Rival, RivalKind
 from hami_plugin.node.core import NodeCore
 
 _PREPARE_SECONDS = 0.1  # enough for files; a slow CLI must not keep a restarted daemon from registering

@@ -12,7 +12,7 @@ from hami_plugin import clock
 from hami_plugin.errors import Refusal
 from hami_plugin.frontends.device_plugin.allocations import CheckpointAllocations
 from hami_plugin.frontends.device_plugin.forced_env import ForcedEnv, forced_values
-from hami_plugin.model.devices import Allocation, AllocationRequest, ContainerEdits
+from hami_plugin.model.allocation import Allocation, AllocationRequest, ContainerEdits
 from hami_plugin.node import environment
 from hami_plugin.node.core import NodeCore
 from hami_plugin.text import printable

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from hami_plugin.model import topology
-from hami_plugin.model.devices import Device, Resource, Share, Unit, UnitKind
+from hami_plugin.model.allocation import Share
+from hami_plugin.model.devices import Device, Resource, Unit, UnitKind
 
 
 def follow(resource: Resource, shares: Sequence[Share], free: Sequence[Unit], required: Sequence[Unit]) -> list[str]:

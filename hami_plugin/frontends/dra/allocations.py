@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from hami_plugin.frontends.dra.records import WHOLE_CLAIM, PreparedClaim, PreparedClaims, PreparedRequest
 from hami_plugin.kube.informer import Informer
-from hami_plugin.model.devices import Allocation, Problem, Resource, Rival, RivalKind
+from hami_plugin.model.allocation import Allocation
+from hami_plugin.model.devices import Resource
 from hami_plugin.model.pods import ClaimUse, Pod
+from hami_plugin.model.problems import Problem, Rival, RivalKind
 from hami_plugin.node.ledger import Ledger
 
 User = tuple[Pod, ClaimUse]

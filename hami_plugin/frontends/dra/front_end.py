@@ -19,8 +19,9 @@ from hami_plugin.kube.kubelet.dra_socket import DraSocket, Registry
 from hami_plugin.kube.kubelet.folders import plugin_folder, registry_folder
 from hami_plugin.model import description
 from hami_plugin.model.description import DesiredNode
-from hami_plugin.model.devices import Problem, Resource, Rival, RivalKind
+from hami_plugin.model.devices import Resource
 from hami_plugin.model.pods import Json
+from hami_plugin.model.problems import Problem, Rival, RivalKind
 from hami_plugin.node.core import NodeCore
 from hami_plugin.tasks import Tasks
 from hami_plugin.vendors.dra import DraProfile, NodeFacts

@@ -8,8 +8,9 @@ from hami_plugin.errors import Refusal
 from hami_plugin.frontends.dra.allocations import User
 from hami_plugin.frontends.dra.records import WHOLE_CLAIM, AllocatedDevice, PreparedClaim, PreparedRequest, booking
 from hami_plugin.model import topology
+from hami_plugin.model.allocation import Allocation, AllocationRequest, ContainerEdits, Share
 from hami_plugin.model.claims import Result
-from hami_plugin.model.devices import Allocation, AllocationRequest, ContainerEdits, Device, Resource, Share
+from hami_plugin.model.devices import Device, Resource
 from hami_plugin.model.pods import Json
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.api import Vendor

@@ -19,8 +19,8 @@ from hami_plugin.frontends.dra.records import CDI_KIND, WHOLE_CLAIM, PreparedCla
 from hami_plugin.host.files import locked
 from hami_plugin.kube.api import claim_path
 from hami_plugin.kube.kubelet.dra_service import ClaimRef, PreparedDevice
+from hami_plugin.model.allocation import AllocationRequest
 from hami_plugin.model.claims import ResourceClaim, Result
-from hami_plugin.model.devices import AllocationRequest
 from hami_plugin.model.pods import Pod
 from hami_plugin.node.allocate import Allocated, allocate
 from hami_plugin.node.core import NodeCore

@@ -15,7 +15,7 @@ from typing import Any
 from hami_plugin.errors import StateError
 from hami_plugin.host.files import Signature, list_folder, signature, write_atomically
 from hami_plugin.host.state import StateDirectory, conform
-from hami_plugin.model.devices import Share
+from hami_plugin.model.allocation import Share
 from hami_plugin.model.pods import Json
 
 log = logging.getLogger(__name__)

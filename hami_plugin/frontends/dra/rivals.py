@@ -8,8 +8,9 @@ from typing import NamedTuple
 from hami_plugin.kube.kubelet import sockets
 from hami_plugin.kube.kubelet.dra_socket import Registry
 from hami_plugin.kube.kubelet.sockets import PluginSocket
-from hami_plugin.model.devices import Problem, Resource
+from hami_plugin.model.devices import Resource
 from hami_plugin.model.pods import Node, Pod
+from hami_plugin.model.problems import Problem
 from hami_plugin.vendors.dra import DraProfile
 
 

@@ -16,7 +16,8 @@ from hami_plugin.host.files import Signature, signature
 from hami_plugin.kube.kubelet import sockets
 from hami_plugin.kube.kubelet.pod_resources import PodResources
 from hami_plugin.kube.kubelet.sockets import PluginSocket
-from hami_plugin.model.devices import Problem, Resource, Rival, RivalKind
+from hami_plugin.model.devices import Resource
+from hami_plugin.model.problems import Problem, Rival, RivalKind
 
 DORMANT_SECONDS = 30
 _SETTLING_SECONDS = 3

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from hami_plugin.errors import Refusal
 from hami_plugin.kube.kubelet.device_list import Listed
 from hami_plugin.kube.kubelet.stubs import deviceplugin_pb2 as messages
-from hami_plugin.model.devices import ContainerEdits, Mount
+from hami_plugin.model.allocation import ContainerEdits, Mount
 
 
 class Handler(Protocol):

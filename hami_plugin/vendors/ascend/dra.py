@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from hami_plugin.errors import Refusal
-from hami_plugin.model.devices import MIB, Device, Share
+from hami_plugin.model.allocation import Share
+from hami_plugin.model.devices import MIB, Device
 from hami_plugin.model.pods import ClaimUse
 from hami_plugin.vendors.dra import (
     MEMORY,

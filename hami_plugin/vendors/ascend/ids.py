@@ -7,7 +7,7 @@ Publishing die ids beside such pods would make their chips look free.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hami_plugin.model.devices import IdsInUse
+from hami_plugin.model.allocation import IdsInUse
 from hami_plugin.vendors.ascend.chips import Chip
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from hami_plugin.errors import Refusal
-from hami_plugin.model.devices import Share
+from hami_plugin.model.allocation import Share
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.ascend.config import ChipSpec
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.errors import CommandError, NotFound, ParseError, Refusal
-from hami_plugin.model.devices import Allocation, AllocationRequest, ContainerEdits, Mount, Problem, Use
+from hami_plugin.model.allocation import Allocation, AllocationRequest, ContainerEdits, Mount, Use
+from hami_plugin.model.problems import Problem
 from hami_plugin.vendors.api import Context, Notice
 from hami_plugin.vendors.ascend import commands, npu_smi, region
 from hami_plugin.vendors.ascend.chips import Chip

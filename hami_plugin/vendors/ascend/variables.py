@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from hami_plugin.errors import Refusal
-from hami_plugin.model.devices import ContainerEdits, Device, ProtectedVariable, Share
+from hami_plugin.model.allocation import ContainerEdits, ProtectedVariable, Share
+from hami_plugin.model.devices import Device
 from hami_plugin.text import integer
 from hami_plugin.vendors.ascend.config import ChipSpec
 

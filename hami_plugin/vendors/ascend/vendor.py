@@ -12,25 +12,18 @@ from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import Refusal
 from hami_plugin.host.state import conform
 from hami_plugin.model import topology
-from hami_plugin.model.devices import (
+from hami_plugin.model.allocation import (
     Allocation,
     AllocationRequest,
     ContainerEdits,
-    Device,
-    Family,
     IdsInUse,
-    Inventory,
-    Link,
-    Problem,
     ProtectedVariable,
-    Resource,
-    SchedulerCapabilities,
-    Shape,
     Share,
-    Slice,
-    Unit,
     Use,
 )
+from hami_plugin.model.devices import Device, Inventory, Link, Resource, Shape, Slice, Unit
+from hami_plugin.model.problems import Problem
+from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.text import excerpt
 from hami_plugin.vendors import runtimes
 from hami_plugin.vendors.api import Context, Monitor, PciMatch, PodLister, Vendor

@@ -12,8 +12,10 @@ from dataclasses import asdict, dataclass, field, replace
 from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.errors import CommandError, ParseError
-from hami_plugin.model.devices import Allocation, Device, PodSnapshot, Problem
+from hami_plugin.model.allocation import Allocation, PodSnapshot
+from hami_plugin.model.devices import Device
 from hami_plugin.model.pods import Role
+from hami_plugin.model.problems import Problem
 from hami_plugin.vendors.api import Context, Notice, PodLister
 from hami_plugin.vendors.ascend import commands, npu_smi
 from hami_plugin.vendors.ascend.chips import Chip

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hami_plugin.errors import Refusal
-from hami_plugin.model.devices import Share
+from hami_plugin.model.allocation import Share
 
 SCHEDULER_FAULT = (
     "HAMi up to 2.10 applies the cores per device of the first Neuron node it sees to every node, and miscounts "

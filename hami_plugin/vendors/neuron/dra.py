@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from hami_plugin.errors import Refusal, TemporaryConflict
-from hami_plugin.model.devices import Device, Resource, Share, UnitKind
+from hami_plugin.model.allocation import Share
+from hami_plugin.model.devices import Device, Resource, UnitKind
 from hami_plugin.model.pods import Json
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.dra import CORES, Attributes, Capacity, DraProfile, NodeFacts

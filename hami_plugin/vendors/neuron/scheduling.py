@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from hami_plugin.config.flags import Flags, Option, boolean
 from hami_plugin.errors import ParseError
-from hami_plugin.model.devices import Resource, Share, UnitKind
+from hami_plugin.model.allocation import Share
+from hami_plugin.model.devices import Resource, UnitKind
 from hami_plugin.model.pods import Node, Pod
 from hami_plugin.schedulers import hami, placing, registers
 from hami_plugin.schedulers.api import Alarm, SchedulerKeys

@@ -10,25 +10,18 @@ from hami_plugin.config.flags import Option, one_of
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import ConfigError, NotFound, Refusal
 from hami_plugin.host.state import conform
-from hami_plugin.model.devices import (
-    FABRIC_SCORE,
+from hami_plugin.model.allocation import (
     Allocation,
     AllocationRequest,
     ContainerEdits,
-    Device,
-    Family,
     IdsInUse,
-    Inventory,
-    Link,
-    Problem,
     ProtectedVariable,
-    Resource,
-    SchedulerCapabilities,
     Share,
-    Unit,
-    UnitKind,
     Use,
 )
+from hami_plugin.model.devices import FABRIC_SCORE, Device, Inventory, Link, Resource, Unit, UnitKind
+from hami_plugin.model.problems import Problem
+from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.vendors.api import Context, PciMatch, PodLister, Vendor
 from hami_plugin.vendors.names import resource_name
 from hami_plugin.vendors.neuron import cores, dra, faults, geometry, neuron_ls, scheduling

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from hami_plugin.config.flags import Option, Reader, boolean, listed, number, one_of, text, whole
 from hami_plugin.config.view import BUILT_IN, ConfigView, Section
 from hami_plugin.errors import ConfigError
-from hami_plugin.model.devices import Family, SchedulerCapabilities
+from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.vendors.filters import DeviceFilter, read_filter
 from hami_plugin.vendors.names import resource_name
 from hami_plugin.vendors.nvidia import flags

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 
 from hami_plugin.host.system import pci_address
-from hami_plugin.model.devices import Device, Share
+from hami_plugin.model.allocation import Share
+from hami_plugin.model.devices import Device
 from hami_plugin.vendors.dra import (
     Attributes,
     Capacity,

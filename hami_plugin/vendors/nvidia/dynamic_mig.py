@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 from hami_plugin.config import options
 from hami_plugin.errors import CommandError, Conflict, ParseError, PluginError, Refusal, TemporaryConflict
-from hami_plugin.model.devices import PodSnapshot, Problem, Share
+from hami_plugin.model.allocation import PodSnapshot, Share
+from hami_plugin.model.problems import Problem
 from hami_plugin.vendors.api import Context, Notice, PodLister
 from hami_plugin.vendors.nvidia import mig_cli, mig_profiles
 from hami_plugin.vendors.nvidia.driver import Driver

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from hami_plugin.errors import Refusal
 from hami_plugin.host.system import Host, Tool
-from hami_plugin.model.devices import ContainerEdits, Device, Mount, Problem
+from hami_plugin.model.allocation import ContainerEdits, Mount
+from hami_plugin.model.devices import Device
+from hami_plugin.model.problems import Problem
 from hami_plugin.vendors import runtimes
 from hami_plugin.vendors.nvidia import flags, toolkit
 from hami_plugin.vendors.nvidia.cdi import KIND_VENDOR, CdiSpecs

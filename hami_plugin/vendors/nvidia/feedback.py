@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from hami_plugin.model.devices import Allocation
+from hami_plugin.model.allocation import Allocation
 from hami_plugin.text import integer
 from hami_plugin.vendors.nvidia import region
 from hami_plugin.vendors.nvidia.region import Controls

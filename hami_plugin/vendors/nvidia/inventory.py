@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from hami_plugin.model.devices import Device, Inventory, Link, Problem, Resource, SchedulerCapabilities, UnitKind, Usage
+from hami_plugin.model.devices import Device, Inventory, Link, Resource, UnitKind, Usage
+from hami_plugin.model.problems import Problem
+from hami_plugin.model.scheduling import SchedulerCapabilities
 from hami_plugin.model.topology import PCIE_SCORES
 from hami_plugin.vendors.nvidia import mig_profiles
 from hami_plugin.vendors.nvidia.config import UNIT_SETTING, Settings

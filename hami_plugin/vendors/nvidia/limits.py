@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from hami_plugin.config import options
 from hami_plugin.errors import Refusal
-from hami_plugin.model.devices import Allocation, AllocationRequest, ContainerEdits, Mount, Problem, Use
+from hami_plugin.model.allocation import Allocation, AllocationRequest, ContainerEdits, Mount, Use
 from hami_plugin.model.pods import Container
+from hami_plugin.model.problems import Problem
 from hami_plugin.vendors.api import Context
 from hami_plugin.vendors.caches import Caches
 from hami_plugin.vendors.folders import Place, make_shared_folder

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hami_plugin.errors import ParseError
 from hami_plugin.host.system import Host
-from hami_plugin.model.devices import Allocation, Use
+from hami_plugin.model.allocation import Allocation, Use
 from hami_plugin.vendors.nvidia import nvidia_smi
 from hami_plugin.vendors.nvidia.driver import Driver
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from hami_plugin.errors import Refusal
-from hami_plugin.model.devices import Device, Profile, Share
+from hami_plugin.model.allocation import Share
+from hami_plugin.model.devices import Device, Profile
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.nvidia.mig_cli import Instance, Placements, ProfileRow
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from hami_plugin.config.flags import Option, boolean, one_of, text, whole
 from hami_plugin.config.view import BUILT_IN, ConfigView, Section
-from hami_plugin.model.devices import SchedulerCapabilities
+from hami_plugin.model.scheduling import SchedulerCapabilities
 from hami_plugin.vendors.nvidia import flags
 
 T = TypeVar("T")

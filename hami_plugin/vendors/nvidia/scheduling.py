@@ -9,15 +9,10 @@ from typing import Any
 from hami_plugin.config.flags import Flags, Option, one_of
 from hami_plugin.errors import ParseError
 from hami_plugin.model import topology
-from hami_plugin.model.devices import (
-    ContainerEdits,
-    Device,
-    LimiterLayout,
-    Resource,
-    SchedulerCapabilities,
-    Share,
-)
+from hami_plugin.model.allocation import ContainerEdits, Share
+from hami_plugin.model.devices import Device, Resource
 from hami_plugin.model.pods import Pod
+from hami_plugin.model.scheduling import LimiterLayout, SchedulerCapabilities
 from hami_plugin.schedulers import hami, registers, volcano
 from hami_plugin.schedulers.api import SchedulerKeys
 from hami_plugin.schedulers.placing import Placing, span

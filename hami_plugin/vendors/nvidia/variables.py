@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from hami_plugin.errors import Refusal
-from hami_plugin.model.devices import MIB, AllocationRequest, ContainerEdits, Device, ProtectedVariable, Share, Unit
+from hami_plugin.model.allocation import AllocationRequest, ContainerEdits, ProtectedVariable, Share
+from hami_plugin.model.devices import MIB, Device, Unit
 from hami_plugin.text import integer
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"

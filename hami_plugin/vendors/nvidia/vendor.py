@@ -12,22 +12,18 @@ from hami_plugin.config.options import COMMAND_TIMEOUT, POLL_INTERVAL
 from hami_plugin.config.view import ConfigView, Effective
 from hami_plugin.errors import CommandError, Refusal
 from hami_plugin.host.state import conform
-from hami_plugin.model.devices import (
+from hami_plugin.model.allocation import (
     Allocation,
     AllocationRequest,
     ContainerEdits,
-    Device,
-    Family,
     IdsInUse,
-    Inventory,
-    Problem,
     ProtectedVariable,
-    Resource,
-    SchedulerCapabilities,
     Share,
-    Unit,
     Use,
 )
+from hami_plugin.model.devices import Device, Inventory, Resource, Unit
+from hami_plugin.model.problems import Problem
+from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.vendors.api import Context, Monitor, PciMatch, PodLister, Vendor
 from hami_plugin.vendors.nvidia import dra, feedback, flags, mig_profiles, scheduling, variables
 from hami_plugin.vendors.nvidia.canary import GpuCanary

@@ -8,7 +8,8 @@ from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.frontends.device_plugin.allocator import Allocator
 from hami_plugin.frontends.device_plugin.identify import Candidate
-from hami_plugin.model.devices import AllocationRequest, ContainerEdits, Resource
+from hami_plugin.model.allocation import AllocationRequest, ContainerEdits
+from hami_plugin.model.devices import Resource
 from tests.support.clocked import clocked
 from tests.support.pods import GPU
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from hami_plugin.errors import Conflict
-from hami_plugin.model.devices import Share
+from hami_plugin.model.allocation import Share
 from hami_plugin.node import checks
 from hami_plugin.simulation.kubelet import Rejected
 from tests.support.pods import CORE, GPU, NEURON, pod

@@ -1,7 +1,8 @@
 import pytest
 
 from hami_plugin.frontends.device_plugin import steering
-from hami_plugin.model.devices import Shape, Share, UnitKind
+from hami_plugin.model.allocation import Share
+from hami_plugin.model.devices import Shape, UnitKind
 from tests.support.values import device, resource
 
 SHARED = resource(device(0, 2), device(1, 2))

@@ -9,7 +9,8 @@ import pytest
 from hami_plugin.frontends.dra import slices
 from hami_plugin.frontends.dra.slices import ClusterFeatures
 from hami_plugin.kube.kubelet.stubs import pluginregistration_pb2, pluginregistration_pb2_grpc
-from hami_plugin.model.devices import Device, Resource, Share
+from hami_plugin.model.allocation import Share
+from hami_plugin.model.devices import Device, Resource
 from hami_plugin.simulation.stage import wait_for
 from hami_plugin.vendors.dra import NodeFacts
 from hami_plugin.vendors.registry import dra_profiles

@@ -229,7 +229,10 @@ def test_neuron_claims_get_distinct_cores_and_keep_them(dra):
     assert [node.environment(answer, request)[CORES] for request in "xy"] == ["0", "3"]
     assert "all 4 cores" in node.prepare("fifth", core(1)).error
     node.served("lone", core(0))
-    assert "core 0 of node-1-AWSNeuron-0 is held by default/lone" in node.prepare("whole", booked("neurondevice0", cores=4)).error
+    assert (
+        "core 0 of node-1-AWSNeuron-0 is held by default/lone"
+        in node.prepare("whole", booked("neurondevice0", cores=4)).error
+    )
     assert "several single cores" in node.prepare("spread", core(2), core(3)).error
     assert "matchAttribute" in node.prepare("gap", *(booked(f"neurondevice{i}") for i in (4, 5, 6, 8))).error
     config = {"kind": "NeuronConfig", "logicalNeuronCore": 1}

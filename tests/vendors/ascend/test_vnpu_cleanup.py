@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from hami_plugin.model.devices import Allocation, Share
+from hami_plugin.model.allocation import Allocation, Share
 from hami_plugin.model.pods import Pod, Role
 from hami_plugin.simulation.stage import wait_for
 from tests.support.pods import B3, ascend_pod, chips

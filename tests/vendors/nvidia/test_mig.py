@@ -5,7 +5,7 @@ import json
 import pytest
 
 from hami_plugin.errors import Refusal
-from hami_plugin.model.devices import Allocation, Share
+from hami_plugin.model.allocation import Allocation, Share
 from hami_plugin.simulation.kubelet import Rejected
 from hami_plugin.simulation.stage import wait_for
 from hami_plugin.vendors.nvidia import simulator_mig as mig

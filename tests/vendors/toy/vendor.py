@@ -6,7 +6,8 @@ from types import MappingProxyType
 from hami_plugin.config.flags import whole
 from hami_plugin.errors import ParseError
 from hami_plugin.host.system import Tool
-from hami_plugin.model.devices import ContainerEdits, Device, Inventory, Resource, Use
+from hami_plugin.model.allocation import ContainerEdits, Use
+from hami_plugin.model.devices import Device, Inventory, Resource
 from hami_plugin.vendors.api import PciMatch, Vendor
 from hami_plugin.vendors.filters import read_filter
 from tests.vendors.toy import scheduling

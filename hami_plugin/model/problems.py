@@ -1,0 +1,36 @@
+"""What can be wrong on a node for a time."""
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that is wrong for as long as it is reported."""
+
+    code: str  # stable, and used as an Event's reason
+    message: str
+    vendor: str | None = None
+    device: str | None = None
+    blocking: bool = False  # the node does not do its job, so the daemon is not ready
+
+    def __str__(self) -> str:
+        return f"{self.vendor}: {self.message}" if self.vendor else self.message
+
+
+class RivalKind(enum.Enum):
+    """Who a rival is."""
+
+    OTHER_PLUGIN = enum.auto()  # or pods that hold the devices through the other front end
+    NEWER_DAEMON = enum.auto()
+    EARLIER_DAEMON = enum.auto()
+
+
+class Rival(NamedTuple):
+    """Someone else who serves a vendor's devices."""
+
+    vendor: str
+    kind: RivalKind
+    resource: str = ""  # empty for all of the vendor's resources
+    problem: Problem | None = None
