@@ -48,6 +48,10 @@ def add_containers(gauges: Gauges, readings: Iterable[Reading]) -> None:
     add("memory_allocated_bytes", "Memory that a container was given on a device", memory)
     cores = [sum(reading.cores for reading in group) for group in groups]
     add("cores_allocated", "Cores that a container was given on a device, in the vendor's unit", cores)
+    reserved = [sum(reading.core_fraction for reading in group) for group in groups]
+    add("cores_allocated_ratio", "Part of a device's cores that a container was given", reserved)
+    fractions = [sum(reading.fraction for reading in group) for group in groups]
+    add("device_fraction", "Part of a device that a container holds: the larger of its memory and its cores", fractions)
     used = [_total([reading.use.memory_bytes for reading in group]) for group in groups]
     add("memory_used_bytes", "Memory that a container uses on a device", used)
     busy = [reading.use.busy_percent and reading.use.busy_percent / 100 for reading in firsts]

@@ -10,6 +10,7 @@ from hami_plugin.model.allocation import Allocation, Use
 from hami_plugin.model.devices import MIB, Device
 from hami_plugin.model.usage import ContainerUsage, DeviceUsage, NodeUsage
 from hami_plugin.node.core import NodeCore
+from hami_plugin.node.fractions import HeldShare, core_fraction, held_fractions
 from hami_plugin.vendors.api import MeasuresUsage
 
 _LONGEST_PERIOD = 10
@@ -24,7 +25,9 @@ class Reading(NamedTuple):
     container: str
     device: Device
     memory_bytes: int | None  # None where nothing limits it
-    cores: int
+    cores: int  # in the vendor's unit
+    core_fraction: float
+    fraction: float  # of the device, for a bill
     use: Use
     idle_seconds: float | None
 
@@ -76,13 +79,18 @@ class Meter:
         """Returns a reading for each share of the running containers. One that is newer than the sample has no use."""
         devices = {device.id: device for device in self._core.state.devices}
         samples = self._samples if clock.now() - self._sampled_at < _OLDEST_SECONDS else {}
+        held = [
+            HeldShare(allocation, position, devices[share.device])
+            for allocation in filter(_is_running, allocations)
+            for position, share in enumerate(allocation.shares)
+            if share.device in devices
+        ]
         readings = []
-        for allocation in filter(_is_running, allocations):
-            for position, share in enumerate(allocation.shares):
-                if not (pod := allocation.pod) or not (device := devices.get(share.device)):
-                    continue
-                use, _, idle = samples.get(_key(allocation, position)) or (Use(allocation, position), None, None)
-                mib = share.memory_mib or device.offered_memory_mib * len(share.slots) // (device.cores or 1)
+        for (allocation, position, device), fraction in zip(held, held_fractions(held), strict=True):
+            share = allocation.shares[position]
+            use, _, idle = samples.get(_key(allocation, position)) or (Use(allocation, position), None, None)
+            mib = share.memory_mib or device.offered_memory_mib * len(share.slots) // (device.cores or 1)
+            if pod := allocation.pod:
                 reading = Reading(
                     namespace=pod.namespace,
                     pod=pod.name,
@@ -90,6 +98,8 @@ class Meter:
                     device=device,
                     memory_bytes=mib * MIB or None,
                     cores=len(share.slots) or share.cores,
+                    core_fraction=core_fraction(share, device),
+                    fraction=fraction,
                     use=use,
                     idle_seconds=idle,
                 )
