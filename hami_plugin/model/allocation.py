@@ -30,7 +30,7 @@ class AllocationRequest:
     folder: str  # a file name that is this container's alone
     pod: Pod | None = None  # unknown at times when no scheduler is involved
     container: Container | None = None
-    users: tuple[Container, ...] = ()  # every container that gets the grant, as far as they are known
+    users: tuple[Container, ...] = ()  # every container that gets these edits, as far as they are known
     reusable: bool = False  # containers that start later get the same edits, and must share one limit
 
 
@@ -60,7 +60,7 @@ class ProtectedVariable(NamedTuple):
 
     name: str
     safe_value: str | None  # what to force it to; None where only leaving it out is safe
-    is_harmless: Callable[[str], bool] = lambda value: False  # for other values than the granted one
+    is_harmless: Callable[[str], bool] = lambda value: False  # for other values than the assigned one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +75,7 @@ class Allocation:
     pod: Pod | None = None
     container: Container | None = None
     response: bytes = b""  # what the kubelet stored, which a pod's owner cannot edit
-    folder: str = ""  # as in its Claim
+    folder: str = ""  # as in its AllocationRequest
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -90,7 +90,7 @@ class Use:
     position: int  # of the share
     memory_bytes: int | None = None
     busy_percent: int | None = None
-    active_at: float | None = None  # Unix time of its last kernel; where it has run none, of its grant
+    active_at: float | None = None  # Unix time of its last kernel; where it has run none, of its allocation
     memory_parts: Mapping[str, int] = field(default_factory=dict)  # context, module, buffer and offset
     partition: Mapping[str, str] = field(default_factory=dict)  # what identifies the one that was made for it
 
@@ -104,7 +104,7 @@ class IdsInUse(NamedTuple):
 
 @dataclass(frozen=True)
 class PodSnapshot:
-    """Who lives on this node, for deciding what may be cleaned up."""
+    """The pods on this node at one moment, for deciding what may be cleaned up."""
 
     live: frozenset[str]  # uids of unfinished pods
     lingering: frozenset[str]  # deleted from the API, but the kubelet is not done with them

@@ -86,19 +86,16 @@ def with_holders(inventories: Iterable[Inventory], allocations: Sequence[Allocat
 
 
 def encode(described: Iterable[DeviceSummary]) -> str:
-    return compact_json(
-        [
-            {f.name: getattr(each, f.name) for f in fields(each) if getattr(each, f.name) != f.default}
-            for each in described
-        ]
-    )
+    """Returns the annotation's value. Fields at their defaults are left out, to keep it small."""
+    defaults = {key.name: key.default for key in fields(DeviceSummary)}
+    entries = [{key: value for key, value in vars(device).items() if value != defaults[key]} for device in described]
+    return compact_json(entries)
 
 
 def decode(annotations: Mapping[str, str]) -> dict[str, DeviceSummary]:
     try:
-        return {
-            each.id: each for each in conform(list[DeviceSummary], load_json(annotations.get(DEVICES, "[]"), DEVICES))
-        }
+        described = conform(list[DeviceSummary], load_json(annotations.get(DEVICES, "[]"), DEVICES))
+        return {device.id: device for device in described}
     except ValueError as error:
         raise ParseError(f"{DEVICES} cannot be read: {printable(' '.join(str(error).split()), 120)}") from None
 
@@ -108,7 +105,7 @@ def tells_of_claims(node: Node) -> bool:
 
 
 def cordoned_ids(annotations: Mapping[str, str], keys: Iterable[str]) -> frozenset[str]:
-    return frozenset(each.strip() for key in keys for each in annotations.get(key, "").split(",")) - {""}
+    return frozenset(name.strip() for key in keys for name in annotations.get(key, "").split(",")) - {""}
 
 
 def label_keys(vendor: str) -> Iterator[str]:
@@ -116,7 +113,7 @@ def label_keys(vendor: str) -> Iterator[str]:
 
 
 def labels(found: Inventory) -> dict[str, str | None]:
-    """None for a label that must be absent. They follow what is offered, and a fault or a cordon changes none."""
+    """Returns a vendor's labels, with None for one that must be absent. A fault or a cordon changes none of them."""
     offered = [device for device in found.devices if device.shares]
     if not offered:
         return dict.fromkeys(label_keys(found.vendor))
@@ -142,6 +139,7 @@ def metadata(inventories: Iterable[Inventory], described: Sequence[DeviceSummary
 
 
 def changes(node: Node, wanted: Metadata) -> Metadata:
+    """Returns the labels and annotations in which the Node differs from what is wanted."""
     present = {"labels": node.labels, "annotations": node.annotations}
     differing = {
         part: {key: value for key, value in values.items() if present[part].get(key) != value}

@@ -122,7 +122,7 @@ class Resource:
     scheduled: bool  # a scheduler picks the devices, and the kubelet's ids are only tokens
     unit_kind: UnitKind = UnitKind.SHARE
     unit_format: str = "{id}-{number}"
-    tallies: tuple[int, ...] = ()  # per device, for Grain.TALLY
+    tallies: tuple[int, ...] = ()  # per device, for UnitKind.TALLY
     shape: Shape = Shape.ANY
     numa_hints: bool = False
     memory_unit_mib: int = 1
@@ -141,6 +141,7 @@ class Resource:
         return {name: device for device in self.devices if device.shares for name in (device.id, *device.aliases)}
 
     def counts(self) -> tuple[int, ...]:
+        """Returns how many kubelet ids each device has."""
         if self.unit_kind is UnitKind.TALLY:
             return self.tallies
         return tuple(1 if self.unit_kind is UnitKind.DEVICE else device.shares for device in self.devices)
@@ -152,7 +153,7 @@ class Resource:
                 yield Unit(self.unit_format.format(id=device.id, number=number, serial=serial), device, number)
 
     def find(self, device_id: str) -> Device | None:
-        return next((d for d in self.devices if d.id == device_id or device_id in d.aliases), None)
+        return next((device for device in self.devices if device_id == device.id or device_id in device.aliases), None)
 
 
 @dataclass(frozen=True)

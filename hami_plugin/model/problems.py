@@ -20,7 +20,7 @@ class Problem:
 
 
 class RivalKind(enum.Enum):
-    """Who a rival is."""
+    """The kinds of program that can serve the same devices as this daemon."""
 
     OTHER_PLUGIN = enum.auto()  # or pods that hold the devices through the other front end
     NEWER_DAEMON = enum.auto()
@@ -28,7 +28,7 @@ class RivalKind(enum.Enum):
 
 
 class Rival(NamedTuple):
-    """Someone else who serves a vendor's devices."""
+    """Another plugin or daemon that serves a vendor's devices on this node."""
 
     vendor: str
     kind: RivalKind

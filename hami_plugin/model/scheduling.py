@@ -30,7 +30,7 @@ class Family:
 
 @dataclass(frozen=True)
 class LimiterLayout:
-    """Where the plugin that we stand in for puts a preloaded limiter, and what it tells it. The defaults are HAMi's."""
+    """Where the scheduler's own plugin puts a preloaded limiter, and what it tells it. The defaults are HAMi's."""
 
     below_hook_path: str = "/vgpu"  # from $HOOK_PATH to the library's folder
     caches: str = "containers"  # from there to the containers' folders
@@ -44,7 +44,7 @@ class LimiterLayout:
 
 @dataclass(frozen=True)
 class SchedulerCapabilities:
-    """How a scheduler wants a vendor's devices offered, and the habits of the plugin we stand in for."""
+    """How a scheduler wants a vendor's devices offered, and how its own plugin behaves."""
 
     scheduled: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)  # built-in config values that differ

@@ -19,26 +19,26 @@ _POD_FOLDER = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})_.+")
 _NAMELESS = ("unit_", "claim_")
 _SET_ASIDE = ".old-"
 _PASSES_PER_GRACE = 4
-_CHECKPOINT_SECONDS = 5  # from a grant until the kubelet's record shows whose a nameless folder is
+_CHECKPOINT_SECONDS = 5  # from an allocation until the kubelet's record shows whose a nameless folder is
 
 
 class Caches:
-    """One folder per container, named as upstream's plugins name it."""
+    """Keeps one folder per container, named as upstream's plugins name it."""
 
     def __init__(self, place: Place, grace: float, inherited: Sequence[str] = ()) -> None:
-        """`inherited` has the places where an earlier plugin kept them, which are only read."""
+        """Keeps folders under `place`. Those that an earlier plugin left under `inherited` are only read."""
         self._host = place.host
         self._place = place
         self._grace = grace
         self._inherited = inherited
         self._made_at: dict[str, float] = {}
         self._ended_since: dict[str, float] = {}
-        self._tidied_at = -math.inf
+        self._cleaned_at = -math.inf
 
     def fresh_folder(self, request: AllocationRequest) -> str:
-        """An earlier one is only renamed here, since it may hold any number of files.
+        """Makes the container's folder. An earlier one is only renamed, since it may hold any number of files.
 
-        A booking keeps its folder, because containers that already run on it must share one limit with later ones.
+        A reusable request keeps its folder, because running containers must share one limit with later ones.
         """
         parent = self._host.path(self._place.path)
         if not request.reusable:
@@ -56,7 +56,7 @@ class Caches:
         return [path for _, path in self._by_name(*self._inherited)]
 
     def of(self, allocations: Iterable[Allocation]) -> list[tuple[Allocation, str]]:
-        """The holds that have a folder, each with the path where this process reaches it."""
+        """Returns the allocations that have a folder, each with the path where this process reaches it."""
         paths = dict(self._by_name(*self._inherited))
         return [(allocation, paths[allocation.folder]) for allocation in allocations if allocation.folder in paths]
 
@@ -71,11 +71,12 @@ class Caches:
 
         return [path for name, path in self._by_name() if has_ended(name)]
 
-    async def tidy(self, pods: PodLister) -> None:
+    async def clean_up(self, pods: PodLister) -> None:
+        """Removes the folders of containers that ended at least a grace period ago."""
         now = clock.now()
-        if now - self._tidied_at < self._grace / _PASSES_PER_GRACE:
+        if now - self._cleaned_at < self._grace / _PASSES_PER_GRACE:
             return
-        self._tidied_at = now
+        self._cleaned_at = now
         snapshot = pods.cached() if self._by_name() else None
         if snapshot is None:
             return

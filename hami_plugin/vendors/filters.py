@@ -25,6 +25,6 @@ def read_filter(config: ConfigView, entries: Sequence[Section]) -> DeviceFilter:
     )
     # Whichever of a node's repeated entries wins, each was written to keep its devices from pods.
     named = [block for entry, block in zip(entries, blocks, strict=True) if "name" in entry]
-    ids += tuple(each for block in named if "uuid" in block for each in block.require("uuid", listed(text)))
-    indexes += tuple(each for block in named if "index" in block for each in block.require("index", listed(whole())))
+    ids += tuple(uuid for block in named if "uuid" in block for uuid in block.require("uuid", listed(text)))
+    indexes += tuple(index for block in named if "index" in block for index in block.require("index", listed(whole())))
     return DeviceFilter(ids, indexes, configured=bool(config.readable))

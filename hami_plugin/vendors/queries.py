@@ -16,7 +16,7 @@ class _Failed(NamedTuple):
 
 
 class OptionalQueries:
-    """Remembers those that failed, to say what is missing and to ask again."""
+    """Runs optional queries, and remembers those that failed, to say what is missing and to ask again."""
 
     def __init__(self) -> None:
         self._failed: dict[str, _Failed] = {}  # the next to be tried comes first
@@ -26,7 +26,7 @@ class OptionalQueries:
         return [failed.message for failed in self._failed.values() if failed.message]
 
     async def ask(self, key: str, cost: str | None, read: Read) -> None:
-        """A failure is a problem that says its `cost`, if it has one."""
+        """Runs a query. If it fails and has a `cost`, that is reported as a problem until a retry succeeds."""
         try:
             await read()
             self.drop(key)
@@ -38,7 +38,7 @@ class OptionalQueries:
         self._failed.pop(key, None)
 
     async def retry_one(self) -> None:
-        """One a poll, so that a node that refuses them all is not kept busy."""
+        """Retries one failed query. One per poll keeps a node that refuses them all from being busy."""
         if not self._failed:
             return
         key, failed = next(iter(self._failed.items()))

@@ -31,8 +31,7 @@ class ChipProbe:
         self._die_owners = {die: key for die, key in self._die_owners.items() if key in settled}
         if arrived := [found.by_key[key] for key in found.rows if key not in settled]:
             await self._read_fixed_facts(arrived, several=len(found.by_key) > 1)
-        answers = self._answers
-        self._answers = Answers()
+        answers, self._answers = self._answers, Answers()
         return found.after_answers(answers, self._device_files())
 
     async def _read_fixed_facts(self, arrived: list[Chip], several: bool) -> None:

@@ -18,8 +18,8 @@ from hami_plugin.schedulers.segments import Segment, json_objects
 def _entries(resource: Resource) -> list[Registered]:
     grouped = resource.word.startswith("Ascend910")
     return [
-        replace(hami.registered(d, resource.word), custom={"NetworkID": d.group} if grouped else {})
-        for d in resource.devices
+        replace(hami.registered(device, resource.word), custom={"NetworkID": device.group} if grouped else {})
+        for device in resource.devices
     ]
 
 
@@ -39,8 +39,10 @@ def with_templates(resource: Resource, pod: Pod, found: list[Segment]) -> list[S
         if [entry["UUID"] for entry in entries] != ids:
             raise ParseError(f"{key} names other chips than the assignment does")
         details = [{**asked, "temp": str(entry.get("temp") or "")} for entry in entries]
-    each = iter(details)
-    return [s._replace(shares=tuple(replace(share, details=next(each)) for share in s.shares)) for s in found]
+    return [
+        segment._replace(shares=tuple(replace(share, details=details.pop(0)) for share in segment.shares))
+        for segment in found
+    ]
 
 
 def hami_keys(flags: Flags) -> SchedulerKeys:
@@ -58,8 +60,8 @@ def hami_keys(flags: Flags) -> SchedulerKeys:
         complete=with_templates,
         soft_switch="hami-vnpu-core",
         placing=Placing(
-            "hami.io/use-{word}-uuid",
-            "hami.io/no-use-{word}-uuid",
+            ids="hami.io/use-{word}-uuid",
+            not_ids="hami.io/no-use-{word}-uuid",
             soft=("huawei.com/vnpu-mode", "hami-core"),
             link=_link_chips,
         ),

@@ -15,7 +15,7 @@ def wants_soft(share: Share, spec: ChipSpec, node_is_soft: bool) -> bool:
     return bool(share.details.get("soft")) or (node_is_soft and follows_node)
 
 
-def vet_soft(share: Share, node_is_soft: bool) -> Share:
+def validate_soft(share: Share, node_is_soft: bool) -> Share:
     """Returns the share as a soft slice. Raises Refusal if the node cannot limit it."""
     if not node_is_soft:
         raise Refusal(
@@ -27,7 +27,7 @@ def vet_soft(share: Share, node_is_soft: bool) -> Share:
     return replace(share, details={"soft": True, "template": None})
 
 
-def vet_hard(share: Share, spec: ChipSpec, supported: Collection[str] | None, node_is_soft: bool) -> Share:
+def validate_template(share: Share, spec: ChipSpec, supported: Collection[str] | None, node_is_soft: bool) -> Share:
     """Returns the share with its template. Raises Refusal if that is larger than the scheduler charged for."""
     fitting = [template.name for template in spec.templates if template.memory_mib <= share.memory_mib]
     whole = share.memory_mib >= spec.memory_mib

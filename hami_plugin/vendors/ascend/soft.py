@@ -26,12 +26,12 @@ _RETRY_SECONDS = 60
 
 
 class SoftSlicing:
-    """Opens the chips for sharing, installs the limiter, and adds it to grants."""
+    """Opens the chips for sharing, installs the limiter, and adds it to containers."""
 
     def __init__(self, vendor: str, context: Context) -> None:
         self._vendor = vendor
         self._host = context.host
-        self._tell = context.report
+        self._report = context.report
         flags = context.flags
         home = context.hook_path(vendor, flags[options.UPSTREAM_HOOK_PATH] or "/usr/local/hami-vnpu-core")
         self._region = Place(self._host, _SHARED_REGION, shared=True)
@@ -45,9 +45,9 @@ class SoftSlicing:
         self.refusals: dict[str, str] = {}  # why a chip cannot be shared, by its key
 
     async def prepare(self, chips: Sequence[Chip]) -> None:
-        """`chips` are the healthy ones, so a chip that was reset in between is looked at again."""
+        """Installs the limiter and opens these healthy chips. One that was faulty in between is checked again."""
         self.limiter.install()
-        self.problems = self.shortcomings(has_limiter=bool(self.limiter.current()))
+        self.problems = self.setup_problems(has_limiter=bool(self.limiter.current()))
         now = clock.now()
         self._checked = {chip.key: self._checked[chip.key] for chip in chips if chip.key in self._checked}
         due = [
@@ -68,9 +68,8 @@ class SoftSlicing:
                 answer = await commands.run(self._host, chip, "set", "device-share", "-d", "1", stdin="Y\n")
                 if not await self._is_shared(chip):
                     raise CommandError(f"{answer.describe()}; soft slicing needs an Arm host and driver 25.5 or later")
-                self._tell(
-                    Notice(self._vendor, "DeviceSharingEnabled", f"switched on device sharing for chip {chip.key}")
-                )
+                message = f"switched on device sharing for chip {chip.key}"
+                self._report(Notice(self._vendor, "DeviceSharingEnabled", message))
             self.refusals.pop(chip.key, None)
         except (CommandError, ParseError) as error:
             self.refusals[chip.key] = f"device sharing could not be switched on: {error}"
@@ -94,7 +93,7 @@ class SoftSlicing:
                 uses += [Use(allocation, position, amount) for position, amount in enumerate(amounts)]
         return uses
 
-    def shortcomings(self, has_limiter: bool) -> list[Problem]:
+    def setup_problems(self, has_limiter: bool) -> list[Problem]:
         problems = [problem for place in self._places for problem in place.problems(self._vendor)]
         if not has_limiter:
             problems.append(Problem("LimiterMissing", self.limiter.why_missing(), self._vendor, blocking=True))

@@ -33,7 +33,7 @@ def protected(edits: ContainerEdits) -> Iterator[ProtectedVariable]:
         yield from (ProtectedVariable(name, edits.env.get(name)) for name in (*_LIMITER_SETTINGS, *_LIMITER_TUNING))
 
 
-def granted_share(chip: Device, spec: ChipSpec | None, edits: ContainerEdits) -> Share:
+def share_in(chip: Device, spec: ChipSpec | None, edits: ContainerEdits) -> Share:
     """Reads a share's size back from the edits. A template that is no longer known counts as the whole chip."""
     if quota := integer(edits.env.get(_QUOTA)):
         cores = integer(edits.env.get("NPU_PRIORITY")) or 0

@@ -44,7 +44,7 @@ _TWO_CHIP_NAME = "Ascend910"  # the 910C, whose two chips make one module
 
 
 class Ascend(Vendor):
-    """Chips cut by the driver's templates, or shared through a limiter."""
+    """Serves Ascend chips, cut by the driver's templates or shared through a limiter."""
 
     name = "ascend"
     pci = PciMatch("0x19e5", "device", ("0xd1", "0xd5", "0xd8"))
@@ -66,16 +66,16 @@ class Ascend(Vendor):
         self._probe = ChipProbe(self.host, context.queries)
         self._soft = SoftSlicing(self.name, context)
         self._sweeper = VnpuSweeper(self.name, context)
-        self._sound: dict[str, tuple[Chip, Device]] = {}  # the offered chips that have no fault, by published id
+        self._healthy: dict[str, tuple[Chip, Device]] = {}  # the offered chips that have no fault, by published id
 
     @classmethod
     def families(cls, config: ConfigView, capabilities: SchedulerCapabilities) -> Sequence[Family]:
         return [
             Family(
-                chip.word,
-                chip.resource,
-                chip.memory_resource,
-                f"{chip.resource}-core",
+                word=chip.word,
+                resource=chip.resource,
+                memory_resource=chip.memory_resource,
+                core_resource=f"{chip.resource}-core",
                 memory_mib=chip.memory_mib,
                 cores=chip.ai_cores,
                 shares=chip.shares,
@@ -105,7 +105,7 @@ class Ascend(Vendor):
         return self._settings.physical_ids.get(chip.key, chip.physical)
 
     def _measured_spec(self, name: str) -> ChipSpec | None:
-        """What the table should say of this model, where it lacks it or has another size."""
+        """Returns the entry that the config should have for this model, if it has none or one of another size."""
         configured = self._settings.spec(name)
         memory = table.smallest_memory(self._chips.in_order(), name)
         if memory is None or (configured and not table.disagrees(configured, memory)):
@@ -113,7 +113,7 @@ class Ascend(Vendor):
         return table.measured_spec(name, memory, self._chips.templates.get(name, {}), configured)
 
     def _spec_of(self, name: str) -> ChipSpec | None:
-        """Where no scheduler counts by a table of its own, only the operator's word beats the hardware."""
+        """Returns the model's entry. Unless a scheduler counts by the config, measured sizes beat built-in ones."""
         configured = self._settings.spec(name)
         capabilities = self.context.capabilities
         if capabilities.has_device_config or (configured and not self._settings.built_in):
@@ -167,7 +167,7 @@ class Ascend(Vendor):
         """Gives their early ids back to the chips that pods still hold under them."""
         chips = self._chips.in_order()
         self._forms = settle_forms(chips, self._forms, {chip.key: self._early_id(chip) for chip in chips}, in_use)
-        early = {d.id: d.aliases[0] for d in devices if d.aliases and self._forms[d.slot].early}
+        early = {chip.id: chip.aliases[0] for chip in devices if chip.aliases and self._forms[chip.slot].early}
         return [
             replace(
                 device,
@@ -184,13 +184,14 @@ class Ascend(Vendor):
         chips = self._chips.in_order()
         devices = [self._with_shares(device, problems) for device in known]
         measured = any(device.links for device in devices)
-        groups = {d.id: number for number, group in enumerate(topology.link_groups(devices)) for d in group}
+        groups = {device.id: number for number, group in enumerate(topology.link_groups(devices)) for device in group}
         for position, device in enumerate(devices):
             # Without a link matrix, upstream's guess stands: two rings of four.
             guess = 0 if device.model == _TWO_CHIP_NAME else int(device.index > 3)
             devices[position] = replace(device, group=groups[device.id] if measured else guess)
         faulty = {device.slot for device in known if device.fault}
-        self._sound = {d.id: (self._chips.by_key[d.slot], d) for d in devices if d.shares and d.slot not in faulty}
+        healthy = [device for device in devices if device.shares and device.slot not in faulty]
+        self._healthy = {device.id: (self._chips.by_key[device.slot], device) for device in healthy}
 
         by_resource: dict[str, tuple[ChipSpec, list[Device]]] = {}
         for device in devices:
@@ -242,14 +243,12 @@ class Ascend(Vendor):
 
     def _makeable(self, spec: ChipSpec) -> tuple[Slice, ...]:
         supported = self._chips.templates.get(spec.name)
-        return tuple(each for each in spec.templates if supported is None or each.name in supported)
+        return tuple(template for template in spec.templates if supported is None or template.name in supported)
 
     def _share_count(self, spec: ChipSpec) -> int:
         capabilities = self.context.capabilities
         if capabilities.scheduled:
-            most = (
-                min(spec.shares, spec.ai_cpus) if not capabilities.has_device_config and spec.ai_cpus else spec.shares
-            )
+            most = spec.shares if capabilities.has_device_config else min(spec.shares, spec.ai_cpus or spec.shares)
             return self._settings.share_count or (SOFT_SHARES if self._settings.soft else most)
         # Nobody counts memory here, so there can be no more shares than templates fit.
         wanted = self._settings.share_count or 1
@@ -258,10 +257,10 @@ class Ascend(Vendor):
     def _resource(self, spec: ChipSpec, devices: list[Device], measured: bool) -> Resource:
         ringed = measured and len({device.group for device in devices}) < len(devices)
         return Resource(
-            self.name,
-            spec.resource,
-            spec.word,
-            tuple(devices),
+            vendor=self.name,
+            name=spec.resource,
+            word=spec.word,
+            devices=tuple(devices),
             scheduled=self.context.capabilities.scheduled,
             shape=Shape.PAIRS if spec.name == _TWO_CHIP_NAME else Shape.GROUP if ringed else Shape.ANY,
             numa_hints=not self.context.capabilities.scheduled,
@@ -297,14 +296,15 @@ class Ascend(Vendor):
         raise Refusal(f"the chip {excerpt(share.device)} is no longer in the config")
 
     def validate_shares(self, resource: Resource, shares: Sequence[Share], count: int) -> tuple[Share, ...]:
-        vetted = []
+        validated = []
         for share in super().validate_shares(resource, shares, count):
             spec = self._spec(resource, share)
             if slices.wants_soft(share, spec, self._settings.soft):
-                vetted.append(slices.vet_soft(share, self._settings.soft))
+                validated.append(slices.validate_soft(share, self._settings.soft))
             else:
-                vetted.append(slices.vet_hard(share, spec, self._chips.templates.get(spec.name), self._settings.soft))
-        if count > 1 and any(share.details["template"] for share in vetted):
+                supported = self._chips.templates.get(spec.name)
+                validated.append(slices.validate_template(share, spec, supported, self._settings.soft))
+        if count > 1 and any(share.details["template"] for share in validated):
             remedy = "ask for one slice, or for whole chips"
             if self.context.capabilities.has_device_config and resource.shape is Shape.PAIRS and count == 2:
                 remedy = (
@@ -312,7 +312,7 @@ class Ascend(Vendor):
                     "so set superPod: false for this chip in the scheduler's config, or ask for whole chips"
                 )
             raise Refusal(f"the runtime makes a vNPU on one chip only; {remedy}")
-        return tuple(vetted)
+        return tuple(validated)
 
     def shares_of(self, resource: Resource, units: Sequence[Unit]) -> tuple[Share, ...]:
         shares = []
@@ -334,14 +334,14 @@ class Ascend(Vendor):
             edits.env[variables.TEMPLATE] = details["template"]
             for chip in self._chips.by_key.values():
                 if self._physical(chip) == request.devices[0].minor:
-                    self._sweeper.note_grant(chip, details["template"])
+                    self._sweeper.watch(chip)
         return edits
 
     def protected_variables(self, request: AllocationRequest, edits: ContainerEdits) -> Sequence[ProtectedVariable]:
         return list(variables.protected(edits))
 
     def share_in(self, edits: ContainerEdits, unit: Unit, position: int) -> Share:
-        return variables.granted_share(unit.device, self._spec_of(unit.device.model), edits)
+        return variables.share_in(unit.device, self._spec_of(unit.device.model), edits)
 
     async def check_restart(self, request: AllocationRequest, edits: ContainerEdits) -> None:
         variables.check_replay(edits, request.devices)
@@ -349,23 +349,23 @@ class Ascend(Vendor):
     async def prepare(self) -> bool:
         before = self._soft.problems, dict(self._soft.refusals)
         if self._settings.soft:
-            await self._soft.prepare([chip for chip, _ in self._sound.values()])
+            await self._soft.prepare([chip for chip, _ in self._healthy.values()])
         return (self._soft.problems, self._soft.refusals) != before
 
     def diagnose(self) -> list[Problem]:
-        lacking = self._soft.shortcomings(bool(self._soft.limiter.source())) if self._settings.soft else []
+        lacking = self._soft.setup_problems(bool(self._soft.limiter.source())) if self._settings.soft else []
         return lacking + runtimes.problems(self.host, self.name, _RUNTIME)
 
     async def usage(self, allocations: Sequence[Allocation]) -> Sequence[Use]:
         return await asyncio.to_thread(self._soft.usage, allocations)
 
     async def clean_up(self, pods: PodLister) -> None:
-        await self._soft.caches.tidy(pods)
-        await self._sweeper.sweep(self._sound, pods)
+        await self._soft.caches.clean_up(pods)
+        await self._sweeper.sweep(self._healthy, pods)
 
 
 def _indexes(chips: Sequence[Chip]) -> list[int]:
-    """Positions before filtering. Schedulers pair 910C chips by `index // 2`, so a missing one leaves a gap."""
+    """Numbers the chips before filtering. Schedulers pair 910C chips by `index // 2`, so a missing one leaves a gap."""
     if chips and all(chip.name == _TWO_CHIP_NAME and chip.chip in (0, 1) for chip in chips):
         cards = list(dict.fromkeys(chip.card for chip in chips))
         return [cards.index(chip.card) * 2 + chip.chip for chip in chips]

@@ -26,7 +26,7 @@ Listing = dict[npu_smi.Vnpu, str | None]  # each vNPU with its identity, where t
 
 
 def holders(snapshot: PodSnapshot, vendor: str, device: Device, template: str) -> tuple[int, bool]:
-    """How many containers hold this template on the chip, and whether any other might."""
+    """Returns how many containers have this template on the chip, and whether any other might."""
     count = 0
     unsure = False
     for allocation in snapshot.allocations:
@@ -38,14 +38,11 @@ def holders(snapshot: PodSnapshot, vendor: str, device: Device, template: str) -
 
 
 def _is_running(allocation: Allocation) -> bool:
-    """Whether the holder is past its start and short of its end, so that the runtime keeps a vNPU for it."""
-    if allocation.pod is None or allocation.container is None or allocation.container.stopped:
+    """Tells whether the container has started and not ended, so that the runtime keeps a vNPU for it."""
+    pod, container = allocation.pod, allocation.container
+    if pod is None or container is None or container.stopped:
         return False
-    return (
-        allocation.pod.phase == "Running"
-        and not allocation.pod.terminating
-        and allocation.container.role is not Role.INIT
-    )
+    return pod.phase == "Running" and not pod.terminating and container.role is not Role.INIT
 
 
 def _is_attached(vnpu: npu_smi.Vnpu) -> bool:
@@ -53,7 +50,7 @@ def _is_attached(vnpu: npu_smi.Vnpu) -> bool:
 
 
 def may_be_owned(vnpu: npu_smi.Vnpu, listing: Listing, holder_count: int) -> bool:
-    """An idle vNPU may belong to a pod that has not opened it, unless every such pod has one attached."""
+    """Tells whether a vNPU may be a pod's. An idle one may be unopened as yet, unless every pod has one attached."""
     attached = sum(other.template == vnpu.template and _is_attached(other) for other in listing)
     return holder_count > 0 and (_is_attached(vnpu) or attached < holder_count)
 
@@ -75,22 +72,22 @@ class VnpuSweeper:
     def __init__(self, vendor: str, context: Context) -> None:
         self._vendor = vendor
         self._host = context.host
-        self._tell = context.report
+        self._report = context.report
         self._policy = context.flags[options.PARTITION_CLEANUP]
         self._grace = context.flags[options.CLEANUP_GRACE]
         self._file = context.state.file("ascend-vnpus")
         self._idle_since: dict[tuple[str, str], float] = {}
         self._swept = -math.inf
-        self._granted_at: dict[str, float] = {}
+        self._allocated_at: dict[str, float] = {}
         self._problems: dict[str, list[Problem]] = {}
 
     @property
     def problems(self) -> list[Problem]:
         return list(dict.fromkeys(problem for problems in self._problems.values() for problem in problems))
 
-    def note_grant(self, chip: Chip, template: str) -> None:
+    def watch(self, chip: Chip) -> None:
         """Lists the chip at every sweep for a while, so that a short-lived pod is seen with its vNPU."""
-        self._granted_at[chip.key] = clock.now()
+        self._allocated_at[chip.key] = clock.now()
 
     async def sweep(self, chips: Mapping[str, tuple[Chip, Device]], pods: PodLister) -> None:
         now = clock.now()
@@ -99,7 +96,7 @@ class VnpuSweeper:
             self._swept = now
         problems = {}
         for chip, device in chips.values():
-            if all_due or now - self._granted_at.get(chip.key, -math.inf) < _LONGEST_PAUSE:
+            if all_due or now - self._allocated_at.get(chip.key, -math.inf) < _LONGEST_PAUSE:
                 problems[chip.key] = await self._visit(chip, device, pods)
             else:
                 problems[chip.key] = self._problems.get(chip.key, [])
@@ -181,9 +178,7 @@ class VnpuSweeper:
         running = replace(snapshot, allocations=tuple(filter(_is_running, snapshot.allocations)))
         for template in {vnpu.template for vnpu in listing}:
             alike = {vnpu: identity for vnpu, identity in listing.items() if vnpu.template == template}
-            attached = [
-                identity for vnpu, identity in alike.items() if _is_attached(vnpu) and identity not in record.unclaimed
-            ]
+            attached = [alike[vnpu] for vnpu in alike if _is_attached(vnpu) and alike[vnpu] not in record.unclaimed]
             if holders(snapshot, self._vendor, device, template) == (0, False):
                 unclaimed.update(alike.values())
             elif len(attached) == holders(running, self._vendor, device, template)[0]:
@@ -210,5 +205,5 @@ class VnpuSweeper:
         except (CommandError, ParseError) as error:
             return f"the leaked vNPU {vnpu.id} could not be destroyed: {error}"
         message = f"destroyed the leaked vNPU {vnpu.id} ({vnpu.template}) on chip {chip.key}"
-        self._tell(Notice(self._vendor, "VnpuDestroyed", message))
+        self._report(Notice(self._vendor, "VnpuDestroyed", message))
         return None

@@ -41,13 +41,14 @@ _PLACING = Placing(
 )
 
 
+def _without_node_name(share: Share) -> Share:
+    return replace(share, device="-".join(share.device.split("-")[-2:]))
+
+
 def read_assignment(resource: Resource, pod: Pod, found: list[Segment]) -> list[Segment]:
     """Takes the node's name off HAMi's ids, or else cuts the flat list of AWS's own extension by the requests."""
     if found:
-        return [
-            s._replace(shares=tuple(replace(x, device="-".join(x.device.split("-")[-2:])) for x in s.shares))
-            for s in found
-        ]
+        return [segment._replace(shares=tuple(map(_without_node_name, segment.shares))) for segment in found]
     listed = pod.annotations.get("AWS_NEURON_IDS")
     if not listed:
         return []

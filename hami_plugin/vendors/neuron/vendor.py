@@ -52,7 +52,7 @@ def read_resources(config: ConfigView) -> tuple[str, str]:
 
 
 class Neuron(Vendor):
-    """Devices that are handed out whole or core by core."""
+    """Serves Neuron devices, whole or core by core."""
 
     name = "neuron"
     pci = PciMatch("0x1d0f", "device", ("0x706", "0x716", "0x726", "0x736", "0x756"))
@@ -67,8 +67,8 @@ class Neuron(Vendor):
     def __init__(self, context: Context, facts: Mapping[str, Any]) -> None:
         super().__init__(context, facts)
         self._faults: dict[int, str | None] = {}  # as of the last probe
-        self._entries = conform(list[Entry], facts.get("devices", []))  # always a sound geometry
-        self._unsound: list[Entry] = []
+        self._entries = conform(list[Entry], facts.get("devices", []))  # always a valid geometry
+        self._invalid: list[Entry] = []
         self._flaw: str | None = None
         self._json_flags = list(neuron_ls.JSON_FLAGS)
         self._heartbeats = faults.Heartbeats(self.host)
@@ -139,14 +139,15 @@ class Neuron(Vendor):
             if entry.numa_node is None:
                 entry.numa_node = self.host.numa_node(entry.bus_id)
         # A vanished device keeps its place, with the others' core count should that have changed.
-        vanished = [replace(e, cores=listed[0].cores, core_ids=None) for i, e in known.items() if i not in present]
+        vanished = [replace(known[i], cores=listed[0].cores, core_ids=None) for i in known if i not in present]
         merged = sorted(listed + vanished, key=lambda entry: entry.index)
         self._flaw = geometry.flaw(merged)
         if self._flaw is None:
             self._entries = merged
-        self._unsound = listed if self._flaw and not self._entries else []
+        self._invalid = listed if self._flaw and not self._entries else []
         self._errors.read()
-        self._faults = {e.index: self._fault(e, present.get(e.index)) for e in self._entries or self._unsound}
+        entries = self._entries or self._invalid
+        self._faults = {entry.index: self._fault(entry, present.get(entry.index)) for entry in entries}
         return self.devices()
 
     def _fault(self, entry: Entry, listed: Entry | None) -> str | None:
@@ -167,7 +168,7 @@ class Neuron(Vendor):
         return f"{self.context.node_name}-{WORD}-{index}"
 
     def devices(self) -> Sequence[Device]:
-        entries = self._entries or self._unsound
+        entries = self._entries or self._invalid
         indexes = {entry.index for entry in entries}
         return tuple(
             Device(
@@ -203,12 +204,12 @@ class Neuron(Vendor):
             return Inventory(self.name, devices, (), tuple(problems))
         scheduled = self.context.capabilities.scheduled
         whole = Resource(
-            self.name,
-            self._resources[0],
-            WORD,
-            devices,
-            scheduled,
-            UnitKind.DEVICE,
+            vendor=self.name,
+            name=self._resources[0],
+            word=WORD,
+            devices=devices,
+            scheduled=scheduled,
+            unit_kind=UnitKind.DEVICE,
             unit_format="{serial}",
             shape=geometry.shape(self._entries),
             numa_hints=not scheduled,
@@ -230,9 +231,8 @@ class Neuron(Vendor):
         masks: dict[str, int] = {}
         for unit in units:
             masks[unit.device.id] = masks.get(unit.device.id, 0) | 1 << unit.number
-        shares = self.validate_shares(
-            resource, [Share(device, cores=mask) for device, mask in masks.items()], len(units)
-        )
+        picked = [Share(device, cores=mask) for device, mask in masks.items()]
+        shares = self.validate_shares(resource, picked, len(units))
         # The kubelet still counts the other cores of these devices as free, so no gap may be closed with them.
         if resource.unit_kind is UnitKind.CORE and {share.device: share.cores for share in shares} != masks:
             raise Refusal(f"no {len(units)} consecutive cores are free; create the pod again when more are")
@@ -252,7 +252,7 @@ class Neuron(Vendor):
         return edits
 
     def _visible_cores(self, request: AllocationRequest) -> str | None:
-        """Numbers the granted cores as the container sees them, or returns None if it owns every core that it sees.
+        """Numbers the assigned cores as the container sees them, or returns None if it owns every core that it sees.
 
         A privileged container sees every device of the node, so its numbers count from the node's first core.
         """
@@ -272,8 +272,10 @@ class Neuron(Vendor):
         return values.pop()
 
     def protected_variables(self, request: AllocationRequest, edits: ContainerEdits) -> Sequence[ProtectedVariable]:
-        granted = edits.env.get(_VARIABLE)
-        return [ProtectedVariable(_VARIABLE, granted, functools.partial(cores.lies_within, granted))] if granted else []
+        assigned = edits.env.get(_VARIABLE)
+        return (
+            [ProtectedVariable(_VARIABLE, assigned, functools.partial(cores.lies_within, assigned))] if assigned else []
+        )
 
     async def check_restart(self, request: AllocationRequest, edits: ContainerEdits) -> None:
         is_privileged = any(container.privileged for container in request.users)
@@ -287,7 +289,6 @@ class Neuron(Vendor):
         for allocation in allocations:
             for position, share in enumerate(allocation.shares):
                 if entry := entries.get(share.device):
-                    uses.append(
-                        Use(allocation, position, neuron_ls.memory_in_use(self.host, entry, cores.bits(share.cores)))
-                    )
+                    memory = neuron_ls.memory_in_use(self.host, entry, cores.bits(share.cores))
+                    uses.append(Use(allocation, position, memory))
         return uses

@@ -26,7 +26,7 @@ MigLayouts = tuple[list[ProfileRow], dict[int, Placements]]  # the second by pro
 
 @dataclass
 class Entry:
-    """One instance of ours, as it is stored."""
+    """The stored record of one instance that this daemon made."""
 
     gpu: str
     profile_id: int
@@ -36,7 +36,7 @@ class Entry:
     boot: str
     uuid: str | None = None  # None until the instance is complete
 
-    def is_(self, instance: Instance) -> bool:
+    def matches(self, instance: Instance) -> bool:
         return (self.profile_id, self.start) == (instance.profile_id, instance.start)
 
     def __str__(self) -> str:
@@ -51,14 +51,14 @@ class _Journal:
 
 
 class DynamicMig:
-    """The instances that this daemon makes, and the profiles that each card allows."""
+    """Makes and destroys MIG instances, and remembers the profiles that each card allows."""
 
     def __init__(
         self, vendor: str, context: Context, driver: Driver, devices: MigDevices, remembered: Mapping[str, MigLayouts]
     ) -> None:
         self._vendor = vendor
         self._host = context.host
-        self._tell = context.report
+        self._report_notice = context.report
         self._driver = driver
         self._devices = devices
         self._file = context.state.file("nvidia-mig")
@@ -72,14 +72,14 @@ class DynamicMig:
         self.problems: list[Problem] = []
 
     def _report(self, action: str, message: str) -> None:
-        self._tell(Notice(self._vendor, action, message))
+        self._report_notice(Notice(self._vendor, action, message))
 
     def _journal(self) -> Sequence[Entry]:
         return self._file.load_as(_Journal, _Journal()).instances
 
     def _write(self, entry: Entry, keep: bool = True, must: bool = False) -> None:
         others = [other for other in self._journal() if (other.gpu, other.start) != (entry.gpu, entry.start)]
-        self._file.save({"instances": [vars(each) for each in ([*others, entry] if keep else others)]}, must)
+        self._file.save({"instances": [vars(kept) for kept in ([*others, entry] if keep else others)]}, must)
 
     async def read_layouts(self, gpu: Gpu) -> None:
         if gpu.uuid not in self._profiles_read:
@@ -93,25 +93,26 @@ class DynamicMig:
         answer = await self._host.run(self._driver.tool, "mig", "-i", gpu, "-lgi")
         return mig_cli.parse_instances(answer.stdout + answer.stderr)
 
-    async def _device(self, gpu: str, instance: Instance) -> MigDevice | None:
-        devices = await self._devices.refresh(force=True)
-        return next((d for d in devices if (d.gpu, d.gpu_instance) == (gpu, instance.id)), None)
+    async def _device(self, gpu: str, instance: Instance, force: bool = True) -> MigDevice | None:
+        devices = await self._devices.refresh(force=force)
+        return next((device for device in devices if (device.gpu, device.gpu_instance) == (gpu, instance.id)), None)
 
     def _owner(self, gpu: str, instance: Instance) -> Entry | None:
-        """Instances do not outlive a boot, so an entry from an earlier one vouches for nothing."""
-        return next((e for e in self._journal() if e.gpu == gpu and e.boot == self._boot and e.is_(instance)), None)
+        """Returns an instance's journal entry. Instances do not outlive a boot, so older entries are ignored."""
+        current = (entry for entry in self._journal() if entry.gpu == gpu and entry.boot == self._boot)
+        return next((entry for entry in current if entry.matches(instance)), None)
 
     async def provide(self, share: Share, pod_uid: str, pods: PodLister) -> MigDevice:
+        """Returns the share's MIG instance, making it first if need be. Raises Refusal if that fails."""
         row = mig_profiles.match_row(share.details["profile"], self.mig_layouts[share.device][0])
-        assert row, "vetted against the same profiles"
+        assert row, "validated against the same profiles"
         entry = Entry(share.device, row.id, share.details["start"], share.details["size"], pod_uid, self._boot)
         async with self._lock:
             try:
                 for instance in await self._instances(entry.gpu):
-                    if instance.overlaps(entry.start, entry.size) and (
-                        mine := await self._clear(entry, instance, pods)
-                    ):
-                        return mine
+                    is_in_the_way = instance.overlaps(entry.start, entry.size)
+                    if is_in_the_way and (existing := await self._clear(entry, instance, pods)):
+                        return existing
                 return await self._create(entry)
             except Refusal:
                 raise
@@ -124,7 +125,7 @@ class DynamicMig:
         owner = self._owner(wanted.gpu, instance) or await self._adopt(wanted.gpu, instance, snapshot)
         if owner is None:
             raise Refusal(f"{wanted} overlaps instance {instance.id}, which this daemon did not make and leaves alone")
-        if owner.pod_uid == wanted.pod_uid and wanted.is_(instance):
+        if owner.pod_uid == wanted.pod_uid and wanted.matches(instance):
             if device := await self._device(wanted.gpu, instance):
                 wanted.uuid = device.uuid
                 self._write(wanted)
@@ -137,7 +138,7 @@ class DynamicMig:
         return None
 
     async def _wait_for_kubelet(self, owner: Entry, pods: PodLister) -> None:
-        """A force-deleted pod runs on for a moment. After that only the driver's refusal protects it."""
+        """Waits up to 5 s for a force-deleted pod to stop. After that only the driver's refusal protects it."""
         for _ in range(25):
             await asyncio.sleep(0.2)
             if (snapshot := pods.cached()) and snapshot.ended(owner.pod_uid):
@@ -147,17 +148,12 @@ class DynamicMig:
         entry.uuid = None
         entry.boot = self._boot
         self._write(entry, must=True)
-        answer = await self._host.run(
-            self._driver.tool, "mig", "-i", entry.gpu, "-cgi", f"{entry.profile_id}:{entry.start}", "-C"
-        )
+        placement = f"{entry.profile_id}:{entry.start}"
+        answer = await self._host.run(self._driver.tool, "mig", "-i", entry.gpu, "-cgi", placement, "-C")
         created = mig_cli.parse_created(answer.stdout)
-        instance = next((each for each in await self._instances(entry.gpu) if each.id in created), None)
-        if (
-            instance
-            and answer.status == 0
-            and entry.is_(instance)
-            and (device := await self._device(entry.gpu, instance))
-        ):
+        instance = next((listed for listed in await self._instances(entry.gpu) if listed.id in created), None)
+        succeeded = answer.status == 0
+        if succeeded and instance and entry.matches(instance) and (device := await self._device(entry.gpu, instance)):
             entry.uuid = device.uuid
             self._write(entry)
             self._report("MigInstanceCreated", f"made {entry} for the pod with uid {entry.pod_uid}")
@@ -183,9 +179,8 @@ class DynamicMig:
         self._report("MigInstanceDestroyed", f"destroyed {entry}, because {reason}")
 
     async def _adopt(self, gpu: str, instance: Instance, snapshot: PodSnapshot) -> Entry | None:
-        """An instance that the kubelet's own record gives to a live pod, as after a migration or a lost journal."""
-        known = await self._devices.refresh()
-        device = next((d for d in known if (d.gpu, d.gpu_instance) == (gpu, instance.id)), None)
+        """Records an instance that the kubelet's checkpoint gives a live pod, as after a migration or a lost file."""
+        device = await self._device(gpu, instance, force=False)
         for allocation in snapshot.allocations:
             if device and device.uuid.encode() in allocation.response:
                 entry = Entry(
@@ -195,21 +190,20 @@ class DynamicMig:
                 return entry
         return None
 
-    async def tidy(self, gpus: Sequence[Gpu], pods: PodLister) -> None:
-        """`gpus` are the healthy, unfiltered cards that the allowlist covers."""
+    async def clean_up(self, gpus: Sequence[Gpu], pods: PodLister) -> None:
+        """Destroys ended pods' instances, or switches MIG on. `gpus` are the healthy, visible, allowed cards."""
         problems = []
         for gpu in gpus:
             try:
                 async with self._lock:
-                    reasons = await (self._tidy_card if gpu.mig_enabled else self._enable)(gpu, pods)
+                    reasons = await (self._clean_up_card if gpu.mig_enabled else self._enable)(gpu, pods)
             except (CommandError, ParseError, Refusal) as error:
                 reasons = [str(error)]
-            problems += [
-                Problem("PartitionLeft", f"{gpu.uuid}: {reason}", self._vendor, gpu.uuid) for reason in reasons
-            ]
+            for reason in reasons:
+                problems.append(Problem("PartitionLeft", f"{gpu.uuid}: {reason}", self._vendor, gpu.uuid))
         self.problems = problems
 
-    async def _tidy_card(self, gpu: Gpu, pods: PodLister) -> list[str]:
+    async def _clean_up_card(self, gpu: Gpu, pods: PodLister) -> list[str]:
         instances = await self._instances(gpu.uuid)
         snapshot = pods.cached()
         if snapshot is None:
@@ -229,8 +223,9 @@ class DynamicMig:
                 except Refusal as refusal:
                     reasons.append(str(refusal))
         self.foreign[gpu.uuid] = foreign
+        ours = [instance for instance in instances if instance not in foreign]
         for entry in self._journal():
-            if entry.gpu == gpu.uuid and not any(entry.is_(each) and each not in foreign for each in instances):
+            if entry.gpu == gpu.uuid and not any(map(entry.matches, ours)):
                 if entry.uuid and entry.pod_uid in snapshot.live:
                     await self._restore(entry)
                 else:
@@ -238,13 +233,13 @@ class DynamicMig:
         return reasons
 
     async def _restore(self, entry: Entry) -> None:
-        """After a reboot the kubelet replays the old grant, and calls no Allocate."""
-        granted = entry.uuid
-        if (await self._create(entry)).uuid != granted:
+        """Makes a live pod's instance again, because after a reboot the kubelet replays its edits without Allocate."""
+        earlier_uuid = entry.uuid
+        if (await self._create(entry)).uuid != earlier_uuid:
             log.warning("%s came back under another UUID; its pod (uid %s) must be created again", entry, entry.pod_uid)
 
     async def _enable(self, gpu: Gpu, pods: PodLister) -> list[str]:
-        """Switching the mode resets the card, so nothing at all may be using it."""
+        """Switches MIG on, or returns why not. That resets the card, so nothing at all may be using it."""
         if not self._may_destroy:
             return [f"MIG is off and --partition-cleanup is too; run `nvidia-smi -i {gpu.uuid} -mig 1`"]
 
@@ -255,13 +250,10 @@ class DynamicMig:
             ]
 
         def in_use(snapshot: PodSnapshot | None) -> bool:
-            allocations = (
-                [allocation for allocation in snapshot.allocations if allocation.vendor == self._vendor]
-                if snapshot
-                else None
-            )
-            return allocations is None or any(
-                not h.shares or any(s.device == gpu.uuid for s in h.shares) for h in allocations
+            return snapshot is None or any(
+                not allocation.shares or any(share.device == gpu.uuid for share in allocation.shares)
+                for allocation in snapshot.allocations
+                if allocation.vendor == self._vendor
             )
 
         query = ("-i", gpu.uuid, "--query-compute-apps=pid", "--format=csv,noheader")

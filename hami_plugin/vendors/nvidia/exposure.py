@@ -140,7 +140,7 @@ class Exposure:
             if path := self.cdi.missing_file(wanted):
                 raise Refusal(f"the toolkit's CDI spec names {path}, which is missing; check the driver's install")
 
-    def grant(self, cards: Sequence[Device], instances: Sequence[MigDevice | None]) -> ContainerEdits:
+    def container_edits(self, cards: Sequence[Device], instances: Sequence[MigDevice | None]) -> ContainerEdits:
         """Returns the edits for these cards. `instances` has the MIG instance that is meant on each, if any."""
         by_index = self._delivery.id_strategy == "index"
         names = [

@@ -1,4 +1,4 @@
-"""From cards, MIG instances and settings to what is offered."""
+"""Builds the node's NVIDIA devices and resources from its cards, MIG instances and settings."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ WORD = "NVIDIA"
 
 
 def link_score(name: str, same_numa_node: bool) -> int:
-    """Upstream's weights. `topo -m` hides the PCIe path behind an NVLink, so the NUMA nodes stand in for it."""
+    """Scores a link with upstream's weights. `topo -m` hides an NVLink's PCIe path, so NUMA nodes stand in for it."""
     if nvlinks := re.fullmatch(r"NV([0-9]{1,2})", name):
         return 100 * int(nvlinks[1]) + PCIE_SCORES["NODE" if same_numa_node else "SYS"]
     return PCIE_SCORES.get(name, 0)
@@ -93,30 +93,26 @@ class InventoryBuilder:
     mig_layouts: Mapping[str, MigLayouts]
     foreign: Mapping[str, Sequence[Instance]]
 
-    @property
-    def strategy(self) -> str:
-        return self.settings.mig_strategy
-
     def inventory(self, known: Sequence[Device]) -> Inventory:
         problems: list[Problem] = []
         known = [replace(device, mode=self.settings.mode) for device in known]
         partitioned = {device.parent for device in known if device.parent}
         cards = [self._card(card, card.id in partitioned, problems) for card in known if not card.parent]
         first_index = max((card.index for card in cards), default=0) + 1
+        visible = [device for device in known if device.parent and not device.hidden]
         instances = [
             replace(device, index=index, shares=1, offered_memory_mib=device.memory_mib or 0, offered_cores=100)
-            for index, device in enumerate((d for d in known if d.parent and not d.hidden), first_index)
+            for index, device in enumerate(visible, first_index)
         ]
         as_gpus = [card for card in cards if card.shares]
         by_resource = {self.settings.resource: as_gpus}
         for device in instances:
-            if self.strategy == "mixed":
-                by_resource.setdefault(f"nvidia.com/mig-{device.traits['profile'].replace('+', '.')}", []).append(
-                    device
-                )
+            if self.settings.mig_strategy == "mixed":
+                profile = device.traits["profile"].replace("+", ".")
+                by_resource.setdefault(f"nvidia.com/mig-{profile}", []).append(device)
             else:
                 as_gpus.append(device)
-        if self.strategy == "single" and instances and len({device.model for device in as_gpus}) > 1:
+        if self.settings.mig_strategy == "single" and instances and len({device.model for device in as_gpus}) > 1:
             message = "--mig-strategy single needs every card cut into instances of one profile; use mixed"
             problems.append(Problem("MigLayoutInvalid", message, self.vendor, blocking=True))
             by_resource = {}
@@ -128,17 +124,12 @@ class InventoryBuilder:
         ]
         offered = {device.id: device for resource in resources for device in resource.devices}
         devices = tuple(offered.get(device.id, device) for device in (*cards, *instances))
-        return Inventory(
-            self.vendor, devices, tuple(resources), tuple(problems), sharing=self._sharing(bool(partitioned))
-        )
-
-    def _sharing(self, has_instances: bool) -> str:
-        if has_instances:
-            return "static-mig"
-        return "time-slicing" if self.settings.time_slicing.replicas else self.settings.mode
+        mode = "time-slicing" if self.settings.time_slicing.replicas else self.settings.mode
+        sharing = "static-mig" if partitioned else mode
+        return Inventory(self.vendor, devices, tuple(resources), tuple(problems), sharing=sharing)
 
     def _time_sliced(self, resource: Resource) -> Resource:
-        """With the ids and the name that NVIDIA's plugin gives such a resource."""
+        """Gives a time-sliced resource the ids and the name that NVIDIA's plugin gives it. Returns any other as is."""
         slicing = self.settings.time_slicing
         if resource.name not in slicing.replicas:
             return resource
@@ -187,27 +178,21 @@ class InventoryBuilder:
             )
         else:
             unit = settings.memory_unit_mib
-            return replace(
-                card,
-                shares=settings.split_count,
-                offered_memory_mib=memory // unit * unit
-                if capabilities.tallied
-                else int(memory * settings.memory_scaling),
-                offered_cores=int(settings.core_scaling * 100),
-            )
-        problems.append(
-            Problem(code, f"{gpu.uuid} (index {gpu.index}) is not offered: {reason}", self.vendor, gpu.uuid)
-        )
+            memory = memory // unit * unit if capabilities.tallied else int(memory * settings.memory_scaling)
+            cores = int(settings.core_scaling * 100)
+            return replace(card, shares=settings.split_count, offered_memory_mib=memory, offered_cores=cores)
+        message = f"{gpu.uuid} (index {gpu.index}) is not offered: {reason}"
+        problems.append(Problem(code, message, self.vendor, gpu.uuid))
         return card
 
     def _resources(self, resource_name: str, devices: list[Device]) -> list[Resource]:
         settings = self.settings
         capabilities = self.capabilities
         resource = Resource(
-            self.vendor,
-            resource_name,
-            WORD,
-            tuple(devices),
+            vendor=self.vendor,
+            name=resource_name,
+            word=WORD,
+            devices=tuple(devices),
             scheduled=capabilities.scheduled and resource_name == settings.resource,
             unit_format="{id}-{number}" if devices[0].id in self.gpus.by_uuid else "{id}",
             numa_hints=settings.numa_hints,
@@ -224,8 +209,9 @@ class InventoryBuilder:
             return [replace(resource, totals=totals)]
         if not (capabilities.tallied and resource.scheduled):
             return [resource]
+        unit = resource.memory_unit_mib
         amounts = {
-            (settings.memory_resource, "memory"): [d.offered_memory_mib // resource.memory_unit_mib for d in devices],
+            (settings.memory_resource, "memory"): [device.offered_memory_mib // unit for device in devices],
             (settings.core_resource, "core"): [device.offered_cores for device in devices],
         }
         return [resource] + [

@@ -32,7 +32,7 @@ def is_partial(request: AllocationRequest) -> bool:
 
 
 class Limits:
-    """Installs the limiter and adds it to grants, laid out as the plugin that we stand in for does."""
+    """Installs the limiter and adds it to containers, laid out as by the upstream plugin that this one replaces."""
 
     def __init__(self, vendor: str, context: Context) -> None:
         self._vendor = vendor
@@ -60,8 +60,8 @@ class Limits:
             make_shared_folder(self._host, self._lock_folder.path)
 
     def add_to(self, edits: ContainerEdits, request: AllocationRequest, settings: Settings) -> None:
-        booked = request.reusable
-        if not is_partial(request) and (booked or not self.limiter.current()):
+        """Adds the limiter's variables and mounts. Raises Refusal if a partial share cannot be limited."""
+        if not is_partial(request) and (request.reusable or not self.limiter.current()):
             return
         installed = self.limiter.require()
         if len(request.shares) > _MOST_DEVICES:
@@ -72,7 +72,7 @@ class Limits:
             edits.env[variables.memory_limit(position)] = f"{share.memory_mib}m"
             edits.env[variables.core_limit(position)] = str(share.cores or 100)  # 0 would count as not set
         edits.env["CUDA_DEVICE_SM_LIMIT"] = str(request.shares[0].cores)
-        edits.env[variables.SHARED_CACHE] = f"{cache}/{'claim' if booked else uuid.uuid4()}.cache"
+        edits.env[variables.SHARED_CACHE] = f"{cache}/{'claim' if request.reusable else uuid.uuid4()}.cache"
         if (settings.core_scaling if self._layout.oversubscribes_by_cores else settings.memory_scaling) > 1:
             edits.env["CUDA_OVERSUBSCRIBE"] = "true"
         if settings.log_level and self._layout.sets_log_level:

@@ -20,7 +20,7 @@ _PROC = "/proc/driver/nvidia/gpus"
 
 
 class GpuProbe:
-    """Learns what this driver can be asked. The answers of optional queries wait here for the end of a probe."""
+    """Probes the GPUs, and learns which queries the driver supports. Optional answers are merged in at the end."""
 
     def __init__(self, host: Host, driver: Driver, queries: OptionalQueries) -> None:
         self._host = host
@@ -62,7 +62,7 @@ class GpuProbe:
         # Some drivers give up at the first lost card, so the others are asked for by name.
         names = {address: address for address in self._host.list(_PROC)}
         names |= {gpu.address: gpu.uuid for gpu in known.by_uuid.values()}
-        while not table.rows and (others := [names[each] for each in sorted(names.keys() - set(table.lost))]):
+        while not table.rows and (others := [names[address] for address in sorted(names.keys() - set(table.lost))]):
             rest = await self._query("-i", ",".join(others))
             if not rest.rows and set(rest.lost) <= set(table.lost):
                 break
@@ -70,7 +70,7 @@ class GpuProbe:
         return table
 
     async def _query(self, *selection: str) -> Table:
-        """One unknown field fails the whole query, so each that is rejected is dropped for good."""
+        """Runs `--query-gpu`. One unknown field fails the whole query, so a rejected one is dropped for good."""
         while True:
             answer = await self._host.run(self._driver.tool, f"--query-gpu={','.join(self._fields)}", _CSV, *selection)
             rejected = nvidia_smi.rejected_field(answer.stdout + answer.stderr)
@@ -80,7 +80,7 @@ class GpuProbe:
             self._fields.remove(rejected)
 
     async def _read_remapping(self, table: Table) -> frozenset[str | None] | None:
-        """The cards on which it has failed; None when that cannot be learnt."""
+        """Returns the cards on which row remapping has failed, or None if the driver does not say."""
 
         def failed(answered: Table, key: str) -> frozenset[str | None]:
             return frozenset(row[key] for row in answered.rows if row[REMAP] == "Yes" or amount(row[REMAP]))
@@ -107,7 +107,7 @@ class GpuProbe:
         await asyncio.gather(*reads)
 
     async def _read_minors(self, listed: Sequence[Gpu]) -> None:
-        """The driver's own files are instant, where the XML takes seconds on a large machine."""
+        """Reads minor numbers, from /proc where it can, since the XML takes seconds on a large machine."""
         texts = {gpu.uuid: self._host.read(f"{_PROC}/{gpu.address}/information") or "" for gpu in listed}
         found = {uuid: re.search(r"Device Minor:\s+([0-9]{1,4})", text) for uuid, text in texts.items()}
         self._minors |= {uuid: int(match[1]) for uuid, match in found.items() if match}
@@ -119,6 +119,5 @@ class GpuProbe:
         matrix = parse_matrix(await self._host.output(self._driver.tool, "topo", "-m"), "GPU")
         for gpu in listed:
             row = matrix.get(gpu.index, {})
-            self._links[gpu.uuid] = {
-                peer.uuid: row[peer.index] for peer in listed if peer.index in row and peer is not gpu
-            }
+            peers = [peer for peer in listed if peer.index in row and peer is not gpu]
+            self._links[gpu.uuid] = {peer.uuid: row[peer.index] for peer in peers}

@@ -1,8 +1,7 @@
 """The annotations through which HAMi and Volcano schedule GPUs."""
 
-import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -51,12 +50,11 @@ def _entry(device: Device) -> Registered:
 
 
 def _scores(resource: Resource) -> str:
-    return compact_json(
-        [
-            {"uuid": one.id, "score": {d.id: topology.pair_score(one, d) for d in resource.devices if d is not one}}
-            for one in resource.devices
-        ]
-    )
+    entries = []
+    for device in resource.devices:
+        scores = {peer.id: topology.pair_score(device, peer) for peer in resource.devices if peer is not device}
+        entries.append({"uuid": device.id, "score": scores})
+    return compact_json(entries)
 
 
 def _mig_place(entry: dict[str, Any]) -> tuple[str, str]:
@@ -69,22 +67,25 @@ def with_mig_placements(resource: Resource, pod: Pod, found: list[Segment]) -> l
         return found
     entries = {_mig_place(entry): entry for entry in json_objects(pod, MIG_ALLOCATIONS)}
 
-    def detailed(segment: Segment, number: int, share: Share) -> Share:
-        entry = entries.get((str(segment.position), str(number)), {})
-        return replace(share, details=entry) if entry.get("gpuUUID") == share.device else share
+    def detailed(segment: Segment) -> Iterator[Share]:
+        for number, share in enumerate(segment.shares):
+            entry = entries.get((str(segment.position), str(number)), {})
+            yield replace(share, details=entry) if entry.get("gpuUUID") == share.device else share
 
-    return [s._replace(shares=tuple(detailed(s, n, share) for n, share in enumerate(s.shares))) for s in found]
+    return [segment._replace(shares=tuple(detailed(segment))) for segment in found]
 
 
 def mig_placements(pod: Pod) -> list[tuple[str, range]]:
-    found = []
-    with contextlib.suppress(ParseError):  # such a pod is refused
-        for entry in json_objects(pod, MIG_ALLOCATIONS) if MIG_ALLOCATIONS in pod.annotations else ():
-            found.append((str(entry.get("gpuUUID")), span(entry.get("placement"))))
-    return found
+    """Returns the card and the slices of each MIG instance that the scheduler placed for the pod."""
+    try:
+        entries = json_objects(pod, MIG_ALLOCATIONS) if MIG_ALLOCATIONS in pod.annotations else []
+    except ParseError:
+        return []  # such a pod is refused
+    return [(str(entry.get("gpuUUID")), span(entry.get("placement"))) for entry in entries]
 
 
 def write_mig(pod: Pod, segment: Segment, edits: ContainerEdits) -> dict[str, str]:
+    """Returns the pod's MIG annotation with the ids of the instances that were made for this container."""
     if not edits.made:
         return {}
     made = {(str(segment.position), str(number)): fields for number, fields in enumerate(edits.made)}

@@ -1,4 +1,4 @@
-"""The environment variables that carry a GPU share: which values are safe, and what an earlier grant said in them."""
+"""The environment variables that carry a GPU share: which values are safe, and how to read a share back."""
 
 import functools
 import re
@@ -40,9 +40,9 @@ def protected(
 
     The limiter prefers a card's own limit to the general one, so the general ones cannot widen a share.
     """
-    granted = edits.env.get(VISIBLE_DEVICES, "void")
-    own = {"", "none", "void", *granted.split(","), *(device.id for device in request.devices)}
-    yield ProtectedVariable(VISIBLE_DEVICES, granted, lambda value: own.issuperset(value.split(",")))
+    assigned = edits.env.get(VISIBLE_DEVICES, "void")
+    own = {"", "none", "void", *assigned.split(","), *(device.id for device in request.devices)}
+    yield ProtectedVariable(VISIBLE_DEVICES, assigned, lambda value: own.issuperset(value.split(",")))
     if not is_limited:
         return
     for position, share in enumerate(request.shares):
@@ -60,25 +60,22 @@ def protected(
         yield ProtectedVariable("CUDA_VISIBLE_DEVICES", None, in_order.__contains__)
 
 
-def granted_share(unit: Unit, position: int, edits: ContainerEdits) -> Share:
-    """Reads the size of a share back from its grant. A time-sliced id has no size, and any other is a whole card."""
+def share_in(unit: Unit, position: int, edits: ContainerEdits) -> Share:
+    """Reads the size of a share back from its edits. A time-sliced id has no size, and any other is a whole card."""
     if memory := _amount(edits.env.get(memory_limit(position), "")):
         return Share(unit.device.id, memory // MIB, integer(edits.env.get("CUDA_DEVICE_SM_LIMIT")) or 0)
     return Share(unit.device.id) if "::" in unit.id else Share(unit.device.id, unit.device.offered_memory_mib, 100)
 
 
 def check_replay(edits: ContainerEdits, cards: Sequence[Device]) -> None:
-    """Raises Refusal if a grant names a device file or an index that no longer belongs to one of these cards."""
+    """Raises Refusal if the edits name a device file or an index that no longer belongs to one of these cards."""
     if all(card.minor is not None for card in cards):
         files = {path for path in edits.device_files if re.fullmatch(r"/dev/nvidia[0-9]+", path)}
         if foreign := files - {f"/dev/nvidia{card.minor}" for card in cards}:
             raise Refusal(f"it was given {min(foreign)}, which no longer belongs to its card")
     names = [*edits.env.get(VISIBLE_DEVICES, "").split(","), *(name for name in edits.cdi_devices if "/gpu=" in name)]
-    names += [
-        mount.container_path
-        for mount in edits.mounts
-        if mount.host_path == "/dev/null" and "/imex/" not in mount.container_path
-    ]
+    markers = [mount.container_path for mount in edits.mounts if mount.host_path == "/dev/null"]
+    names += [path for path in markers if "/imex/" not in path]
     indexes = {match[1] for name in names if (match := re.fullmatch(r"(?:.*[/=])?([0-9]{1,3})(?::[0-9]+)?", name))}
     if foreign := indexes - {str(card.index) for card in cards}:
         raise Refusal(f"it was given the GPU with index {min(foreign)}, which is no longer the index of its card")

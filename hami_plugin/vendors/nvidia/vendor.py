@@ -44,7 +44,7 @@ _PATIENCE_WITHOUT_PERSISTENCE = 4
 
 @dataclass(frozen=True)
 class _Facts:
-    """The schema of what is remembered."""
+    """The schema of the facts that are stored across restarts."""
 
     gpus: tuple[Gpu, ...] = ()
     xids: XidMemory = field(default_factory=XidMemory)
@@ -54,7 +54,7 @@ class _Facts:
 
 
 class Nvidia(Vendor):
-    """Cards shared through a limiter, and MIG instances made beforehand or on demand."""
+    """Serves NVIDIA cards, shared through a limiter or as MIG instances that are made beforehand or on demand."""
 
     name = "nvidia"
     pci = PciMatch("0x10de", "class", ("0x03",))
@@ -87,7 +87,7 @@ class Nvidia(Vendor):
         self._cards: dict[str, Device] = {}  # as of the last inventory
         self._usable: set[str] = set()  # the cards that are neither faulty nor hidden
         self._reloads = 0
-        self._lacking: list[Problem] = []  # as of the last preparation
+        self._preparation_problems: list[Problem] = []  # as of the last preparation
 
     @classmethod
     def families(cls, config: ConfigView, capabilities: SchedulerCapabilities) -> Sequence[Family]:
@@ -157,7 +157,7 @@ class Nvidia(Vendor):
     def logged_faults(self) -> Mapping[str, str]:
         self._xids.read()
         faults = {}
-        for gpu in self._gpus.by_uuid.values() if self._xids.held else ():
+        for gpu in self._gpus.by_uuid.values():
             awaits_driver = not self._gpus.rows and self._xids.is_doubtful(self._xids.held.get(gpu.address, 0))
             if not awaits_driver and (fault := self._xid_fault(gpu)):
                 faults[gpu.uuid] = fault
@@ -170,30 +170,28 @@ class Nvidia(Vendor):
         return f"the kernel logged XID {xid}; reset the card, then run `hami-plugin clear-fault {gpu.uuid}`"
 
     async def _read_mig(self, split: Sequence[Gpu]) -> None:
+        ask = self.context.queries.ask
         if self._settings.mode == "mig":
             for gpu in split:
                 read = functools.partial(self._dynamic.read_layouts, gpu)
-                await self.context.queries.ask(
-                    f"profiles {gpu.uuid}", f"the MIG profiles of {gpu.uuid} are unknown", read
-                )
+                await ask(f"profiles {gpu.uuid}", f"the MIG profiles of {gpu.uuid} are unknown", read)
         elif split and self._settings.mig_strategy != "none":
-            await self.context.queries.ask("instances", "changes to MIG instances go unnoticed", self._read_instances)
+            await ask("instances", "changes to MIG instances go unnoticed", self._read_instances)
 
     async def _read_instances(self) -> None:
         await self._instances.refresh()
 
     async def _read_traits(self, found: Gpus) -> None:
-        self._traits.keep_only({*found.by_uuid, *(each.uuid for each in self._instances.known)})
+        ask = self.context.queries.ask
+        self._traits.keep_only({*found.by_uuid, *(instance.uuid for instance in self._instances.known)})
         if self._traits.are_due(found.rows):
             read = functools.partial(self._traits.read_cards, [found.by_uuid[uuid] for uuid in found.rows])
-            await self.context.queries.ask(
-                "traits", "claims cannot select a GPU by its architecture or CUDA version", read
-            )
+            await ask("traits", "claims cannot select a GPU by its architecture or CUDA version", read)
         for gpu in found.rows:
-            devices = [each for each in self._instances.known if each.gpu == gpu]
-            if self._traits.are_due(each.uuid for each in devices):
+            devices = [instance for instance in self._instances.known if instance.gpu == gpu]
+            if self._traits.are_due(device.uuid for device in devices):
                 read = functools.partial(self._traits.read_instances, gpu, devices)
-                await self.context.queries.ask(f"placements {gpu}", f"new MIG instances of {gpu} are not offered", read)
+                await ask(f"placements {gpu}", f"new MIG instances of {gpu} are not offered", read)
 
     def devices(self) -> Sequence[Device]:
         instances = self._instances.known if self._settings.mig_strategy != "none" else []
@@ -213,15 +211,10 @@ class Nvidia(Vendor):
         return replace(found, problems=(*found.problems, *self._other_problems()))
 
     def _other_problems(self) -> list[Problem]:
-        problems = [
-            Problem(
-                "DeviceUnhealthy",
-                f"the driver has lost the GPU at {address}, which was never seen working",
-                self.name,
-                address,
-            )
-            for address in self._gpus.unidentified
-        ]
+        problems = []
+        for address in self._gpus.unidentified:
+            message = f"the driver has lost the GPU at {address}, which was never seen working"
+            problems.append(Problem("DeviceUnhealthy", message, self.name, address))
         if self._gpus.unpersisted:
             message = "persistence mode is off, so probes and pods start slowly; run nvidia-persistenced on the host"
             problems.append(Problem("PersistenceModeOff", message, self.name))
@@ -231,10 +224,10 @@ class Nvidia(Vendor):
                 "this daemon leaves those alone; remove it, since it ends core limits under recent limiters"
             )
             problems.append(Problem("OtherMonitor", message, self.name))
-        cdi = self._exposed.cdi if self._exposed else None
-        for device_class, error in cdi.errors.items() if cdi else ():
-            problems.append(Problem("CdiSpecMissing", error, self.name, device_class, blocking=device_class == "gpu"))
-        return problems + self._lacking + (self._dynamic.problems if self._settings.mode == "mig" else [])
+        if self._exposed and self._exposed.cdi:
+            for kind, error in self._exposed.cdi.errors.items():
+                problems.append(Problem("CdiSpecMissing", error, self.name, kind, blocking=kind == "gpu"))
+        return problems + self._preparation_problems + (self._dynamic.problems if self._settings.mode == "mig" else [])
 
     def _needs_limiter(self) -> bool:
         lone_share_is_whole = not self.context.capabilities.has_device_config
@@ -264,20 +257,18 @@ class Nvidia(Vendor):
             made = [await self._dynamic.provide(share, request.pod.uid, pods) for share in request.shares]
             await self._refresh_cdi()
             latest = {instance.uuid: instance for instance in self._instances.known}
-            edits = self._exposure.grant(request.devices, [latest.get(each.uuid, each) for each in made])
+            edits = self._exposure.container_edits(request.devices, [latest.get(mig.uuid, mig) for mig in made])
             edits.made = [
-                {"migUUID": each.uuid, "gpuInstanceID": each.gpu_instance, "computeInstanceID": each.compute_instance}
-                for each in made
+                {"migUUID": mig.uuid, "gpuInstanceID": mig.gpu_instance, "computeInstanceID": mig.compute_instance}
+                for mig in made
             ]
             return edits
         await self._refresh_cdi()
         await self._exposure.require_files(device.id for device in request.devices)
         known = {instance.uuid: instance for instance in self._instances.known}
         instances = [known.get(device.id) for device in request.devices]
-        cards = [
-            self._cards[mig.gpu] if mig else device for mig, device in zip(instances, request.devices, strict=True)
-        ]
-        edits = self._exposure.grant(cards, instances)
+        cards = [self._cards[known[device.id].gpu] if device.id in known else device for device in request.devices]
+        edits = self._exposure.container_edits(cards, instances)
         if not any(instances) and self._needs_limiter():
             self._limits.add_to(edits, request, self._settings)
         return edits
@@ -288,7 +279,7 @@ class Nvidia(Vendor):
         return list(variables.protected(request, edits, is_limited, policy))
 
     def share_in(self, edits: ContainerEdits, unit: Unit, position: int) -> Share:
-        return variables.granted_share(unit, position, edits)
+        return variables.share_in(unit, position, edits)
 
     async def check_restart(self, request: AllocationRequest, edits: ContainerEdits) -> None:
         await self._refresh_cdi()
@@ -305,20 +296,19 @@ class Nvidia(Vendor):
             if self._needs_limiter():
                 self._limits.prepare()  # first, since a reboot's containers wait for it and the toolkit may be slow
         finally:
-            self._lacking = self._shortcomings(has_limiter=bool(self._limits.limiter.current()))
+            self._preparation_problems = self._setup_problems(has_limiter=bool(self._limits.limiter.current()))
             await self._refresh_cdi()
         return self._other_problems() != before
 
     def diagnose(self) -> list[Problem]:
-        return self._shortcomings(bool(self._limits.limiter.source())) + self._exposure.runtime_problems(self.name)
+        return self._setup_problems(bool(self._limits.limiter.source())) + self._exposure.runtime_problems(self.name)
 
     def detected(self) -> list[Effective]:
         strategies, reason = self._exposure.choice()
-        return [
-            Effective("device list strategy", strategies, "DRA" if self.context.capabilities.requires_cdi else reason)
-        ]
+        origin = "DRA" if self.context.capabilities.requires_cdi else reason
+        return [Effective("device list strategy", strategies, origin)]
 
-    def _shortcomings(self, has_limiter: bool) -> list[Problem]:
+    def _setup_problems(self, has_limiter: bool) -> list[Problem]:
         problems = []
         if cause := self._xids.log.error:
             problems.append(Problem("XidsUnwatched", f"{cause}, so XID errors go unnoticed; run privileged", self.name))
@@ -340,13 +330,8 @@ class Nvidia(Vendor):
         await asyncio.to_thread(self._feedback.stop, self._limits.caches.every_folder())
 
     async def clean_up(self, pods: PodLister) -> None:
-        await self._limits.caches.tidy(pods)
+        await self._limits.caches.clean_up(pods)
         if self._settings.mode == "mig":
-            ours = [
-                gpu
-                for gpu in self._gpus.in_order()
-                if gpu.uuid in self._usable
-                and self._settings.may_partition(gpu.name)
-                and self._gpus.can_partition(gpu.uuid)
-            ]
-            await self._dynamic.tidy(ours, pods)
+            usable = [gpu for gpu in self._gpus.in_order() if gpu.uuid in self._usable]
+            allowed = [gpu for gpu in usable if self._settings.may_partition(gpu.name)]
+            await self._dynamic.clean_up([gpu for gpu in allowed if self._gpus.can_partition(gpu.uuid)], pods)
