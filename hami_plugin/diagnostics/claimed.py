@@ -4,13 +4,13 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from hami_plugin.diagnostics import report, schemes
+from hami_plugin.diagnostics import fitting, report, schemes
 from hami_plugin.diagnostics.report import Holder, NodeReport, Register, Use
 from hami_plugin.diagnostics.sources import Objects
 from hami_plugin.model.claims import DeviceRequest, ResourceClaim, ResourceSlice, Result
 from hami_plugin.model.description import DeviceSummary
 from hami_plugin.model.devices import MIB, Slice
-from hami_plugin.model.pods import Container, Pod, Role
+from hami_plugin.model.pods import Container, Json, Pod, Role
 from hami_plugin.model.scheduling import Family
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.vendors.dra import CORES, MEMORY, DraProfile
@@ -56,8 +56,9 @@ class Bookings:
                 self._results.setdefault((result.pool, result.driver, result.device), []).append((claim, result))
         self._slices_read = objects.slices is not None
         self._slices: dict[tuple[str, str], list[ResourceSlice]] = {}
-        for each in objects.slices or ():
-            self._slices.setdefault((each.node, each.driver), []).append(each)
+        for listing in objects.slices or ():
+            if listing.spec.get("devices"):
+                self._slices.setdefault((listing.node, listing.driver), []).append(listing)
 
     def add_to(self, built: NodeReport, pods: Iterable[Pod]) -> None:
         classes: dict[str, list[DeviceSummary]] = {}
@@ -80,18 +81,22 @@ class Bookings:
         first = devices[0]
         family = _family(driver, first.memory, first.sizes, bool(first.cores))
         register = Register(driver.name, schemes.claimed(driver.vendor), family, {})
-        published = (device for each in self._slices.get((node, driver.name), ()) for device in each.spec["devices"])
-        attributes = {device["name"]: device.get("attributes") or {} for device in published}
+        attributes: dict[str, Json] = {}
+        for listing in self._slices.get((node, driver.name), ()):
+            attributes |= listing.attributes_by_device()
         for each in devices:
-            # An attribute of the driver's own domain is published without it, and matched with it.
-            custom = {
-                n if "/" in n else f"{driver.name}/{n}": v for n, v in attributes.get(each.published_as, {}).items()
-            }
+            custom = attributes.get(each.published_as, {})
             count = each.cores if driver.by_core else each.count
             device = Registered(
                 each.id, count, each.memory, each.cores, each.model, not each.fault, each.index, custom=custom
             )
-            use = register.uses[each.id] = Use(device, fault=each.fault, cordoned=each.cordoned)
+            use = register.uses[each.id] = Use(
+                device,
+                fault=each.fault,
+                cordoned=each.cordoned,
+                exclusive=each.count == 1,
+                withdrawn=self._slices_read and each.published_as not in attributes,
+            )
             for claim, result in self._results.get((node, driver.name, each.published_as), ()):
                 use.holders.append(_holder(driver, use, claim, result))
                 report.count(register, use, use.holders[-1:], [])
@@ -117,12 +122,14 @@ def wishes_of(pod: Pod, claims: Mapping[str, ResourceClaim], drivers: Mapping[st
 
 
 def _limits(wish: DeviceRequest, driver: DraProfile) -> dict[str, int]:
-    name = wish.device_class
+    name = driver.device_class
+    # Which devices a selector leaves is not known here, and then one is all that the request surely needs.
+    mode = {fitting.ALL_DEVICES: 1} if wish.all_devices and not wish.selectors else {}
     if driver.by_core:
         single = wish.capacity.get(CORES) == 1 and wish.devices == 1
-        return {name: 1} if single else {_limit_name(name, "devices"): wish.devices}
+        return mode | ({name: 1} if single else {_limit_name(name, "devices"): wish.devices})
     limits = {_limit_name(name, key): -(-n // MIB) if key == MEMORY else n for key, n in wish.capacity.items()}
-    return {name: wish.devices, **limits}
+    return {name: wish.devices, **limits, **mode}
 
 
 def as_limits(pod: Pod, wishes: Sequence[DeviceRequest], drivers: Mapping[str, DraProfile]) -> Pod:

@@ -10,6 +10,8 @@ from hami_plugin.model.pods import Node
 from hami_plugin.model.scheduling import Family
 from hami_plugin.schedulers.placing import span
 
+ALL_DEVICES = "allocationMode=All"  # among the limits that stand for a claim's request; no resource can have this name
+
 
 class Obstacle(enum.IntEnum):
     """Why a request does not fit a device, from the nearest miss to the farthest."""
@@ -34,6 +36,7 @@ class Request(NamedTuple):
     percent: int = 0  # of the device's memory, where `memory` is 0
     cores: int = 0
     lasts: bool = True  # an init container's share is free again when the next container starts
+    all_devices: bool = False  # it takes every device that has room, and `devices` is 1
 
     def memory_on(self, use: Use) -> int:
         return self.memory or use.device.memory * self.percent // 100
@@ -59,6 +62,10 @@ def is_soft(register: Register, annotations: Mapping[str, str]) -> bool:
 
 def request_of(register: Register, limits: Mapping[str, int], annotations: Mapping[str, str]) -> Request:
     """Reads a container's limits as the scheduler does, once its webhook has completed them."""
+    return _amounts_of(register, limits, annotations)._replace(all_devices=ALL_DEVICES in limits)
+
+
+def _amounts_of(register: Register, limits: Mapping[str, int], annotations: Mapping[str, str]) -> Request:
     family = register.family
     count = limits.get(family.resource, 0)
     if register.by_core:
@@ -135,10 +142,28 @@ def _charged(register: Register, use: Use, request: Request) -> Use:
     return replace(use, shares=use.shares + 1, memory=use.memory + memory, cores=cores, slices_taken=slices)
 
 
+def _demanded_by_all(register: Register, use: Use, request: Request) -> bool:
+    """Tells whether `allocationMode: All` needs this device.
+
+    The scheduler of Kubernetes 1.34 leaves out a device that is too small, or shared and without room. It needs
+    every other one, even if that is tainted or is another claim's.
+    """
+    found = obstacle(register, use, request, {})
+    if use.withdrawn or found is Obstacle.TOO_LARGE:
+        return False
+    return use.exclusive or (found < Obstacle.SHARES and use.shares < use.device.count)
+
+
 def fit(node: Node, register: Register, requests: Sequence[Request], annotations: Mapping[str, str]) -> Verdict:
     """Places the containers in turn, each on the emptiest devices, as schedulers do by default."""
     uses = register.uses
     for position, request in enumerate(requests, 1):
+        if request.all_devices:
+            needed = [use for use in uses.values() if _demanded_by_all(register, use, request)]
+            for use in needed:
+                if blocked := obstacle(register, use, request, {}):
+                    return Verdict(blocked, request, use)
+            request = request._replace(devices=len(needed) or 1, all_devices=False)
         if request.devices > len(uses):
             return Verdict(Obstacle.TOO_FEW_DEVICES, request)
         judged = sorted(

@@ -47,6 +47,8 @@ class Use:
     fault: str = ""  # why it is unhealthy, where the node says
     cordoned: bool = False
     slices_taken: set[int] = field(default_factory=set)  # by partitions made on demand
+    exclusive: bool = False  # under DRA: it takes one claim, whatever that asks for
+    withdrawn: bool = False  # under DRA: no ResourceSlice lists it, as where the API server drops taints
 
 
 @dataclass

@@ -13,7 +13,7 @@ from hami_plugin.config import documents
 from hami_plugin.errors import ApiError, ConfigError, ParseError
 from hami_plugin.kube.api import RESOURCES, SLICES, Api, node_path
 from hami_plugin.model import description
-from hami_plugin.model.claims import ResourceClaim, ResourceSlice
+from hami_plugin.model.claims import ResourceClaim, ResourceSlice, selector_expressions
 from hami_plugin.model.pods import Json, Node, Pod, quantity
 from hami_plugin.text import excerpt
 
@@ -64,6 +64,7 @@ class Objects:
     quotas: dict[tuple[str, str], int] = field(default_factory=dict)  # the lowest limit, by namespace and resource
     claims: dict[str, ResourceClaim] = field(default_factory=dict)
     slices: list[ResourceSlice] | None = None  # None where they were not read
+    classes: dict[str, tuple[str, ...]] | None = None  # the selectors of each DeviceClass; None where not read
     unprepared: dict[str, tuple[str, str]] = field(default_factory=dict)  # by pod uid: time and message
 
     def add(self, kind: str, raw: Json) -> None:
@@ -79,9 +80,12 @@ class Objects:
         elif kind == "ResourceSlice":
             self.slices = self.slices or []
             self.slices.append(ResourceSlice.parse(raw))
+        elif kind == "DeviceClass":
+            self.classes = self.classes or {}
+            self.classes[raw["metadata"]["name"]] = selector_expressions(raw.get("spec") or {})
         elif kind == "Event" and raw.get("reason") == _UNPREPARED:
-            uid = raw["involvedObject"]["uid"]
-            failure = str(raw.get("lastTimestamp") or ""), str(raw["message"])
+            uid = raw["involvedObject"].get("uid") or ""
+            failure = str(raw.get("lastTimestamp") or ""), str(raw.get("message") or "")
             self.unprepared[uid] = max(failure, self.unprepared.get(uid, failure))
         elif kind == "ResourceQuota":
             for name, amount in ((raw.get("spec") or {}).get("hard") or {}).items():
@@ -91,7 +95,7 @@ class Objects:
 
 
 def from_cluster(api: Api, names: Sequence[str], with_causes: bool = False) -> Objects:
-    """Reads the objects from the API server. `with_causes` adds quotas and Events, which explain a waiting pod."""
+    """Reads the objects from the API server. `with_causes` adds what explains a waiting pod, such as quotas."""
     found = Objects()
     for raw in [api.request("GET", node_path(name)) for name in names] or api.pages("/api/v1/nodes"):
         found.add("Node", raw)
@@ -106,6 +110,10 @@ def from_cluster(api: Api, names: Sequence[str], with_causes: bool = False) -> O
         _add_claims_and_slices(api, found)
     elif names_claims:  # they hold no device that is shown, but may be what a pod waits for
         _add_if_allowed(api, found, "ResourceClaim", _CLAIMS, "pods that wait for a claim are left out")
+    if with_causes and serves_claims and names_claims:
+        unchecked = "the classes that claims name were not checked"
+        if _add_if_allowed(api, found, "DeviceClass", f"{RESOURCES}/deviceclasses", unchecked):
+            found.classes = found.classes or {}
     if with_causes and (serves_claims or names_claims):
         unchecked = "a failure to prepare a claim cannot be seen"
         _add_if_allowed(api, found, "Event", "/api/v1/events", unchecked, fieldSelector=f"reason={_UNPREPARED}")
@@ -123,8 +131,8 @@ def _add_claims_and_slices(api: Api, found: Objects) -> None:
         raise ApiError(f"cannot tell which devices are free ({error}); {remedy}", error.status) from None
 
 
-def _add_if_allowed(api: Api, found: Objects, kind: str, path: str, consequence: str, **query: str) -> None:
-    """Reads a list that only explains a waiting pod. If it is forbidden or not served, says what is unknown."""
+def _add_if_allowed(api: Api, found: Objects, kind: str, path: str, consequence: str, **query: str) -> bool:
+    """Reads a list that only explains a waiting pod, and tells whether it could. If not, logs what is unknown."""
     try:
         for raw in api.pages(path, **query):
             found.add(kind, raw)
@@ -132,6 +140,8 @@ def _add_if_allowed(api: Api, found: Objects, kind: str, path: str, consequence:
         if error.status not in (403, 404):
             raise
         log.warning("%s cannot be listed, so %s (%s)", path.rpartition("/")[2], consequence, error)
+        return False
+    return True
 
 
 def from_files(paths: Iterable[str]) -> Objects:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from hami_plugin.diagnostics import claimed, fitting
 from hami_plugin.diagnostics.fitting import Obstacle, Request, Verdict
-from hami_plugin.diagnostics.report import Finding, NodeReport, Register
+from hami_plugin.diagnostics.report import Finding, NodeReport, Register, Use
 from hami_plugin.diagnostics.schemes import Scheme
 from hami_plugin.diagnostics.sources import Objects, PodDetails
+from hami_plugin.model.claims import DeviceRequest
 from hami_plugin.model.pods import Pod, Role
 from hami_plugin.text import printable
 from hami_plugin.vendors.registry import VENDORS
@@ -54,6 +55,7 @@ class Explainer:
         self._quotas = objects.quotas
         self._claims = objects.claims
         self._unprepared = objects.unprepared
+        self._class_selectors = objects.classes
         self._classes = claimed.by_class()
         self._by_resource: dict[str, list[tuple[NodeReport, Register]]] = {}
         for report in reports:
@@ -70,7 +72,7 @@ class Explainer:
     def resources_of(self, pod: Pod) -> list[str]:
         """Returns the device resources that a pod asks for, by the names that count shares, or by class."""
         if pod.claims and (requests := claimed.wishes_of(pod, self._claims, self._classes)):
-            return sorted({request.device_class for request in requests})
+            return sorted({self._classes[request.device_class].device_class for request in requests})
         known = {
             name
             for name, family in self._families.items()
@@ -97,6 +99,8 @@ class Explainer:
                 f"kubectl describe pod -n {pod.namespace} {pod.name}",
             )
         if requests := claimed.wishes_of(pod, self._claims, self._classes):
+            if unusable := self._unusable_class(requests):
+                return unusable
             pod = claimed.as_limits(pod, requests, self._classes)
             details = details._replace(pod=pod)
         keys = [
@@ -122,8 +126,25 @@ class Explainer:
             answer = answer._replace(message=f"{answer.message}; {said}")
             if selectors := [selector for request in requests for selector in request.selectors]:
                 remedy = f"check its selector, which is not evaluated here: {printable(selectors[0], 200)}"
+                if any(request.all_devices for request in requests):
+                    remedy += "; under allocationMode: All, one selected device that is out of service rules out a node"
                 return answer._replace(remedy=remedy)
         return answer
+
+    def _unusable_class(self, requests: Sequence[DeviceRequest]) -> Reason | None:
+        """Explains a DeviceClass that is missing, or that selects only another driver's devices."""
+        if self._class_selectors is None:
+            return None
+        install = "upgrade the chart's release, or apply examples/dra/classes.yaml"
+        for name in (request.device_class for request in requests):
+            if name not in self._class_selectors:
+                return Reason("NoSuchResource", f"the cluster has no DeviceClass {name}", install)
+            driver = self._classes[name].name
+            selectors = " ".join(self._class_selectors[name])
+            if "device.driver ==" in selectors and driver not in selectors:
+                message = f"the DeviceClass {name} does not select {driver}; other drivers' devices were not checked"
+                return Reason("SelectorMismatch", message, f"if its driver has left, delete the class, and {install}")
+        return None
 
     def _explain_waiting(self, details: PodDetails, resources: list[str], annotations: Mapping[str, str]) -> Reason:
         fitting_nodes: dict[str, NodeReport] | None = None
@@ -230,6 +251,19 @@ def _fits(reports: Sequence[NodeReport], resources: Sequence[str]) -> Reason:
     return Reason(FITS, f"its devices would fit on {where}", remedy, names[:MOST_NODES])
 
 
+def _all_devices_miss(obstacle: Obstacle, use: Use, node: str, holders: str) -> Reason:
+    """Explains the one device that keeps a request with `allocationMode: All` off a node."""
+    needs = f"it has allocationMode: All, so it also needs device {use.device.index} of {node}, which is"
+    otherwise = "or ask for a count"
+    if obstacle is Obstacle.FAULTY:
+        message = ": ".join(filter(None, [f"{needs} unhealthy", use.fault]))
+        return Reason("DeviceFaulty", message, f"mend the device, {otherwise}")
+    if obstacle is Obstacle.CORDONED:
+        remedy = f"kubectl hami uncordon {node} {use.device.id}, {otherwise}"
+        return Reason("DeviceCordoned", f"{needs} cordoned", remedy)
+    return Reason("SharesFull", f"{needs} held by {holders}", f"wait for that pod to end, {otherwise}")
+
+
 def _miss(trials: Sequence[_NodeFit], annotations: Mapping[str, str]) -> Reason:
     """Explains the nearest miss among the nodes."""
 
@@ -252,6 +286,8 @@ def _miss(trials: Sequence[_NodeFit], annotations: Mapping[str, str]) -> Reason:
         _names(holder.pod for holder in sorted(use.holders, key=lambda holder: -holder.memory)) or "its own containers"
     )
     wait = "or wait for one of those pods to end"
+    if request.all_devices:
+        return _all_devices_miss(obstacle, use, node, holders)
     match obstacle:
         case Obstacle.SELECTOR:
             given = ", ".join(f"{key}: {printable(value, 80)}" for key, value in annotations.items())
@@ -279,7 +315,8 @@ def _miss(trials: Sequence[_NodeFit], annotations: Mapping[str, str]) -> Reason:
                 f"{piece} MiB on {where}, where the rest is held by {holders}"
             )
             needed = sum(part.memory_on(use) * part.devices for part in requests if part.lasts or part is request)
-            cause = "MemoryFragmented" if free >= needed * unit else "MemoryFull"
+            is_enough = free >= needed * unit and not any(part.all_devices for part in requests)
+            cause = "MemoryFragmented" if is_enough else "MemoryFull"
             return Reason(cause, message, f"ask for {piece} MiB or less, {wait}" if piece else wait.removeprefix("or "))
         case Obstacle.CORES:
             left = max(0, fitting.free_cores(register, use))

@@ -1,4 +1,4 @@
-"""The few facts about ResourceClaims and ResourceSlices that are kept, read from the API's JSON."""
+"""The few facts about ResourceClaims, ResourceSlices and DeviceClasses that are kept, read from the API's JSON."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +10,11 @@ from hami_plugin.text import integer
 
 def _amounts(capacities: Json | None) -> dict[str, int]:
     return {name: quantity(amount) for name, amount in (capacities or {}).items()}
+
+
+def selector_expressions(raw: Json) -> tuple[str, ...]:
+    """Returns the CEL expressions of a request, or of a DeviceClass's spec."""
+    return tuple(str(selector["cel"]["expression"]) for selector in raw.get("selectors") or () if selector.get("cel"))
 
 
 class Result(NamedTuple):
@@ -46,18 +51,20 @@ class DeviceRequest(NamedTuple):
     capacity: Mapping[str, int]
     selectors: tuple[str, ...]
     matched: str  # the attribute that its devices must have in common
+    all_devices: bool = False  # `allocationMode: All`, under which `devices` is only the least that it takes
 
     @classmethod
     def parse(cls, raw: Json, constraints: list[Json]) -> "DeviceRequest":
-        exact = raw.get("exactly") or raw["firstAvailable"][-1]
+        exact = raw.get("exactly") or (raw.get("firstAvailable") or [raw])[-1]  # v1beta1 has no `exactly`
         names = {raw["name"], f"{raw['name']}/{exact.get('name')}"}
         binding = [rule for rule in constraints if not rule.get("requests") or names & set(rule["requests"])]
         return cls(
-            device_class=exact["deviceClassName"],
+            device_class=str(exact.get("deviceClassName") or ""),
             devices=int(exact.get("count") or 1),
             capacity=_amounts((exact.get("capacity") or {}).get("requests")),
-            selectors=tuple(str(selector["cel"]["expression"]) for selector in exact.get("selectors") or ()),
+            selectors=selector_expressions(exact),
             matched=next((str(rule["matchAttribute"]) for rule in binding if "matchAttribute" in rule), ""),
+            all_devices=exact.get("allocationMode") == "All",
         )
 
 
@@ -111,6 +118,16 @@ class ResourceSlice:
     @property
     def key(self) -> str:
         return self.name
+
+    def attributes_by_device(self) -> dict[str, Json]:
+        """Returns each device's attributes under their full names. Those of the driver's own domain may lack it."""
+        return {
+            device["name"]: {
+                name if "/" in name else f"{self.driver}/{name}": value
+                for name, value in ((device.get("basic") or device).get("attributes") or {}).items()  # v1beta1 nests
+            }
+            for device in self.spec.get("devices") or ()
+        }
 
     @classmethod
     def parse(cls, raw: Json) -> "ResourceSlice":

@@ -13,6 +13,14 @@ def request(device_class, count=1, name="it", selector=None, **capacity):
     return {"name": name, "exactly": exactly}
 
 
+def every_device(device_class, **more):
+    """A request with `allocationMode: All`, which may have no count."""
+    asked = request(device_class, **more)
+    del asked["exactly"]["count"]
+    asked["exactly"]["allocationMode"] = "All"
+    return asked
+
+
 def claim(name, *requests, matching=None, config=()):
     devices = {"requests": list(requests), "config": list(config)}
     devices |= {"constraints": [{"matchAttribute": matching}]} if matching else {}
