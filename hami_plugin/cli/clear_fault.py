@@ -20,9 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(flags: Flags, given: argparse.Namespace) -> int:
     vendor, device = machine.remembered(flags, given.device)
     StateDirectory(flags[options.STATE_DIR]).leave_request(vendor.name, "clear", device.id)
-    print(
-        printable(
-            f"The logged faults of {given.device} are cleared at the daemon's next poll. A fault that persists stays."
-        )
-    )
+    message = f"The logged faults of {given.device} are cleared at the daemon's next poll. A fault that persists stays."
+    print(printable(message))
     return 0

@@ -16,35 +16,31 @@ EXAMPLE = "config --config-file device-config.yaml"
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
     with machine.open_host(flags) as host:
-        every = machine.configured(flags, host)
-        found = machine.survey(flags, every)
+        vendors = machine.configured(flags, host)
+        found = machine.survey(flags, vendors)
         detected = [
             (vendor.name, *setting)
-            for vendor in (configured.vendor for configured in every if found.inventories[configured.name].devices)
+            for vendor in (configured.vendor for configured in vendors if found.inventories[configured.name].devices)
             if isinstance(vendor, DetectsSettings)
             for setting in vendor.detected()
         ]
-    suggesting = [configured.vendor for configured in every if isinstance(configured.vendor, SuggestsConfig)]
+    suggesting = [configured.vendor for configured in vendors if isinstance(configured.vendor, SuggestsConfig)]
     additions = {vendor.name: text for vendor in suggesting if (text := vendor.config_to_add())}
-    settings = [(s.name, *effective) for s in every if s.sources is not None for effective in s.view.effective]
+    in_force = [configured for configured in vendors if configured.sources is not None]
+    settings = [(configured.name, *effective) for configured in in_force for effective in configured.view.effective]
     settings += detected
     settings += [("flag", option.name, flags[option], flags.origin(option) or "default") for option in machine.OPTIONS]
-    errors = [f"{configured.name}: {configured.error}" for configured in every if configured.error]
-    warnings = [f"{configured.name}: {warning}" for configured in every for warning in configured.view.warnings]
+    errors = [f"{configured.name}: {configured.error}" for configured in vendors if configured.error]
+    warnings = [f"{configured.name}: {warning}" for configured in vendors for warning in configured.view.warnings]
     if flags[OUTPUT] == "json":
         named = [dict(zip(("scope", "key", "value", "origin"), row, strict=True)) for row in settings]
         print_json({"settings": named, "warnings": warnings, "errors": errors, "additions": additions})
     else:
-        print(
-            table(
-                ("SCOPE", "KEY", "ORIGIN", "VALUE"),
-                ((s, key, origin, shown(v)) for s, key, v, origin in settings),
-                wide=flags[OUTPUT] == "wide",
-            )
-        )
+        rows = ((scope, key, origin, shown(value)) for scope, key, value, origin in settings)
+        print(table(("SCOPE", "KEY", "ORIGIN", "VALUE"), rows, wide=flags[OUTPUT] == "wide"))
         for name, text in additions.items():
             print(f"\n# {name}: put this in the scheduler's device-config.yaml, in place of any entry of the same name")
             print("\n".join(map(printable, text.splitlines())))
-        for line in (*(f"warning: {each}" for each in warnings), *(f"error: {each}" for each in errors)):
+        for line in (*(f"warning: {warning}" for warning in warnings), *(f"error: {error}" for error in errors)):
             print(printable(line), file=sys.stderr)
     return 1 if errors else 0

@@ -41,7 +41,7 @@ def node_name(flags: Flags) -> str:
 
 @contextlib.contextmanager
 def open_host(flags: Flags, keep: bool = False) -> Iterator[Host]:
-    """With `keep`, a simulated machine is made in the state directory, where later commands find it."""
+    """Yields the real or the simulated host. With `keep`, a simulated one stays in the state directory for later."""
     root = flags[options.HOST_ROOT]
     timeout = flags[options.COMMAND_TIMEOUT]
     simulated = flags[options.SIMULATE]
@@ -63,24 +63,24 @@ def open_host(flags: Flags, keep: bool = False) -> Iterator[Host]:
 
 
 def configured(flags: Flags, host: Host, remembering: bool = True) -> list[ConfiguredVendor]:
-    """The vendors as the daemon would set them up, with its memory but without writing to it."""
+    """Returns the vendors as the daemon would set them up, from its stored state but without writing to it."""
     folder = flags[options.STATE_DIR] if remembering else Path("/dev/null")
     state = StateDirectory(folder, host.identity(), read_only=True)
-    found = wanted_vendors(
-        flags, host, state, chosen_scheduler(flags).capabilities, flags[options.NODE_NAME] or socket.gethostname()
-    )
+    name = flags[options.NODE_NAME] or socket.gethostname()
+    found = wanted_vendors(flags, host, state, chosen_scheduler(flags).capabilities, name)
     labels, _ = remembered_node(state)
-    for each in found:
-        each.reconfigure(labels)
+    for vendor in found:
+        vendor.reconfigure(labels)
     return found
 
 
 def remembered(flags: Flags, device_id: str) -> tuple[Vendor, Device]:
+    """Finds a device among those that the daemon has stored. Raises ConfigError."""
     with open_host(flags) as host:
-        for each in configured(flags, host):
-            for device in each.tracker.inventory(IdsInUse()).devices:
+        for tracker in (vendor.tracker for vendor in configured(flags, host)):
+            for device in tracker.inventory(IdsInUse()).devices:
                 if device_id in (device.id, *device.aliases):
-                    return each.vendor, device
+                    return tracker.vendor, device
     remedy = "take the id from `discover -o wide`, and check --state-dir"
     raise ConfigError(f"the daemon knows no device {excerpt(device_id)}; {remedy}")
 
@@ -93,24 +93,22 @@ class Survey(NamedTuple):
 
     @property
     def devices(self) -> list[Device]:
-        return [d for found in self.inventories.values() for d in sorted(found.devices, key=lambda d: d.index)]
+        by_vendor = (sorted(found.devices, key=lambda device: device.index) for found in self.inventories.values())
+        return [device for devices in by_vendor for device in devices]
 
     @property
     def resources(self) -> list[Resource]:
         return [resource for found in self.inventories.values() for resource in found.resources]
 
 
-def survey(flags: Flags, every: list[ConfiguredVendor], remembering: bool = True) -> Survey:
+def survey(flags: Flags, vendors: list[ConfiguredVendor], remembering: bool = True) -> Survey:
     async def scan() -> None:
-        await asyncio.gather(*(each.tracker.probe() for each in every))
+        await asyncio.gather(*(vendor.tracker.probe() for vendor in vendors))
 
     asyncio.run(scan())
     checkpoint = CheckpointReader(plugin_folder(flags)).read() if remembering else None
-    held = (
-        IdsInUse(frozenset(each for entry in checkpoint.entries.values() for each in entry.ids))
-        if checkpoint
-        else IdsInUse()
-    )
-    inventories = {each.name: each.inventory(held) for each in every}
+    entries = checkpoint.entries.values() if checkpoint else ()
+    in_use = IdsInUse(frozenset(unit_id for entry in entries for unit_id in entry.ids))
+    inventories = {vendor.name: vendor.inventory(in_use) for vendor in vendors}
     problems = [problem for found in inventories.values() for problem in found.problems]
     return Survey(inventories, problems + absences(inventories, bool(flags[options.VENDORS])))

@@ -1,4 +1,4 @@
-"""The ways in which a Node can list its devices, from every dialect's rows and every vendor's config."""
+"""The ways in which a Node can list its devices, from every scheduler's keys and every vendor's config."""
 
 import re
 from collections.abc import Iterable
@@ -29,13 +29,13 @@ class Scheme:
     scheduler_name: str = ""
 
     def family(self, word: str) -> Family:
-        """A word that the config lacks gets its usual resource, or none."""
+        """Returns the family of a vendor word. One that the config lacks gets its usual resource, or none."""
         named = (family for family in self.families if family.word == word)
         return next(named, None) or Family(word, self.row.resource.format(word=word))
 
 
 def schemes(config: ConfigView) -> list[Scheme]:
-    """Where two schedulers read the same key, the first stands for both."""
+    """Returns a scheme for each register. Where two schedulers read the same key, the first stands for both."""
     found: dict[tuple[str, str], Scheme] = {}
     for scheduler in all_schedulers(Flags()):
         for vendor, row in scheduler.rows.items():
@@ -51,7 +51,7 @@ def schemes(config: ConfigView) -> list[Scheme]:
 
 
 def unscheduled(vendor: str) -> Scheme:
-    """For devices that only our own annotation lists."""
+    """Returns the scheme of devices that only our own annotation lists."""
     row = SchedulerKeys(
         SchedulerCapabilities(), "", DEVICES, encode=lambda resource: "", decode=lambda text: [], allocated=""
     )
@@ -59,7 +59,7 @@ def unscheduled(vendor: str) -> Scheme:
 
 
 def claimed(vendor: str) -> Scheme:
-    """For devices that are published as slices. Our own annotation lists them too, the faulty ones included."""
+    """Returns the scheme of devices in ResourceSlices. Our own annotation lists them too, faulty ones included."""
     plain = unscheduled(vendor)
     row = replace(plain.row, capabilities=registry.DRA, placing=Placing(common=MATCHED))
     return replace(plain, scheduler="dra", row=row)

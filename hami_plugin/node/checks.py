@@ -39,9 +39,8 @@ def check_devices(request: AllocationRequest) -> None:
         if device.fault:
             raise FaultyDevice(device)
         if share.memory_mib > device.offered_memory_mib:
-            raise Refusal(
-                f"it is assigned {share.memory_mib} MiB of {device.id}, which holds {device.offered_memory_mib}"
-            )
+            size = device.offered_memory_mib
+            raise Refusal(f"it is assigned {share.memory_mib} MiB of {device.id}, which holds {size}")
         if not share.slots and share.cores > max(100, device.offered_cores):
             raise Refusal(f"it is assigned {share.cores}% of the cores of {device.id}")
     resource = request.resource
@@ -53,7 +52,7 @@ def check_devices(request: AllocationRequest) -> None:
 
 
 def runs_beside(allocation: Allocation, pod: Pod | None, container: Container | None) -> bool:
-    """Whether an allocation's container can run at the same time as this one."""
+    """Tells whether an allocation's container can run at the same time as this one."""
     theirs = allocation.container
     is_own_pod = pod is not None and allocation.pod_uid == pod.uid
     if theirs and theirs.role is Role.INIT and (is_own_pod or theirs.done):
@@ -158,7 +157,8 @@ def _check_memory(request: AllocationRequest, device: Device, holders: Sequence[
     if used.total() <= device.offered_memory_mib:
         return
     reruns = [holder for holder in holders if holder.reruns and holder.container is not request.container]
-    if _memory_by_pod(request, [h for h in holders if h not in reruns]).total() <= device.offered_memory_mib:
+    without_reruns = [holder for holder in holders if holder not in reruns]
+    if _memory_by_pod(request, without_reruns).total() <= device.offered_memory_mib:
         raise _rerun_conflict(reruns[0], f"its memory on {device.id}")
     own = sum(share.memory_mib for share in request.shares if share.device == device.id)
     raise Conflict(

@@ -110,7 +110,7 @@ class ConfiguredVendor:
         return (self._stored() or ()) if self.sources is None else self.sources
 
     def _stored(self) -> tuple[Source, ...] | None:
-        """The last good files of an earlier run.
+        """Returns the last good files of an earlier run.
 
         Another scheduler's device config is left out: its shares would be offered with nothing to account for them.
         """
@@ -131,14 +131,11 @@ class ConfiguredVendor:
 
     def summary(self) -> str:
         files = [source.path for source in self.sources or ()]
-        used = [file for file in files if any(each.origin.startswith(file) for each in self.view.effective)]
+        used = [file for file in files if any(setting.origin.startswith(file) for setting in self.view.effective)]
         if used:
             return f"settings come from {' and '.join(used)}"
-        caution = (
-            ""
-            if self.vendor.context.capabilities.selects_by_attributes
-            else "; the scheduler's config must say the same"
-        )
+        stands_alone = self.vendor.context.capabilities.selects_by_attributes
+        caution = "" if stands_alone else "; the scheduler's config must say the same"
         return f"running on built-in values, equal to HAMi's chart{caution}"
 
     def inventory(self, in_use: IdsInUse) -> Inventory:
@@ -161,13 +158,10 @@ class ConfiguredVendor:
 
 
 def _check_not_emptied(found: Sequence[Source], earlier: Sequence[Source]) -> None:
-    """A file that has lost all of its content is a failed write far more often than a wish for defaults."""
+    """Raises ConfigError for a file that has become empty, which is far more often a failed write than meant."""
     for source in found:
-        if (
-            not source.text
-            and not source.fault
-            and any(old.is_within(source.path) and old.document() for old in earlier)
-        ):
+        is_empty = not source.text and not source.fault
+        if is_empty and any(old.is_within(source.path) and old.document() for old in earlier):
             raise ConfigError(f"{source.path} has become empty; write {{}} in it if that is meant")
 
 

@@ -29,7 +29,7 @@ _BURST_SECONDS = 0.5  # gathers a burst of pod events into one pass
 
 
 class NodeCore:
-    """What both front ends stand on: the node's state, the ledger, ownership and the writer of the Node."""
+    """Owns what both front ends share: the node's state, the ledger, ownership and the writer of the Node."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class NodeCore:
             self._stale.set()
 
     def _is_current(self) -> bool:
-        """Whether the Node's labels and cordons are the ones in force."""
+        """Tells whether the Node's labels and cordons are the ones in force."""
         if not (node := self.cluster.node):
             return False
         return (node.labels, cordoned_ids(node.annotations, self._cordon_keys)) == (self._labels, self._cordoned)
@@ -154,7 +154,7 @@ class NodeCore:
         self._report()
 
     def _is_withheld(self, runner: VendorRunner) -> bool:
-        """Whether a vendor's devices must not be offered yet. An entry that goes by labels may hide some of them."""
+        """Tells whether a vendor's devices must not be offered yet. An entry that goes by labels may hide some."""
         knows_labels = bool(self._labels or self.cluster.node)
         return not runner.offering or (runner.configured.view.goes_by_labels and not knows_labels)
 

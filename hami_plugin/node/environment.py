@@ -16,7 +16,7 @@ from hami_plugin.vendors import runtimes
 
 
 def runtime_reads_cdi(host: Host, version: str) -> bool:
-    """Whether the runtime that the Node reports applies CDI specs. One that does not ignores them in silence."""
+    """Tells whether the runtime that the Node reports applies CDI specs. One that does not ignores them silently."""
     if not (match := re.match(r"(containerd|cri-o)://v?([0-9]{1,3})\.([0-9]{1,3})", version)):
         return False
     release = int(match[2]), int(match[3])

@@ -11,6 +11,7 @@ from hami_plugin.vendors.filters import DeviceFilter
 
 _SHORTEST_PREFIX = 6
 _SHORT_ID = 12  # as the commands print an id
+_SPACED_DIE_ID = re.compile(r"\b[0-9a-f]{8}(?: [0-9a-f]{8}){4}\b")  # as npu-smi prints it
 Pins = dict[int, dict[str, str | None]]  # for each index of the filter, the bus address of its devices by their id
 
 
@@ -26,15 +27,13 @@ def _words(entry: str) -> list[str]:
     """Splits an entry into ids, without the brackets, spaces and invisible characters that pasting adds."""
     visible = (char for char in unicodedata.normalize("NFKC", entry) if unicodedata.category(char) != "Cf")
     plain = "".join("-" if unicodedata.category(char) == "Pd" else char for char in visible).lower()
-    plain = re.sub(
-        r"\b[0-9a-f]{8}(?: [0-9a-f]{8}){4}\b", lambda die: die[0].replace(" ", "-"), plain
-    )  # as npu-smi has it
+    plain = _SPACED_DIE_ID.sub(lambda die: die[0].replace(" ", "-"), plain)
     words = re.split(r"[^a-z0-9.-]+|(?<=[0-9a-f])-?(?=gpu-)", plain)
     return [word for word in (word.strip(".-").removeprefix("gpu-") for word in words) if word]
 
 
 def _is_short_for(word: str, name: str) -> bool:
-    """Whether the word is the start of a random id, or the end of an id that counts up."""
+    """Tells whether the word is the start of a random id, or the end of an id that counts up."""
     if len(name.rpartition("-")[2]) <= 3:
         return word == name[-_SHORT_ID:]
     return len(word) >= _SHORTEST_PREFIX and name.startswith(word)

@@ -1,7 +1,7 @@
-"""Who holds what on this node.
+"""Which containers have which shares on this node.
 
-Invariant: nothing is stored here. Each front end derives its holds from its own records and the pods, and whatever
-cannot be shown to have ended counts as held.
+Invariant: nothing is stored here. Each front end derives its allocations from its own records and the pods, and
+whatever cannot be shown to have ended counts as allocated.
 """
 
 from collections.abc import Iterable, Mapping
@@ -17,17 +17,17 @@ from hami_plugin.node.store import Store
 
 
 class AllocationSource(Protocol):
-    """A front end's account of its containers. `offers` is by resource."""
+    """A front end's account of its containers. `resources` is by name."""
 
     def allocations(self, resources: Mapping[str, Resource]) -> Iterable[Allocation]:
-        """The shares that live containers have been given."""
+        """Returns the shares that live containers have been given."""
 
     def ids_in_use(self, resources: Mapping[str, Resource]) -> Iterable[str]:
-        """The ids that must keep their meaning, those of pods that are placed but not yet served too."""
+        """Returns the ids that must keep their meaning, including those of pods that are placed but not yet served."""
 
 
 class Ledger:
-    """The sum of the hold sources. It is also what vendors ask before they clean up."""
+    """Joins the front ends' allocations. Vendors also ask it about the pods before they clean up."""
 
     def __init__(self, store: Store, pods: Informer[Pod], kubelet_dir: Path) -> None:
         self._store = store
@@ -36,19 +36,16 @@ class Ledger:
         self.sources: list[AllocationSource] = []
 
     def allocations(self, vendor: str | None = None) -> list[Allocation]:
-        resources = {
-            name: resource
-            for name, resource in self._store.state.resources.items()
-            if vendor in (None, resource.vendor)
-        }
+        known = self._store.state.resources
+        resources = {name: resource for name, resource in known.items() if vendor in (None, resource.vendor)}
         return [allocation for source in self.sources for allocation in source.allocations(resources)]
 
     def ids_in_use(self, resources: Mapping[str, Resource]) -> IdsInUse:
-        ids = frozenset(each for source in self.sources for each in source.ids_in_use(resources))
+        ids = frozenset(name for source in self.sources for name in source.ids_in_use(resources))
         return IdsInUse(ids, complete=self._pods.synced)
 
     def admitted_uids(self) -> frozenset[str]:
-        """The kubelet makes a pod's folder after admitting it, and keeps it until the containers are gone."""
+        """Returns the pods that have a kubelet folder, which lasts from admission until the containers are gone."""
         return frozenset(list_folder(self._pod_folders))
 
     def cached(self) -> PodSnapshot | None:

@@ -1,4 +1,4 @@
-"""Tells of each problem once when it begins and once when it ends."""
+"""Reports each problem once when it begins and once when it ends."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -21,7 +21,7 @@ def _identity(problem: Problem) -> tuple[object, ...]:
 
 
 def absences(inventories: Mapping[str, Inventory], named: bool) -> list[Problem]:
-    """A missing vendor is a problem only if it was asked for by name, or if there is no other."""
+    """Returns a problem for each missing vendor that was asked for by name, or for all if none is present."""
     absent = {vendor: found.absence for vendor, found in inventories.items() if found.absence}
     if not named and len(absent) < len(inventories):
         return []
@@ -55,18 +55,18 @@ class Reporter:
                 self.tell(problem.code, str(problem), warning=True)
 
     def warn_holders(self, faulty: Mapping[str, Device], allocations: Iterable[Allocation]) -> None:
-        """A pod's owner often cannot read the Node's Events, so each pod gets one of its own for each fault."""
-        struck = {
+        """Puts an Event on each pod whose device is faulty, since a pod's owner often cannot read the Node's."""
+        affected = {
             (allocation.pod_uid, share.device): allocation.pod
             for allocation in allocations
             for share in allocation.shares
             if share.device in faulty
         }
-        for (uid, device), pod in struck.items():
+        for (uid, device), pod in affected.items():
             if pod and (uid, device) not in self._warned:
                 message = f"its device {device} is faulty, so its results may be wrong: {faulty[device].fault}"
                 self._events.on_pod(pod, "DeviceUnhealthy", f"{message}. Create the pod again to move it")
-        self._warned = {key for key, pod in struck.items() if pod}
+        self._warned = {key for key, pod in affected.items() if pod}
 
     def tell(self, reason: str, message: str, warning: bool = False) -> None:
         log.log(logging.WARNING if warning else logging.INFO, "%s: %s", reason, message)

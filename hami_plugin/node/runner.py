@@ -100,9 +100,8 @@ class VendorRunner:
             self._on_change()
             if self._device_ids and self.configured.sources is not None:
                 await self._prepare_unless_theirs()
-            await clock.wait(
-                self._poll_now, max(0.02, self.vendor.min_probe_pause, began + self._pause() - clock.now())
-            )
+            remaining = began + self._pause() - clock.now()
+            await clock.wait(self._poll_now, max(0.02, self.vendor.min_probe_pause, remaining))
 
     def _pause(self) -> float:
         if self._tracker.health.recovering:

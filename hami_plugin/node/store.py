@@ -7,21 +7,21 @@ from hami_plugin.model.devices import Device, Inventory, Resource
 
 
 def withdrawn(resource: Resource) -> Resource:
-    """Schedulers keep their old view when a list is empty or missing, so the devices stay, unusable."""
+    """Returns the resource with its devices unusable. Schedulers would keep their old view of an empty list."""
     devices = tuple(replace(device, shares=0, fault="it is no longer offered") for device in resource.devices)
     return replace(resource, devices=devices, tallies=(0,) * len(resource.tallies))
 
 
 def with_cordons(found: Inventory, ids: frozenset[str]) -> Inventory:
-    """A card's cordon closes its fixed partitions too."""
+    """Marks the cordoned devices. A card's cordon closes its fixed partitions too."""
 
-    def marked(devices: Iterable[Device]) -> tuple[Device, ...]:
-        return tuple(replace(d, cordoned=not ids.isdisjoint((d.id, d.parent, *d.aliases))) for d in devices)
+    def marked(device: Device) -> Device:
+        return replace(device, cordoned=not ids.isdisjoint((device.id, device.parent, *device.aliases)))
 
     if not ids:
         return found
-    resources = tuple(replace(resource, devices=marked(resource.devices)) for resource in found.resources)
-    return replace(found, devices=marked(found.devices), resources=resources)
+    resources = tuple(replace(resource, devices=tuple(map(marked, resource.devices))) for resource in found.resources)
+    return replace(found, devices=tuple(map(marked, found.devices)), resources=resources)
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,11 @@ class NodeState:
         return [resource for resource in self.resources.values() if resource.vendor == vendor]
 
     def with_inventories(self, found: Iterable[Inventory]) -> "NodeState":
-        inventories = {**self.inventories, **{each.vendor: each for each in found}}
-        current = {resource.name: resource for each in inventories.values() for resource in each.resources}
-        ended = {
-            resource_name: withdrawn(resource)
-            for resource_name, resource in self.resources.items()
-            if resource_name not in current
-        }
-        # Unchanged offers keep their identity, which is what caches go by.
-        resources = {
-            name: self.resources[name] if self.resources.get(name) == o else o for name, o in (ended | current).items()
-        }
+        inventories = {**self.inventories, **{inventory.vendor: inventory for inventory in found}}
+        current = {resource.name: resource for inventory in inventories.values() for resource in inventory.resources}
+        resources = {name: withdrawn(old) for name, old in self.resources.items() if name not in current} | current
+        # Unchanged resources keep their identity, which is what caches go by.
+        resources |= {name: old for name, old in self.resources.items() if resources[name] == old}
         return replace(self, inventories=inventories, resources=resources)
 
 
@@ -66,5 +60,6 @@ class Store:
     def swap(self, state: NodeState) -> None:
         changed = state != self.state
         self.state = state  # also when equal, since figures of use do not count as a change
-        for listener in self.listeners if changed else ():
-            listener()
+        if changed:
+            for listener in self.listeners:
+                listener()

@@ -68,7 +68,7 @@ class DeviceTracker:
             await self._context.queries.retry_one()
 
     def numbers_are_current(self) -> bool:
-        """Whether the device numbers were read after the driver was last loaded."""
+        """Tells whether the device numbers were read after the driver was last loaded."""
         return self._probed_load == self._driver_load()
 
     def inventory(self, in_use: IdsInUse) -> Inventory:
@@ -87,7 +87,7 @@ class DeviceTracker:
         return replace(found, problems=(*found.problems, *problems), driver=self._driver_version)
 
     def _with_policy(self, device: Device, hidden: frozenset[str]) -> Device:
-        """A fixed partition has the health of its card, and is hidden with it."""
+        """Adds a device's fault and whether it is hidden. A fixed partition has both from its card."""
         fault = self.health.fault(device.parent or device.id) or device.fault
         return replace(device, fault=fault, hidden=not hidden.isdisjoint((device.id, device.parent)))
 
@@ -126,7 +126,7 @@ class DeviceTracker:
         return found[0] if found else ""
 
     def _has_hardware(self) -> bool:
-        """Whether the PCI bus has a device of this vendor. The bus is read once."""
+        """Tells whether the PCI bus has a device of this vendor. The bus is read once."""
         if self._on_bus is None:
             host = self._context.host
             pci = self.vendor.pci

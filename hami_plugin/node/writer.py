@@ -1,7 +1,7 @@
 """Keeps the Node equal to what it should show.
 
-Invariant: each pass compares the wish with the live object, never with a memory of what was sent. Annotations, taints
-and status are separate writes, and an optional annotation is dropped sooner than let it block a register.
+Invariant: each pass compares the desired state with the live object, never with a memory of what was sent. Annotations,
+taints and status are separate writes, and an optional annotation is dropped sooner than let it block a register.
 """
 
 import asyncio
@@ -61,21 +61,22 @@ class NodeWriter:
         self.problems: list[Problem] = []
         cluster.nodes.listeners.append(self._wake.set)
 
-    def want(self, desired_node: DesiredNode) -> bool:
-        changed = desired_node != self._desired
-        self._desired = desired_node
+    def want(self, desired: DesiredNode) -> bool:
+        """Sets what the Node should show, and returns whether that has changed."""
+        changed = desired != self._desired
+        self._desired = desired
         if changed:
             self._wake.set()
         return changed
 
     def shows(self, registers: set[str]) -> bool:
-        """Whether these are wished for, and every annotation that must be on the Node is."""
+        """Tells whether these registers are desired, and every annotation that must be on the Node is there."""
         node = self._cluster.node
         needed = {key: value for key, value in self._desired.annotations.items() if key not in self._desired.optional}
         return node is not None and registers <= needed.keys() and needed.items() <= node.annotations.items()
 
     async def until_tried(self) -> None:
-        """A pass that goes on when the caller stops waiting."""
+        """Waits for one pass, which goes on even if the caller is cancelled."""
         await asyncio.shield(self.sync())
 
     async def run(self) -> None:
@@ -90,7 +91,7 @@ class NodeWriter:
                 retries.reset()
 
     async def sync(self) -> bool:
-        """One pass; says whether it wrote."""
+        """Writes whatever differs, and returns whether it wrote anything."""
         async with self._syncing:
             wrote = False
             errors = []
@@ -140,13 +141,9 @@ class NodeWriter:
             return True
 
     def _description_changes(self, node: Node) -> Json:
-        desired_node = self._desired
-        needed = {
-            key: value
-            for key, value in {**node.annotations, **desired_node.annotations}.items()
-            if key not in desired_node.optional
-        }
-        return {} if self._denial() or not fits(needed) else description.changes(node, desired_node.description)
+        annotations = {**node.annotations, **self._desired.annotations}
+        needed = {key: value for key, value in annotations.items() if key not in self._desired.optional}
+        return {} if self._denial() or not fits(needed) else description.changes(node, self._desired.description)
 
     async def _annotate(self, changes: Mapping[str, str | None], own: Json) -> bool:
         if changes or own:
@@ -157,27 +154,27 @@ class NodeWriter:
         return bool(changes or own)
 
     def _annotation_changes(self, node: Node, with_optional: bool) -> dict[str, str | None]:
-        desired_node = self._desired
+        desired = self._desired
         handshake = self._handshake
-        wanted = desired_node.annotations | ({} if with_optional else dict.fromkeys(desired_node.optional))
+        wanted = desired.annotations | ({} if with_optional else dict.fromkeys(desired.optional))
         changes = {key: value for key, value in wanted.items() if node.annotations.get(key) != value}
-        values = [node.annotations.get(key, "") for key in desired_node.handshakes]
+        values = [node.annotations.get(key, "") for key in desired.handshakes]
         if not any(map(handshake.is_request, values)):
             self._answer_at = None if values else self._answer_at
         elif self._answer_at is None:
             self._answer_at = clock.now() + random.uniform(*ANSWER_SECONDS)
         due = self._answer_at is not None and clock.now() >= self._answer_at
-        if changes or due or not all(handshake.is_answer(v) or handshake.is_request(v) for v in values):
-            changes |= dict.fromkeys(desired_node.handshakes, handshake.answer(datetime.now(UTC)))
+        if changes or due or not all(handshake.is_answer(value) or handshake.is_request(value) for value in values):
+            changes |= dict.fromkeys(desired.handshakes, handshake.answer(datetime.now(UTC)))
         return changes
 
     async def _write_taints(self, node: Node) -> bool:
-        wishes = self._desired.taints
+        desired = self._desired.taints
         present = {taint.get("key") for taint in node.taints}
-        if all((key in present) == wanted for key, wanted in wishes.items()):
+        if all((key in present) == wanted for key, wanted in desired.items()):
             return False
-        taints = [taint for taint in node.taints if taint.get("key") not in wishes]
-        taints += [{"key": key, "effect": "NoSchedule"} for key, wanted in wishes.items() if wanted]
+        taints = [taint for taint in node.taints if taint.get("key") not in desired]
+        taints += [{"key": key, "effect": "NoSchedule"} for key, wanted in desired.items() if wanted]
         # The list is replaced whole, so the write must not cross someone else's.
         unchanged = {"op": "test", "path": "/spec/taints", "value": list(node.taints) or None}
         replacement = {"op": "add", "path": "/spec/taints", "value": taints}

@@ -20,7 +20,7 @@ def is_answer(value: str) -> bool:
 
 
 def stamp(value: str) -> datetime | None:
-    """Read as UTC, although the writer used its own zone and did not say which."""
+    """Returns a handshake's time, read as UTC although the writer used its own zone and did not say which."""
     try:
         return datetime.strptime(value.partition("_")[2].replace(".", "-"), "%Y-%m-%d %H:%M:%S").replace(tzinfo=UTC)
     except ValueError:

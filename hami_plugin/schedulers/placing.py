@@ -19,7 +19,7 @@ def any_devices(free: Sequence[Registered], count: int, node: Node) -> Sequence[
 
 @dataclass(frozen=True)
 class Placing:
-    """The keys are a pod's annotations. In them `{word}` stands for the vendor word."""
+    """The pod annotations and rules that steer a scheduler's choice. In a key, `{word}` stands for the vendor word."""
 
     ids: str = ""
     not_ids: str = ""
@@ -35,16 +35,8 @@ class Placing:
     placements: Callable[[Pod], list[tuple[str, range]]] = lambda pod: []  # of partitions, by device id
 
     def selector_keys(self, word: str) -> list[str]:
-        keys = (
-            self.ids,
-            self.not_ids,
-            self.types,
-            self.not_types,
-            self.mode,
-            self.numa,
-            self.common,
-            *(self.soft or ())[:1],
-        )
+        soft = self.soft[0] if self.soft else ""
+        keys = (self.ids, self.not_ids, self.types, self.not_types, self.mode, self.numa, self.common, soft)
         return [key.format(word=word) for key in keys if key]
 
     def choose(
@@ -53,13 +45,14 @@ class Placing:
         if annotations.get(self.numa, "").lower() in ("1", "t", "true"):
             return one_numa_node(free, count)
         if name := annotations.get(self.common):
-            alike = _groups([each for each in free if name in each.custom], lambda device: str(device.custom[name]))
+            having = [device for device in free if name in device.custom]
+            alike = _groups(having, lambda device: str(device.custom[name]))
             return next((group[:count] for group in alike if len(group) >= count), [])
         return self.link(free, count, node)
 
     def selects(self, device: Registered, word: str, annotations: Annotations) -> bool:
         def listed(key: str) -> list[str]:
-            return [each.strip() for each in annotations.get(key.format(word=word), "").split(",") if each.strip()]
+            return [part.strip() for part in annotations.get(key.format(word=word), "").split(",") if part.strip()]
 
         def has_type(key: str) -> bool:
             return any(part.upper() in device.type.upper() for part in listed(key))

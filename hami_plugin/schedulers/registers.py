@@ -44,14 +44,13 @@ _JSON_FIELDS: dict[str, tuple[str, type]] = {
 
 
 def encode_json(devices: Iterable[Registered]) -> str:
-    """Upstream's key order, leaving out zero and empty values as it does."""
-    return compact_json(
-        [{key: value for key, (name, _) in _JSON_FIELDS.items() if (value := getattr(d, name))} for d in devices]
-    )
+    """Encodes devices in upstream's key order, leaving out zero and empty values as it does."""
+    entries = ({key: getattr(device, name) for key, (name, _) in _JSON_FIELDS.items()} for device in devices)
+    return compact_json([{key: value for key, value in entry.items() if value} for entry in entries])
 
 
 def decode_json(text: str) -> list[Registered]:
-    """As strict as the scheduler, which drops the whole list for one bad value."""
+    """Decodes a JSON register as strictly as the scheduler, which drops the whole list for one bad value."""
     items = load_json(text, "the value")
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
         raise ParseError("it is not a JSON array of objects")
@@ -68,7 +67,7 @@ def decode_json(text: str) -> list[Registered]:
 
 
 def _delimited(rows: Iterable[tuple[object, ...]]) -> str:
-    """These forms have no escaping, so separators in a model name become spaces."""
+    """Joins rows with colons and cells with commas. There is no escaping, so separators in a name become spaces."""
     cells = ([str(c).lower() if isinstance(c, bool) else re.sub("[,:;]", " ", str(c)) for c in row] for row in rows)
     return "".join(",".join(row) + ":" for row in cells)
 
@@ -114,5 +113,5 @@ def decode_volcano(text: str) -> list[Registered]:
 
 
 def decode_either(text: str) -> list[Registered]:
-    """HAMi keeps both of its encodings under one key."""
+    """Decodes the JSON or the legacy encoding, which HAMi keeps under one key."""
     return decode_json(text) if text.lstrip().startswith(("[", "{")) else decode_legacy(text)

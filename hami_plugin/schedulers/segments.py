@@ -18,7 +18,7 @@ class Segment(NamedTuple):
 
 
 def decode(text: str) -> list[Segment]:
-    """The segments that hold devices. Schedulers pad differently, so positions say nothing of containers."""
+    """Returns the segments that have devices. Schedulers pad differently, so positions say nothing of containers."""
     segments = []
     for position, part in enumerate(text.split(";")):
         shares = []
@@ -37,25 +37,23 @@ def decode(text: str) -> list[Segment]:
 
 
 def consume(text: str, through: int) -> str:
-    """The annotation with the segments up to position `through` emptied."""
+    """Returns the annotation with the segments up to position `through` emptied."""
     return ";".join("" if position <= through else part for position, part in enumerate(text.split(";")))
 
 
 def pair(
     segments: Sequence[Segment], containers: Sequence[Container], resources: Collection[str], also: str | None = None
 ) -> dict[str, Segment]:
-    """Segments by container name. Volcano gives one to a container that asks for `also` alone, too."""
+    """Returns the segments by container name. Volcano also gives one to a container that asks for `also` alone."""
 
     def asks(container: Container, names: Collection[str | None]) -> bool:
         return any(limit > 0 and name in names for name, limit in container.limits.items())
 
     asking = [container for container in containers if asks(container, resources)]
     regular = [container for container in containers if container.role is Role.REGULAR]
-    for owners in (
-        asking,
-        [c for c in regular if asks(c, resources)],
-        [c for c in regular if asks(c, (*resources, also))],
-    ):
+    regular_asking = [container for container in regular if asks(container, resources)]
+    asking_either = [container for container in regular if asks(container, (*resources, also))]
+    for owners in (asking, regular_asking, asking_either):
         if len(owners) == len(segments):
             return {container.name: segment for container, segment in zip(owners, segments, strict=True)}
     raise Refusal(
@@ -64,8 +62,10 @@ def pair(
 
 
 def borrow(container: Container, resource: str, paired: dict[str, Segment], containers: Sequence[Container]) -> Segment:
-    """Older schedulers reserve nothing for init containers. A plain one ends before the regular ones start,
-    so it can use the share of the first that asks for as much."""
+    """Returns, for a plain init container, the segment of the first container that asks for as much.
+
+    Older schedulers reserve nothing for init containers, and a plain one ends before the regular ones start.
+    """
     for other in containers:
         same = other.name in paired and other.limits.get(resource) == container.limits[resource]
         if container.role is Role.INIT and same:

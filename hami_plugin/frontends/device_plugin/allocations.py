@@ -1,7 +1,7 @@
 """The device plugin's part of the ledger, from the kubelet's checkpoint, the pods and our own answers.
 
 Invariant: the kubelet frees ids lazily, so an entry of its checkpoint counts until its pod is known to have ended.
-A uid that the copy lacks has ended only if the watch saw it go, or a list younger than the entry lacks it too.
+A uid that the cache lacks has ended only if the watch saw it go, or a list younger than the entry lacks it too.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ Key = tuple[str, str, str]  # pod uid, container, resource
 
 
 class _Derived(NamedTuple):
-    """A hold with what it came from, so that 110 pods' annotations are not decoded at every call."""
+    """An allocation with what it came from, so that 110 pods' annotations are not decoded at every call."""
 
     pod: Pod | None
     resource: Resource
@@ -67,7 +67,7 @@ def _resource_of(entry: Entry, chosen: Mapping[str, Resource]) -> Resource | Non
 
 
 class CheckpointAllocations:
-    """The hold source of the device plugin front end."""
+    """The device plugin's source of allocations for the ledger."""
 
     def __init__(
         self, scheduler: Scheduler, vendors: Mapping[str, Vendor], pods: Informer[Pod], checkpoint: CheckpointReader
@@ -76,7 +76,7 @@ class CheckpointAllocations:
         self._vendors = vendors
         self._pods = pods
         self._checkpoint = checkpoint
-        self._granted: dict[Key, tuple[Share, ...]] = {}  # outranks annotations, which can be edited later
+        self._allocated: dict[Key, tuple[Share, ...]] = {}  # outranks annotations, which can be edited later
         self._refused: set[str] = set()  # uids
         self._derived: dict[Key, _Derived] = {}
         self._noticed: dict[str, float] = {}  # when each uid of the checkpoint was first seen
@@ -84,24 +84,24 @@ class CheckpointAllocations:
     def record(self, request: AllocationRequest) -> None:
         if request.pod and request.container:
             key = request.pod.uid, request.container.name, request.resource.name
-            self._granted[key] = request.shares
+            self._allocated[key] = request.shares
             self._derived.pop(key, None)
 
     def record_refusal(self, pod: Pod) -> None:
         self._refused.add(pod.uid)
 
-    def has_granted(self, pod: Pod, container: Container, resource: str) -> bool:
-        return (pod.uid, container.name, resource) in self._granted
+    def has_allocated(self, pod: Pod, container: Container, resource: str) -> bool:
+        return (pod.uid, container.name, resource) in self._allocated
 
     def has_answered(self, pod: Pod, container: Container, resource: str) -> bool:
-        return pod.uid in self._refused or self.has_granted(pod, container, resource)
+        return pod.uid in self._refused or self.has_allocated(pod, container, resource)
 
     def is_served(self, pod: Pod, container: Container, resource: str) -> bool:
-        return self.has_granted(pod, container, resource) or (pod.uid, container.name, resource) in self._entries()
+        return self.has_allocated(pod, container, resource) or (pod.uid, container.name, resource) in self._entries()
 
     def prune(self) -> None:
         live = {pod.uid for pod in self._pods.items.values() if not pod.finished}
-        self._granted = {key: shares for key, shares in self._granted.items() if key[0] in live}
+        self._allocated = {key: shares for key, shares in self._allocated.items() if key[0] in live}
         self._derived = {key: derived for key, derived in self._derived.items() if key[0] in live}
         self._refused &= live
 
@@ -123,23 +123,23 @@ class CheckpointAllocations:
                 yield entry, None
 
     def has_strangers(self) -> bool:
-        """Whether a list of the pods could free some ids."""
+        """Tells whether the checkpoint has pods that the cache lacks, so that a list could free some ids."""
         return any(pod is None for _, pod in self._live_entries())
 
     def kubelet_ids(self) -> dict[str, frozenset[str]]:
         ids: dict[str, set[str]] = {}
         for entry, _ in self._live_entries():
             ids.setdefault(entry.resource, set()).update(entry.ids)
-        return {resource: frozenset(each) for resource, each in ids.items()}
+        return {resource: frozenset(group) for resource, group in ids.items()}
 
     def stored_edits(self) -> Iterator[ContainerEdits]:
-        """Lists the grants that the kubelet keeps for live containers."""
+        """Lists the edits that the kubelet keeps for live containers."""
         return filter(None, (stored_edits(entry.response) for entry, _ in self._live_entries()))
 
     def using(
         self, resources: Mapping[str, Resource], resource: str, ids: Sequence[str]
     ) -> list[tuple[Allocation, ContainerEdits]]:
-        """Returns the live containers that have exactly these ids, each with its stored grant."""
+        """Returns the live containers that have exactly these ids, each with its stored edits."""
         return [
             (self._allocation(entry[:3], resources[resource], resources, pod, entry), edits)
             for entry, pod in self._live_entries()
@@ -148,12 +148,7 @@ class CheckpointAllocations:
 
     def ids_in_use(self, resources: Mapping[str, Resource]) -> set[str]:
         tallied = {resource.name for resource in resources.values() if resource.unit_kind is UnitKind.TALLY}
-        ids = {
-            each
-            for resource_name, group in self.kubelet_ids().items()
-            if resource_name not in tallied
-            for each in group
-        }
+        ids = {unit_id for name, group in self.kubelet_ids().items() if name not in tallied for unit_id in group}
         for resource, pod, container in self._scheduled_requests(resources):
             with contextlib.suppress(Refusal):  # then it names no device
                 segment = assignments.segment_of(self._scheduler, resources.values(), resource, pod, container)
@@ -161,8 +156,8 @@ class CheckpointAllocations:
         return ids
 
     def _scheduled_requests(self, resources: Mapping[str, Resource]) -> Iterator[tuple[Resource, Pod, Container]]:
-        for pod in self._pods.items.values():
-            for container in () if pod.finished else pod.containers:
+        for pod in (pod for pod in self._pods.items.values() if not pod.finished):
+            for container in pod.containers:
                 for resource, limit in container.limits.items():
                     if limit > 0 and resource in resources and resources[resource].scheduled:
                         yield resources[resource], pod, container
@@ -171,7 +166,7 @@ class CheckpointAllocations:
         entries = self._entries()
         for resource, pod, container in self._scheduled_requests(resources):
             key = pod.uid, container.name, resource.name
-            if key in self._granted or key in entries or pod.phase == "Running":
+            if key in self._allocated or key in entries or pod.phase == "Running":
                 yield self._allocation(key, resource, resources, pod, entries.get(key))
         chosen = {name: r for name, r in resources.items() if not r.scheduled and r.unit_kind is not UnitKind.TALLY}
         if not chosen:
@@ -184,14 +179,10 @@ class CheckpointAllocations:
         self, key: Key, resource: Resource, resources: Mapping[str, Resource], pod: Pod | None, entry: Entry | None
     ) -> Allocation:
         uid, name, resource_name = key
-        if (
-            (known := self._derived.get(key))
-            and known.pod is pod
-            and known.resource is resource
-            and known.entry == entry
-        ):
-            return known.allocation
-        container = next((each for each in pod.containers if each.name == name), None) if pod else None
+        cached = self._derived.get(key)
+        if cached and cached.pod is pod and cached.resource is resource and cached.entry == entry:
+            return cached.allocation
+        container = next((known for known in pod.containers if known.name == name), None) if pod else None
         response = entry.response if entry else b""
         folder = assignments.named_folder(uid, name)
         if entry and (nameless := assignments.nameless_folder(entry.ids)).encode() in response:
@@ -220,7 +211,7 @@ class CheckpointAllocations:
         container: Container | None,
         entry: Entry | None,
     ) -> tuple[Share, ...]:
-        """As much as can be made out. An assignment that no longer passes the checks still holds its devices."""
+        """Returns the shares as far as they can be read. An assignment that fails the checks still has its devices."""
         vendor = self._vendors[resource.vendor]
         shares: tuple[Share, ...] = ()
         with contextlib.suppress(Refusal):
@@ -230,8 +221,8 @@ class CheckpointAllocations:
                 shares = _whole_devices(resource, stored_edits(entry.response) or ContainerEdits())
             elif entry and not resource.scheduled:
                 shares = assignments.chosen(vendor, resource, entry.ids)
-            elif key in self._granted:
-                shares = self._granted[key]
+            elif key in self._allocated:
+                shares = self._allocated[key]
             elif pod and container:
                 segment = assignments.segment_of(self._scheduler, resources.values(), resource, pod, container)
                 shares = tuple(replace(share, details={}) for share in segment.shares)

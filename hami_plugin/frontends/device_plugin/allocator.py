@@ -32,7 +32,7 @@ from hami_plugin.text import printable
 log = logging.getLogger(__name__)
 _OPTIONAL_SECONDS = 2.0  # for what only improves an answer
 _PAIR_SECONDS = 1.0  # the longest that Allocate is expected after its preference
-_WAITING_PART = 0.8  # of the time allowed; the rest is for making the grant
+_WAITING_PART = 0.8  # of the time allowed; the rest is for making the edits
 
 
 class Expected(NamedTuple):
@@ -75,7 +75,7 @@ class Allocator:
         self._preferred_at = -math.inf  # of a preference whose Allocate has not come yet
 
     async def drain(self) -> None:
-        """Returns after a lull, so that a pod is not cut off between two of its calls."""
+        """Waits for a lull, so that a pod is not cut off between two of its calls."""
         deadline = clock.now() + 2 * self._budget  # each of the two has its own
         quiet_checks = 0
         while quiet_checks < 2 and clock.now() < deadline:  # the second lets the last answer reach the kubelet
@@ -91,12 +91,14 @@ class Allocator:
         return assignments.segment_of(self._scheduler, self._core.state.resources.values(), resource, *who)
 
     def _assigned(self, resource: Resource, who: Candidate, count: int) -> tuple[Share, ...]:
-        return assignments.assigned(
-            self._core.runners[resource.vendor].vendor, resource, self._segment(resource, who), count
-        )
+        vendor = self._core.runners[resource.vendor].vendor
+        return assignments.assigned(vendor, resource, self._segment(resource, who), count)
 
     async def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
-        """Also the safe moment to ask the kubelet for its pods: inside Allocate that can hand an id out twice."""
+        """Identifies the container and returns the ids to prefer for it.
+
+        This is the safe moment to ask the kubelet for its pods: inside Allocate, that can hand an id out twice.
+        """
         self._expected = None
         self._calls += 1
         began = clock.now()
@@ -124,8 +126,8 @@ class Allocator:
         self, resource: Resource, who: Candidate | None, available: Sequence[str], required: Sequence[str], size: int
     ) -> list[str]:
         units = resource.units_by_id
-        kept = [units[each] for each in required if each in units]
-        free = [units[each] for each in set(available).difference(required) if each in units]
+        kept = [units[unit_id] for unit_id in required if unit_id in units]
+        free = [units[unit_id] for unit_id in set(available).difference(required) if unit_id in units]
         free.sort(key=lambda unit: (unit.device.index, unit.number))
         if resource.scheduled:
             if who is None:
@@ -137,12 +139,8 @@ class Allocator:
             with contextlib.suppress(ApiError, TimeoutError):  # then their devices count as taken
                 await asyncio.wait_for(self._cluster.pods.refresh(), _OPTIONAL_SECONDS)
         pod, container = who or (None, None)
-        others = [
-            held for held in self._core.ledger.allocations(resource.vendor) if checks.runs_beside(held, pod, container)
-        ]
-        elsewhere = [
-            share for allocation in others if allocation.resource != resource.name for share in allocation.shares
-        ]
+        others = [other for other in self._core.ledger.allocations(resource.vendor) if other.resource != resource.name]
+        elsewhere = [share for other in others if checks.runs_beside(other, pod, container) for share in other.shares]
         taken = {(share.device, slot) for share in elsewhere for slot in share.slots}
         return steering.pick(resource, free, kept, size, taken, self._pack)
 
@@ -188,7 +186,7 @@ class Allocator:
         await self._start_check.check(resource, ids)
 
     async def _whose(self, resource: Resource, ids: Sequence[str]) -> Candidate | None:
-        """Without a scheduler the ids are the devices themselves, and a name is only a help."""
+        """Identifies the container. Without a scheduler the ids are the devices, so it may stay unknown."""
         try:
             return self._expected_for(resource, ids) or await self._identify(resource, len(ids), in_preference=False)
         except Refusal:
@@ -212,9 +210,8 @@ class Allocator:
         if self._cluster.trouble:
             return None
         deadline = now + min(_OPTIONAL_SECONDS, self._budget / 4)
-        return await self._identifier.identify(
-            resource.name, count, deadline, may_list=in_preference, trust_watch=False
-        )
+        identify = self._identifier.identify
+        return await identify(resource.name, count, deadline, may_list=in_preference, trust_watch=False)
 
     def _request(self, resource_name: str, ids: Sequence[str], who: Candidate | None) -> AllocationRequest:
         if not ids:
@@ -225,13 +222,9 @@ class Allocator:
         else:
             shares = assignments.chosen(self._core.runners[resource.vendor].vendor, resource, ids)
         devices = tuple(device for share in shares for device in resource.devices if device.id == share.device)
-        request = AllocationRequest(
-            resource=resource, shares=shares, devices=devices, folder=assignments.nameless_folder(ids)
-        )
-        if who is None:
-            return request
-        folder = assignments.named_folder(who.pod.uid, who.container.name)
-        return replace(request, folder=folder, pod=who.pod, container=who.container, users=(who.container,))
+        folder = assignments.named_folder(who.pod.uid, who.container.name) if who else assignments.nameless_folder(ids)
+        request = AllocationRequest(resource=resource, shares=shares, devices=devices, folder=folder)
+        return replace(request, pod=who.pod, container=who.container, users=(who.container,)) if who else request
 
     def _report(self, request: AllocationRequest) -> None:
         resource = request.resource

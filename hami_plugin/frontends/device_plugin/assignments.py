@@ -1,4 +1,4 @@
-"""From a pod's annotations, or from the kubelet's ids, to shares that a vendor has vetted. Pure functions."""
+"""From a pod's annotations, or from the kubelet's ids, to shares that a vendor has checked. Pure functions."""
 
 import hashlib
 import re
@@ -24,24 +24,23 @@ def segment_of(
 
 
 def assigned(vendor: Vendor, resource: Resource, segment: Segment, count: int) -> tuple[Share, ...]:
-    """The scheduler's choice, checked, since anyone who may edit a pod can write its annotations."""
+    """Returns the scheduler's choice, checked, since anyone who may edit a pod can write its annotations."""
     shares = []
     for share in segment.shares:
         device = resource.find(share.device)
         if device is None or not device.shares:
-            raise Refusal(
-                f"it is assigned {excerpt(share.device)}, which this node does not offer; create the pod again"
-            )
+            name = excerpt(share.device)
+            raise Refusal(f"it is assigned {name}, which this node does not offer; create the pod again")
         shares.append(replace(share, device=device.id))
     return vendor.validate_shares(resource, shares, count)
 
 
 def chosen(vendor: Vendor, resource: Resource, ids: Sequence[str]) -> tuple[Share, ...]:
-    """The kubelet's choice."""
+    """Returns the shares that the kubelet's ids stand for."""
     units = resource.units_by_id
-    if unknown := [each for each in ids if each not in units]:
+    if unknown := [unit_id for unit_id in ids if unit_id not in units]:
         raise Refusal(f"the kubelet chose {excerpt(unknown[0])}, which is no longer offered; create the pod again")
-    ordered = sorted((units[each] for each in ids), key=lambda unit: (unit.device.index, unit.number))
+    ordered = sorted((units[unit_id] for unit_id in ids), key=lambda unit: (unit.device.index, unit.number))
     shares = vendor.shares_of(resource, ordered)
     if not capacity.applies_to(resource):
         return shares
@@ -54,5 +53,5 @@ def named_folder(pod_uid: str, container_name: str) -> str:
 
 
 def nameless_folder(ids: Iterable[str]) -> str:
-    """An id belongs to one container at a time, so it can name the folder of a container that we cannot."""
+    """Names the folder of an unidentified container after an id, which belongs to one container at a time."""
     return f"unit_{hashlib.sha256(min(ids, default='').encode()).hexdigest()[:16]}"

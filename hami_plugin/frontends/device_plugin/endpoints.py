@@ -1,4 +1,4 @@
-"""The kubelet's view: one endpoint for each resource."""
+"""The kubelet's view: one endpoint per resource."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ _RETURN_SECONDS = 3.0
 
 
 class Endpoints:
-    """Opens and closes endpoints as offers come and go, and keeps their lists current."""
+    """Opens and closes endpoints as resources come and go, and keeps their lists current."""
 
     def __init__(self, folder: Path, tasks: Tasks) -> None:
         self.folder = folder
@@ -50,17 +50,18 @@ class Endpoints:
         self,
         resources: Sequence[Resource],
         held: Mapping[str, frozenset[str]],
-        everyone: Sequence[Device],
+        all_devices: Sequence[Device],
         without_room: Mapping[str, frozenset[str]],
     ) -> None:
         for resource in resources:
             in_use = held.get(resource.name, frozenset())
-            follows_pods = any(device.cordoned for device in resource.devices) or device_list.strays(resource, in_use)
+            is_cordoned = any(device.cordoned for device in resource.devices)
+            follows_pods = is_cordoned or device_list.orphaned_ids(resource, in_use)
             closed = without_room.get(resource.name, frozenset())
-            basis = (resource, closed, in_use, everyone) if follows_pods else (resource, closed)
+            basis = (resource, closed, in_use, all_devices) if follows_pods else (resource, closed)
             if self._listed.get(resource.name) != basis:  # building a list of 60,000 ids is slow
                 self._listed[resource.name] = basis
-                self._open[resource.name].update(device_list.entries(resource, in_use, everyone, closed))
+                self._open[resource.name].update(device_list.entries(resource, in_use, all_devices, closed))
 
     def yield_only(self, resources: Collection[str]) -> None:
         self._yielded = resources
@@ -78,25 +79,24 @@ class Endpoints:
         return resource in self._open and self._open[resource].has_listed(ids)
 
     def registered(self) -> dict[str, bool]:
-        return {name: not each.trouble and name not in self._yielded for name, each in self._open.items()}
+        return {name: not endpoint.trouble and name not in self._yielded for name, endpoint in self._open.items()}
 
     def troubles(self, expected: Sequence[Resource]) -> list[str]:
-        troubles = {
-            resource.name: "it has not registered yet" for resource in expected if resource.name not in self._open
-        }
-        troubles |= {resource_name: each.trouble for resource_name, each in self._open.items() if each.trouble}
+        unopened = [resource.name for resource in expected if resource.name not in self._open]
+        troubles = dict.fromkeys(unopened, "it has not registered yet")
+        troubles |= {name: endpoint.trouble for name, endpoint in self._open.items() if endpoint.trouble}
         return [f"{name} is not registered: {why}" for name, why in troubles.items() if name not in self._yielded]
 
     def peers(self) -> set[sockets.PluginSocket]:
-        """The live sockets of other instances of this daemon."""
-        return {each for each in sockets.others(self.folder, self.instance) if each.tag and each.live}
+        """Returns the live sockets of other instances of this daemon."""
+        return {socket for socket in sockets.others(self.folder, self.instance) if socket.tag and socket.live}
 
     def shared_with_peer(self) -> list[str]:
         peers = self.peers()
-        return [name for name in self._open if self.has_served(name) and any(s.is_ours_for(name) for s in peers)]
+        return [name for name in self._open if self.has_served(name) and any(peer.is_ours_for(name) for peer in peers)]
 
     async def leave_to_peer(self, kubelet: PodResources) -> None:
-        """When our streams end the kubelet drops the other instance as well. Returns once that is back."""
+        """Closes our endpoints, and waits for the other daemon, which the kubelet drops with us, to be back."""
         before = self.peers()
         resources = self.shared_with_peer()
         healthy = set()
@@ -106,7 +106,7 @@ class Endpoints:
             self._close(resource)
         with contextlib.suppress(TimeoutError, KubeletError):  # newer kubelets do not drop it
             async with asyncio.timeout(_RETURN_SECONDS):
-                while not all(any(s.is_ours_for(name) for s in self.peers() - before) for name in resources):
+                while not all(any(peer.is_ours_for(name) for peer in self.peers() - before) for name in resources):
                     await asyncio.sleep(0.02)
                 while healthy - (await kubelet.allocatable()).keys():
                     await asyncio.sleep(0.05)

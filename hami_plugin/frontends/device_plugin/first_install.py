@@ -59,9 +59,8 @@ class FirstInstall:
             configured = self._core.runners[vendor].configured
             self.problems.pop(vendor, None)
             if reason := widening.objection(self._flags, configured, resources, self._scheduler, node.annotations):
-                self.problems[vendor] = Problem(
-                    "ConfigNotFound", f"nothing is offered: {reason}", vendor, blocking=True
-                )
+                message = f"nothing is offered: {reason}"
+                self.problems[vendor] = Problem("ConfigNotFound", message, vendor, blocking=True)
             elif not self._core.ownership.kinds(vendor):
                 self._pending.remove(vendor)
                 self._save()

@@ -13,8 +13,8 @@ from hami_plugin.model.allocation import ContainerEdits
 
 _KIND = "hami-plugin.io/env"
 _PREFIX = "hami-plugin.io-env_"
-_NAMES = "HAMI_PLUGIN_FORCED_ENV"  # with it, the kubelet's copy of a grant is enough to write the spec again
-_GRACE_SECONDS = 60  # from a grant until the kubelet's checkpoint has it
+_NAMES = "HAMI_PLUGIN_FORCED_ENV"  # with it, the kubelet's copy of the edits is enough to write the spec again
+_GRACE_SECONDS = 60  # from an allocation until the kubelet's checkpoint has it
 
 
 def forced_values(edits: ContainerEdits) -> dict[str, str]:
@@ -40,13 +40,11 @@ class ForcedEnv:
             self.write_spec(edits)
 
     def write_spec(self, edits: ContainerEdits) -> None:
-        """Writes the grant's spec, if it needs one. A reboot empties the folder. Raises Refusal."""
+        """Writes the edits' spec, if they need one. A reboot empties the folder. Raises Refusal."""
         if not (values := forced_values(edits)):
             return
-        device = {
-            "name": _name(values),
-            "containerEdits": {"env": [f"{name}={value}" for name, value in values.items()]},
-        }
+        env = [f"{name}={value}" for name, value in values.items()]
+        device = {"name": _name(values), "containerEdits": {"env": env}}
         content = json.dumps({"cdiVersion": "0.5.0", "kind": _KIND, "devices": [device]}).encode()
         path = self._folder / f"{_PREFIX}{_name(values)}.json"
         self._unused_since.pop(path.name, None)
@@ -54,9 +52,8 @@ class ForcedEnv:
             if not path.is_file() or path.read_bytes() != content:
                 write_atomically(path, content)
         except OSError as error:
-            raise Refusal(
-                f"no CDI spec can be written in {self._folder} ({error.strerror}); make it writable"
-            ) from None
+            message = f"no CDI spec can be written in {self._folder} ({error.strerror}); make it writable"
+            raise Refusal(message) from None
 
     def remove_unused(self, live: Iterable[ContainerEdits]) -> None:
         """Removes the specs that no live container has needed for a while."""

@@ -6,7 +6,9 @@ uid to the listed name. The one exception is a live watch while every request fa
 
 import asyncio
 import contextlib
+import functools
 import logging
+from dataclasses import dataclass
 
 from hami_plugin import clock
 from hami_plugin.errors import ApiError, KubeletError, Refusal
@@ -30,23 +32,18 @@ class Unidentified(Refusal):
     """The API server did not say in time which pod has the name that the kubelet is admitting."""
 
 
+@dataclass(eq=False)
 class Identifier:
     """Names the container that the kubelet's nameless call is for."""
 
-    def __init__(
-        self,
-        cluster: NodeClient,
-        kubelet: PodResources,
-        checkpoint: CheckpointReader,
-        ledger: Ledger,
-        allocations: CheckpointAllocations,
-    ) -> None:
-        self._cluster = cluster
-        self._pods = cluster.pods
-        self._kubelet = kubelet
-        self._checkpoint = checkpoint
-        self._ledger = ledger
-        self._allocations = allocations
+    cluster: NodeClient
+    kubelet: PodResources
+    checkpoint: CheckpointReader
+    ledger: Ledger
+    allocations: CheckpointAllocations
+
+    def __post_init__(self) -> None:
+        self._pods = self.cluster.pods
         self._absent: set[str] = set()  # listed by the kubelet, and missing from the last list of the API's
 
     async def identify(
@@ -76,24 +73,24 @@ class Identifier:
     async def _gather(self, resource: str, count: int, may_list: bool) -> Evidence:
         held = None
         try:
-            held = await self._kubelet.pods() if may_list else None
+            held = await self.kubelet.pods() if may_list else None
         except KubeletError as error:
             log.warning("pod resources cannot be asked, so only a lone waiting pod can be served: %s", error)
         listing = None
         if held is not None:
             listing = {name: {container for container, of in pairs if of == resource} for name, pairs in held.items()}
-        checkpoint = self._checkpoint.read(force=True)
+        checkpoint = self.checkpoint.read(force=True)
 
         def recorded(pod: Pod, container: Container) -> bool:
             if checkpoint is None:
-                return self._allocations.has_granted(pod, container, resource)
+                return self.allocations.has_allocated(pod, container, resource)
             return (pod.uid, container.name, resource) in checkpoint.entries
 
-        admitted = self._ledger.admitted_uids()
+        admitted = self.ledger.admitted_uids()
         return Evidence(resource, count, listing, recorded, checkpoint is not None, admitted, held or {})
 
     async def _read_open_names(self, evidence: Evidence) -> Candidate | None:
-        """The usual case, in one round trip."""
+        """Reads the few pods that the call may be for. This settles the usual case in one round trip."""
         names = matching.open_names(self._pods.items, evidence)
         if not self._pods.synced or len(names) > _MOST_SINGLE_READS:
             return None
@@ -106,12 +103,12 @@ class Identifier:
 
     async def _read_if_here(self, name: str) -> Pod | None:
         try:
-            pod = await self._cluster.read_pod(name)
+            pod = await self.cluster.read_pod(name)
         except ApiError as error:
             if error.status != 404:
                 raise
             return None
-        return pod if pod.node == self._cluster.node_name else None
+        return pod if pod.node == self.cluster.node_name else None
 
     def _judge_fresh_copy(self, evidence: Evidence) -> list[Candidate]:
         self._absent = set(evidence.listing or ()) - set(self._pods.items)
@@ -124,9 +121,9 @@ class Identifier:
         raise Refusal(self._why_nobody(unknown, evidence))
 
     def _why_nobody(self, unknown: list[str], evidence: Evidence) -> str:
-        # The kubelet appends the node's name to a static pod's, and makes its mirror only after admitting it.
+        # The kubelet appends the node's name to a static pod's, and makes its mirror pod only after admitting it.
         deleted = {pod.key for pod in self._pods.deleted}
-        if static := [name for name in unknown if name.endswith(f"-{self._cluster.node_name}") and name not in deleted]:
+        if static := [name for name in unknown if name.endswith(f"-{self.cluster.node_name}") and name not in deleted]:
             return (
                 f"{static[0]} is a static pod, which no scheduler assigns devices to; "
                 "create it through the API server, or run this node with --scheduler none"
@@ -134,7 +131,7 @@ class Identifier:
         return f"no pod on this node is waiting for {evidence.resource}; it was probably deleted meanwhile"
 
     def _vouched_for(self, evidence: Evidence, began: float, out_of_time: bool) -> Candidate | None:
-        """The copy's lone candidate, while no request gets through.
+        """Returns the cache's lone candidate, for use while no request gets through.
 
         A watch does not say how far behind it is. So it gets all the time there is to bring a namesake, unless the
         kubelet's own records settle the uid.
@@ -143,20 +140,19 @@ class Identifier:
         explained = self._pods.items.keys() | self._absent | {pod.key for pod in self._pods.deleted}
         if len(found) != 1 or not explained.issuperset(evidence.listing or ()):
             return None
-        if matching.looks_replaced(
-            found[0], evidence, lambda p, c: self._allocations.has_answered(p, c, evidence.resource)
-        ):
+        answered = functools.partial(self.allocations.has_answered, resource=evidence.resource)
+        if matching.looks_replaced(found[0], evidence, answered):
             return None
         watch_is_live = not self._pods.error and self._pods.watched_at >= began - WATCH_QUIET_SECONDS
         settled = matching.is_the_listed_one(found[0].pod, evidence) or (out_of_time and watch_is_live)
         return found[0] if settled else None
 
     def _doubt(self, found: list[Candidate], evidence: Evidence) -> str:
-        if any(each.pod.started for each in found):
+        if any(candidate.pod.started for candidate in found):
             cause = "the kubelet has lost its device checkpoint"
         elif evidence.listing is None:
-            cause = f"{self._kubelet.path} does not answer (check the daemon's --kubelet-dir)"
+            cause = f"{self.kubelet.path} does not answer (check the daemon's --kubelet-dir)"
         else:
             cause = "the kubelet has not reported their status"
-        names = ", ".join(each.pod.key for each in found[:5])
+        names = ", ".join(candidate.pod.key for candidate in found[:5])
         return f"the call could be for any of {len(found)} pods ({names}), because {cause}; create the pod again"

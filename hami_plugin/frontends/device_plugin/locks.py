@@ -24,7 +24,7 @@ _HANDOVER_MARK = ".0Z"  # schedulers read a fraction of a second, and write none
 
 
 def _holder(value: str) -> str | None:
-    """The pod that the lock was taken for. Raises ParseError."""
+    """Returns the pod that the lock was taken for. Raises ParseError."""
     holder = parse_lock(value).holder
     return None if value.partition(",")[0].endswith(_HANDOVER_MARK) else holder
 
@@ -44,12 +44,12 @@ class Locks:
         cluster.pods.listeners.append(self._wake.set)
 
     def look_again(self) -> None:
-        """Which locks are ours to release depends on what is offered."""
+        """Has the locks judged again, since which are ours to release depends on what is offered."""
         self._wake.set()
 
     def _keys(self, resources: Iterable[Resource], pod: Pod | None = None) -> set[str]:
-        rows = [self._scheduler.rows[o.vendor] for o in resources if pod is None or pod.requesting(o.name)]
-        return {row.lock for row in rows if row.lock}
+        vendors = {resource.vendor for resource in resources if pod is None or pod.requesting(resource.name)}
+        return {lock for vendor in vendors if (lock := self._scheduler.rows[vendor].lock)}
 
     def _is_for(self, value: str | None, pod: Pod) -> bool:
         if value is None or "," not in value:
@@ -57,7 +57,7 @@ class Locks:
         return value.endswith(f",{pod.namespace},{pod.name}")
 
     def release_for(self, pod: Pod) -> asyncio.Task[None]:
-        """Goes on after the caller has stopped waiting."""
+        """Starts releasing a pod's locks. The task goes on after the caller has stopped waiting."""
         task = asyncio.create_task(self._release_for(pod))
         self._releasing.add(task)
         task.add_done_callback(self._releasing.discard)
@@ -76,7 +76,7 @@ class Locks:
             log.warning("the node lock of %s is not released yet, and will be tried again: %s", pod.key, error)
 
     async def _remove(self, node: Node, key: str, cause: str) -> bool:
-        """Only the value that was seen is removed, never a newer pod's lock."""
+        """Removes the lock only if it still has the value that was seen, and so never a newer pod's."""
         removed = await self._cluster.swap_annotation(key, node.annotations[key], None)
         if removed:
             metrics.LOCK_RELEASES.labels(cause).inc()
@@ -109,7 +109,7 @@ class Locks:
                         await self._cluster.swap_annotation(key, value, None)
 
     def _handover_value(self) -> str:
-        """HAMi drops a lock that names no pod, or one that is gone, at its next bind. So it names one that stays."""
+        """Returns a lock value that names a pod that stays. HAMi's next bind drops any other lock."""
         stamp = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S}{_HANDOVER_MARK}"
         running = [pod for pod in self._cluster.pods.items.values() if pod.started and not pod.finished]
         if self._scheduler.anonymous_lock or not running:
@@ -118,7 +118,7 @@ class Locks:
         return f"{stamp},{pod.namespace},{pod.name}"
 
     async def _take(self, key: str, value: str) -> str | None:
-        """Takes it from a pod that holds it, and returns that pod, which may not be bound yet.
+        """Takes the lock from a pod that holds it, and returns that pod, which may not be bound yet.
 
         A busy scheduler wins every race for a free lock.
         """
@@ -137,16 +137,15 @@ class Locks:
         return asks and not pod.started and not pod.finished
 
     async def run(self) -> None:
-        """For the outcomes that no Allocate call sees: a rejection, a deleted pod, a crash in between."""
+        """Releases the locks that no Allocate call ends: after a rejection, a deleted pod or a crash in between."""
         while True:
             await clock.wait(self._wake, 1 if self._seen else None)
             await asyncio.sleep(0.1)  # most locks are gone by then
             node = self._cluster.node
             if node is None or self._cluster.trouble or self._handing_over:
                 continue
-            held = [
-                (key, node.annotations[key]) for key in self._keys(self._rivals.scheduled()) & node.annotations.keys()
-            ]
+            keys = self._keys(self._rivals.scheduled())
+            held = [(key, node.annotations[key]) for key in keys if key in node.annotations]
             self._seen = {lock: self._seen.get(lock, clock.now()) for lock in held}
             for (key, value), since in self._seen.items():
                 try:

@@ -33,7 +33,7 @@ class Evidence(NamedTuple):
 
 
 def is_queued_behind_a_namesake(pod: Pod, evidence: Evidence) -> bool:
-    """The kubelet shows devices under this name that this pod does not ask for."""
+    """Tells whether the kubelet shows devices under this name that this pod does not ask for."""
     asked = {(container.name, resource) for container in pod.containers for resource in container.limits}
     return not asked.issuperset(evidence.held.get(pod.key, ()))
 
@@ -52,7 +52,10 @@ def next_container(pod: Pod, evidence: Evidence) -> Container | None:
 
 
 def candidates(pods: Iterable[Pod], evidence: Evidence, started: bool = False) -> list[Candidate]:
-    """With `started`: pods that lost their record with the checkpoint, and come again after a reboot."""
+    """Returns the containers that the call may be for.
+
+    With `started`, it looks at pods that lost their record with the checkpoint and come again after a reboot.
+    """
     found = []
     for pod in pods:
         unlisted = evidence.listing is not None and pod.key not in evidence.listing
@@ -62,7 +65,7 @@ def candidates(pods: Iterable[Pod], evidence: Evidence, started: bool = False) -
             continue
         if container := next_container(pod, evidence):
             found.append(Candidate(pod, container))
-    fitting = [each for each in found if each.container.limits[evidence.resource] == evidence.size]
+    fitting = [candidate for candidate in found if candidate.container.limits[evidence.resource] == evidence.size]
     return fitting if len(found) > 1 or started else found
 
 
@@ -71,13 +74,13 @@ def _listable(pod: Pod, evidence: Evidence) -> list[Container]:
 
 
 def is_the_listed_one(pod: Pod, evidence: Evidence) -> bool:
-    """The kubelet shows devices under this name that it has recorded for this uid."""
+    """Tells whether the kubelet shows devices under this name that it has recorded for this uid."""
     shown = (evidence.listing or {}).get(pod.key, set())
-    return any(each.name in shown and evidence.recorded(pod, each) for each in _listable(pod, evidence))
+    return any(container.name in shown and evidence.recorded(pod, container) for container in _listable(pod, evidence))
 
 
 def open_names(copy: Mapping[str, Pod], evidence: Evidence) -> list[str]:
-    """The listed names that the call may be for, however stale the copy is."""
+    """Returns the listed names that the call may be for, however stale the copy is."""
 
     def is_past_admission(pod: Pod) -> bool:
         if _listable(pod, evidence):
@@ -88,11 +91,11 @@ def open_names(copy: Mapping[str, Pod], evidence: Evidence) -> list[str]:
 
 
 def looks_replaced(candidate: Candidate, evidence: Evidence, answered: Callable[[Pod, Container], bool]) -> bool:
-    """The node has dealt with this uid before, and the kubelet now shows the name without those devices."""
+    """Tells whether the node has dealt with this uid, and the kubelet now shows the name without those devices."""
     pod = candidate.pod
     if answered(*candidate):
         return True
     if evidence.listing is None:
         return False
-    dealt_with = [each for each in _listable(pod, evidence) if answered(pod, each) or evidence.recorded(pod, each)]
-    return any(each.name not in evidence.listing[pod.key] for each in dealt_with)
+    unlisted = [container for container in _listable(pod, evidence) if container.name not in evidence.listing[pod.key]]
+    return any(answered(pod, container) or evidence.recorded(pod, container) for container in unlisted)

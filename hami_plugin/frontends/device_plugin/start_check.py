@@ -25,7 +25,7 @@ _PODS_SECONDS = 2  # an API outage must not keep running pods from restarting
 
 
 class StartCheck:
-    """Lets a container start only while its stored grant still leads to its own share."""
+    """Lets a container start only while its stored edits still lead to its own share."""
 
     def __init__(self, core: NodeCore, allocations: CheckpointAllocations, forced_env: ForcedEnv) -> None:
         self._core = core
@@ -34,7 +34,7 @@ class StartCheck:
         self._forced_env = forced_env
 
     async def check(self, resource: str, ids: Sequence[str]) -> None:
-        """Raises Refusal."""
+        """Raises Refusal if a container that has these ids must not start."""
         runner = self._core.runners[self._core.state.resources[resource].vendor]
         await runner.until_ready(clock.now() + _PROBE_SECONDS)
         if not self._cluster.pods.synced:
@@ -44,11 +44,8 @@ class StartCheck:
             try:
                 await self._check(allocation, edits)
             except Refusal as refusal:
-                subject = (
-                    f"container {allocation.container_name} of {allocation.pod.key}"
-                    if allocation.pod
-                    else "a container"
-                )
+                pod = allocation.pod
+                subject = f"container {allocation.container_name} of {pod.key}" if pod else "a container"
                 remedy = "" if "create the pod again" in str(refusal) else "; create the pod again"
                 message = printable(f"hami-plugin does not let {subject} start: {refusal}{remedy}", 1000)
                 log.warning("%s", message)
@@ -62,7 +59,7 @@ class StartCheck:
         vendor = self._core.runners[allocation.vendor].vendor
         if not isinstance(vendor, ProtectsShares):
             return
-        # The variables that the grant forces are safe whatever the pod says.
+        # The variables that the edits force are safe whatever the pod says.
         users = [allocation.container] if allocation.container else []
         forced = forced_values(edits)
         users = [replace(user, env={**user.env, **forced}) for user in users]

@@ -24,7 +24,7 @@ class _Remembered:
 
 
 class StatusResources:
-    """A resource that once went through the status stays there: the kubelet takes a change of route badly."""
+    """Routes resources through the status. One that went there once stays: the kubelet takes a change badly."""
 
     def __init__(self, state: StateDirectory) -> None:
         self._file = state.file("status-resources")
@@ -42,14 +42,14 @@ class StatusResources:
         return resource.name in self.names
 
     def totals(self, resources: Iterable[Resource], pods: Iterable[Pod], node: Node | None) -> dict[str, int | None]:
-        """Amounts that are only for show. The kubelet counts them all the same, so none falls below what pods ask."""
+        """Returns amounts that are only for show. The kubelet counts them anyway, so none falls below what pods ask."""
         wanted = {name: amount for resource in resources for name, amount in resource.totals.items()}
-        containers = [each for pod in pods if not pod.finished for each in pod.containers] if wanted else []
+        containers = [container for pod in pods if not pod.finished for container in pod.containers] if wanted else []
         shown = self.total_names & node.capacity.keys() if node else self.total_names
         if (names := shown | wanted.keys()) != self.total_names:
             self.total_names = names
             self._totals_file.save({"resources": sorted(names)})
-        asked = {name: sum(each.limits.get(name, 0) for each in containers) for name in wanted}
+        asked = {name: sum(container.limits.get(name, 0) for container in containers) for name in wanted}
         return {name: max(wanted[name], asked[name]) if name in wanted else None for name in names}
 
     def forget(self) -> None:
@@ -63,7 +63,7 @@ class StatusResources:
         return [problem for resource in resources if (problem := self._obstacle(resource, checkpoint, held))]
 
     def _obstacle(self, resource: Resource, checkpoint: Checkpoint | None, held: Collection[str]) -> Problem | None:
-        """The kubelet does not let go of a name that a plugin served."""
+        """Returns a problem while the kubelet, which is slow to let go, still takes the name for a plugin's."""
         if resource.name in held:
             cause = (
                 "while pods that got it from the earlier plugin remain, new pods fail; let them finish or delete them"

@@ -8,7 +8,7 @@ from hami_plugin.model.devices import Device, Resource, Unit, UnitKind
 
 
 def follow(resource: Resource, shares: Sequence[Share], free: Sequence[Unit], required: Sequence[Unit]) -> list[str]:
-    """Ids on the scheduler's devices, so that exporters name the right ones. May return too few."""
+    """Returns ids on the scheduler's devices, so that exporters name the right ones. It may return too few."""
     chosen = [unit.id for unit in required]
     unmatched = list(required)
     for share in shares:
@@ -30,7 +30,7 @@ def pick(
     taken: Collection[tuple[str, int]],
     pack: bool,
 ) -> list[str]:
-    """Our own choice, or nothing when no allowed set is free. `taken` are (device id, core) held otherwise."""
+    """Chooses ids, or none if no allowed set is free. `taken` are the (device id, core) used under other resources."""
     if resource.unit_kind is UnitKind.CORE:
         free = [unit for unit in available if (unit.device.id, unit.number) not in taken]
         return _pick_cores(resource, [*required, *free], required, size)
@@ -49,7 +49,7 @@ def pick(
 
 
 def _pick_cores(resource: Resource, free: Sequence[Unit], required: Sequence[Unit], size: int) -> list[str]:
-    """A run of cores over the fewest devices, breaking as few whole ones as it can."""
+    """Chooses a run of cores over the fewest devices, breaking as few whole ones as it can."""
     stride = resource.devices[0].shares
     by_serial = {unit.device.index * stride + unit.number: unit for unit in free}
     whole = [d for d in resource.devices if all(d.index * stride + core in by_serial for core in range(stride))]

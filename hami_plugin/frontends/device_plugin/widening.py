@@ -58,20 +58,20 @@ def empty_mounts(flags: Flags, sources: Sequence[Source]) -> str | None:
 
 
 def wider_than_before(
-    told: GivenConfig, row: SchedulerKeys, resource: Resource, annotations: Mapping[str, str]
+    given: GivenConfig, keys: SchedulerKeys, resource: Resource, annotations: Mapping[str, str]
 ) -> str | None:
     """Describes how a resource exceeds the register that the previous plugin left on the Node."""
-    key = row.register.format(word=resource.word)
+    key = keys.register.format(word=resource.word)
     try:
-        before = [device for device in row.decode(annotations.get(key, "")) if device.count]
-        after = row.decode(row.encode(resource))
+        before = [device for device in keys.decode(annotations.get(key, "")) if device.count]
+        after = keys.decode(keys.encode(resource))
     except ParseError:
         return None
-    # No setting narrows an offer of whole devices or cores, and a register of other hardware says nothing.
+    # No setting narrows a resource of whole devices or cores, and a register of other hardware says nothing.
     if resource.unit_kind is not UnitKind.SHARE or not any(resource.find(device.id) for device in before):
         return None
-    sizes = [("devices", len(before), len(after))] if not told.per_node_file else []
-    if not told.any_setting:
+    sizes = [("devices", len(before), len(after))] if not given.per_node_file else []
+    if not given.any_setting:
         sizes.append(("shares a device", max(d.count for d in before), max(d.count for d in after)))
         if max(d.memory for d in after) > _MEMORY_SLACK * max(d.memory for d in before) > 0:
             sizes.append(("of memory a device", max(d.memory for d in before), max(d.memory for d in after)))
@@ -92,10 +92,10 @@ def objection(
     annotations: Mapping[str, str],
 ) -> str | None:
     """Returns the first reason not to offer this vendor's resources on a new node, with its remedy."""
-    told = GivenConfig.of(configured)
+    given = GivenConfig.of(configured)
     scheduled = [resource for resource in resources if resource.scheduled and resource.vendor == configured.name]
     reasons = [empty_mounts(flags, configured.sources or ()) if scheduled and scheduler.has_config_maps else None]
     reasons += [
-        wider_than_before(told, scheduler.rows[resource.vendor], resource, annotations) for resource in scheduled
+        wider_than_before(given, scheduler.rows[resource.vendor], resource, annotations) for resource in scheduled
     ]
     return next(filter(None, reasons), None)

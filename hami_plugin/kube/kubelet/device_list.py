@@ -10,7 +10,7 @@ MESSAGE_LIMIT = 4 << 20  # the kubelet drops the stream past it, and says nothin
 
 
 class Listed(NamedTuple):
-    """One id as the kubelet is told it."""
+    """One id in the kubelet's device list."""
 
     id: str
     healthy: bool
@@ -18,7 +18,7 @@ class Listed(NamedTuple):
 
 
 def encoded_size(resource: Resource, unit_scale: int = 1) -> int:
-    """The message's size with every id unhealthy, which is its largest. Counted without building the ids."""
+    """Returns the message's size with every id unhealthy, which is its largest, without building the ids."""
     size = 0
     for device, count in zip(resource.devices, resource.counts(), strict=True):
         count //= unit_scale
@@ -28,16 +28,14 @@ def encoded_size(resource: Resource, unit_scale: int = 1) -> int:
     return size
 
 
-def strays(resource: Resource, held: Collection[str]) -> set[str]:
-    """The held ids that the offer does not have."""
+def orphaned_ids(resource: Resource, in_use: Collection[str]) -> set[str]:
+    """Returns the ids in use that the resource no longer has."""
     if resource.unit_kind is not UnitKind.TALLY:
-        return set(held).difference(unit.id for unit in resource.units()) if held else set()
-    counts = {
-        resource.unit_format.format(id=d.id, number=""): n
-        for d, n in zip(resource.devices, resource.tallies, strict=True)
-    }
-    split = ((each, each.rstrip("0123456789")) for each in held)
-    return {each for each, stem in split if each == stem or int(each[len(stem) :][:18]) >= counts.get(stem, 0)}
+        return set(in_use).difference(unit.id for unit in resource.units()) if in_use else set()
+    stems = [resource.unit_format.format(id=device.id, number="") for device in resource.devices]
+    counts = dict(zip(stems, resource.tallies, strict=True))
+    split = ((name, name.rstrip("0123456789")) for name in in_use)
+    return {name for name, stem in split if name == stem or int(name[len(stem) :][:18]) >= counts.get(stem, 0)}
 
 
 def device_of(unit_id: str, by_name: Mapping[str, Device]) -> Device | None:
@@ -46,28 +44,29 @@ def device_of(unit_id: str, by_name: Mapping[str, Device]) -> Device | None:
 
 
 def entries(
-    resource: Resource, held: Collection[str], everyone: Sequence[Device], without_room: Collection[str] = ()
+    resource: Resource, in_use: Collection[str], all_devices: Sequence[Device], without_room: Collection[str] = ()
 ) -> Iterator[Listed]:
-    """The offer's ids, plus those that pods hold: the kubelet kills a pod whose id is missing after a reboot.
+    """Yields the resource's ids, plus those in use: the kubelet kills a pod whose id is missing after a reboot.
 
-    A held id that the offer no longer has takes the place of a free one, so that the count stays right. The ids
-    `without_room` are listed as unhealthy, so that the kubelet gives them to nobody.
+    An orphaned id takes the place of a free one, so that the count stays right. The ids `without_room` are listed as
+    unhealthy, so that the kubelet gives them to nobody.
     """
 
     def listed(unit_id: str, device: Device | None) -> Listed:
         # Under a scheduler the ids are only tokens, and a pod that was placed before a cordon still needs one.
         closed = device and device.cordoned and not resource.scheduled and resource.unit_kind is not UnitKind.TALLY
-        healthy = (
-            (not device or device.healthy) and not (closed and unit_id not in held) and unit_id not in without_room
-        )
+        unavailable = (closed and unit_id not in in_use) or unit_id in without_room
+        healthy = (not device or device.healthy) and not unavailable
         return Listed(unit_id, healthy, device.numa_node if device and resource.numa_hints else None)
 
     displaced: set[str] = set()
-    by_name = {name: device for device in everyone for name in (device.id, *device.aliases)}
-    for stray in sorted(strays(resource, held)):
-        device = device_of(stray, by_name)
+    by_name = {name: device for device in all_devices for name in (device.id, *device.aliases)}
+    for orphan in sorted(orphaned_ids(resource, in_use)):
+        device = device_of(orphan, by_name)
         if resource.unit_kind is not UnitKind.TALLY and (device or resource.scheduled):
-            alike = (u for u in resource.units() if (u.device.id == device.id if device else u.device.healthy))
-            displaced.update([unit.id for unit in alike if unit.id not in held and unit.id not in displaced][-1:])
-        yield listed(stray, device)
+            alike = (
+                unit for unit in resource.units() if (unit.device.id == device.id if device else unit.device.healthy)
+            )
+            displaced.update([unit.id for unit in alike if unit.id not in in_use and unit.id not in displaced][-1:])
+        yield listed(orphan, device)
     yield from (listed(unit.id, unit.device) for unit in resource.units() if unit.id not in displaced)

@@ -26,7 +26,7 @@ _GRACE_SECONDS = 5
 
 
 class DraSocket:
-    """The kubelet finds it by itself, also after a restart of its own."""
+    """Serves one driver on a socket that the kubelet finds by itself, also after a restart of its own."""
 
     def __init__(
         self, driver: str, pool: str, folder: Path, instance: int, handler: ClaimHandler, on_status: Callable[[], None]
@@ -92,13 +92,13 @@ class Registry:
         return sockets.others(self.folder, self._instance)
 
     async def strangers(self, found: list[PluginSocket]) -> dict[str, str]:
-        """The socket of each DRA driver that is not this program. File names need not tell, so each is asked once."""
+        """Returns each other program's DRA socket by driver. File names need not tell, so each is asked once."""
         known = self._drivers
         self._drivers = {}
-        for each in (each for each in found if each.live and each.tag is None):
-            key = each.name, signature(self.folder / each.name)
+        for socket in (socket for socket in found if socket.live and socket.tag is None):
+            key = socket.name, signature(self.folder / socket.name)
             with contextlib.suppress(grpc.aio.AioRpcError):
-                self._drivers[key] = known[key] if key in known else await self._ask(each.name)
+                self._drivers[key] = known[key] if key in known else await self._ask(socket.name)
         return {driver: name for (name, _), driver in self._drivers.items() if driver}
 
     async def _ask(self, name: str) -> str:
@@ -108,7 +108,7 @@ class Registry:
         return str(info.name) if info.type == PLUGIN_TYPE else ""
 
     def remove(self, dead: list[PluginSocket]) -> None:
-        """The kubelet would go on calling the socket of a daemon that was killed."""
-        for each in dead:
+        """Removes the sockets of daemons that were killed, which the kubelet would go on calling."""
+        for socket in dead:
             with contextlib.suppress(OSError):
-                (self.folder / each.name).unlink()
+                (self.folder / socket.name).unlink()

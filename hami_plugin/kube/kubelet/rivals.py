@@ -34,7 +34,7 @@ def _other_plugin(resource: Resource, socket_names: str) -> Rival:
 
 
 class Rivals:
-    """Judges the sockets in the kubelet's folder, and holds the verdict for each resource."""
+    """Finds, from the sockets in the kubelet's folder, who else serves socket resource."""
 
     def __init__(self, folder: Path, instance: int, kubelet: PodResources) -> None:
         self._folder = folder
@@ -49,7 +49,7 @@ class Rivals:
         self.current: dict[str, Rival] = {}
 
     def settled(self) -> bool:
-        """Nobody else serves anything, and no socket has come or gone lately. Costs one `stat`."""
+        """Tells whether nobody else serves anything and no socket has come or gone lately. It costs one `stat`."""
         folder = signature(self._folder)
         if folder != self._folder_seen:
             self._folder_seen = folder
@@ -59,7 +59,7 @@ class Rivals:
     async def survey(
         self, resources: Iterable[Resource], listed_by_us: Callable[[str, list[str]], bool], unfit: Collection[str] = ()
     ) -> None:
-        """`unfit` are the resources that this daemon must not take from an earlier instance yet."""
+        """Updates `current`. `unfit` are the resources that this daemon must not take from an earlier one yet."""
         async with self._lock:
             resources = list(resources)
             now = clock.now()
@@ -68,19 +68,19 @@ class Rivals:
             if (seen := (found, kubelet, len(resources))) != self._seen:
                 self._seen = seen
                 self._changed = now
-            live = [s for s in found if s.live and (s.name, self._signature(s.name)) not in self._dormant]
+            live = [socket for socket in found if socket.live]
+            live = [socket for socket in live if (socket.name, self._signature(socket.name)) not in self._dormant]
             served = None
             unsettled = self.current or now - self._changed < _SETTLING_SECONDS
-            if unsettled and any(s.tag is None for s in live):
+            if unsettled and any(socket.tag is None for socket in live):
                 with contextlib.suppress(KubeletError):
                     served = await self._kubelet.allocatable()
-            strangers = [
-                s.name for s in live if s.tag is None and not any(s.matches(o.rival_sockets) for o in resources)
-            ]
+            patterns = [pattern for resource in resources for pattern in resource.rival_sockets]
+            unknown = [socket.name for socket in live if socket.tag is None and not socket.matches(patterns)]
             before = self.current
             self.current = {}
             for resource in resources:
-                rival = self._judge(resource, live, strangers, served, listed_by_us)
+                rival = self._judge(resource, live, unknown, served, listed_by_us)
                 if rival is None and resource.name in unfit:
                     rival = self._predecessor(resource, live, before.get(resource.name))
                 # A starting kubelet deletes every socket; the rival gets a moment to come back.
@@ -104,15 +104,15 @@ class Rivals:
         self,
         resource: Resource,
         live: list[PluginSocket],
-        strangers: list[str],
+        unknown: list[str],
         served: Mapping[str, list[str]] | None,
         listed_by_us: Callable[[str, list[str]], bool],
     ) -> Rival | None:
-        instances = [s for s in live if s.is_ours_for(resource.name)]
+        instances = [socket for socket in live if socket.is_ours_for(resource.name)]
         if any(socket.instance > self._instance for socket in instances):
             return Rival(resource.vendor, RivalKind.NEWER_DAEMON, resource.name)
         ids = (served or {}).get(resource.name)
-        named = [s.name for s in live if s.matches(resource.rival_sockets)]
+        named = [socket.name for socket in live if socket.matches(resource.rival_sockets)]
         if ids or served is None or not named:
             self._idle_since.pop(resource.name, None)
         elif clock.now() - self._idle_since.setdefault(resource.name, clock.now()) > DORMANT_SECONDS:
@@ -121,15 +121,15 @@ class Rivals:
             return None
         if named:
             return _other_plugin(resource, ", ".join(named))
-        if ids and strangers and not instances and not listed_by_us(resource.name, ids):
-            return _other_plugin(resource, " or ".join(strangers))
+        if ids and unknown and not instances and not listed_by_us(resource.name, ids):
+            return _other_plugin(resource, " or ".join(unknown))
         return None
 
     def remove_our_dead(self) -> None:
-        """The sockets of earlier instances that were killed."""
-        for each in self._seen[0]:
-            if each.tag and not each.live and each.instance < self._instance:
+        """Removes the sockets of earlier daemons that were killed."""
+        for socket in self._seen[0]:
+            if socket.tag and not socket.live and socket.instance < self._instance:
                 with contextlib.suppress(OSError):
-                    path = f"{self._folder}/{each.name}"
+                    path = f"{self._folder}/{socket.name}"
                     if time.time() - os.stat(path).st_mtime > 1:  # not one that is about to listen
                         os.unlink(path)
