@@ -23,6 +23,10 @@ _TEARDOWN_SECONDS = 15
 _items = []
 
 
+def _say(text):
+    os.write(1, f"{text}\n".encode())  # in one piece, since several processes write
+
+
 def _child(item, env, seconds):
     os.setsid()
     os.environ.update(env)
@@ -47,7 +51,7 @@ def _survey(test):
     with tempfile.NamedTemporaryFile("r") as record:
         if _passes(test, {switch.RECORD: record.name}, 120):
             return time.monotonic() - began, set(record.read().splitlines())
-    print(f"left out, because it fails with every guard in place: {_items[test].nodeid}", flush=True)
+    _say(f"left out, because it fails with every guard in place: {_items[test].nodeid}")
     return 0, set()
 
 
@@ -55,9 +59,9 @@ def _verdict(guard, tests, tries):
     """Says whether a test fails without the guard. It must fail again when given more time, so that load kills none."""
     for test, seconds in tests[:tries]:
         if not any(_passes(test, {switch.REMOVED: guard}, patience * (2 + seconds)) for patience in (2, 5)):
-            print(f"killed    {guard}\n            by {_items[test].nodeid}", flush=True)
+            _say(f"killed    {guard}\n            by {_items[test].nodeid}")
             return True
-    print(f"SURVIVED  {guard}\n            {len(tests[:tries])} of the {len(tests)} tests that reach it", flush=True)
+    _say(f"SURVIVED  {guard}\n            {len(tests[:tries])} of the {len(tests)} tests that reach it")
     return False
 
 

@@ -27,6 +27,14 @@ class _JumpingLoop(asyncio.SelectorEventLoop):
     def time(self):
         return self._now
 
+    def run_in_executor(self, executor, function, *arguments):
+        """Runs the function in the loop, since the clock would not wait for a thread."""
+
+        async def run():
+            return function(*arguments)
+
+        return self.create_task(run())
+
 
 def clocked(test):
     @functools.wraps(test)
