@@ -22,3 +22,9 @@ async def test_the_source_of_the_settings_is_told_once_and_only_for_vendors_that
     node = await InProcessNode(bench("t4", config="nvidia: {deviceSplitCount: 3}")).start()
     await asyncio.sleep(30)
     assert node.events("Configured") == [f"nvidia: settings come from {tmp_path}/config.yaml"]
+
+
+@clocked
+async def test_a_broken_config_is_reported_only_for_vendors_that_the_node_has(bench):
+    node = await InProcessNode(bench("t4", config="nvidia: [")).start()
+    assert [(problem.vendor, problem.code) for problem in node.core.reporter.current] == [("nvidia", "ConfigInvalid")]
