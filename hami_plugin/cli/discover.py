@@ -49,19 +49,8 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
 
 
 def _as_json(device: Device) -> Json:
-    plain = (
-        "vendor",
-        "id",
-        "index",
-        "model",
-        "memory_mib",
-        "cores",
-        "shares",
-        "healthy",
-        "fault",
-        "bus_id",
-        "numa_node",
-    )
+    identity = ("vendor", "id", "index", "model")
+    plain = (*identity, "memory_mib", "cores", "shares", "healthy", "fault", "bus_id", "numa_node")
     links = {peer: link.name for peer, link in device.links.items()}
     return {name: getattr(device, name) for name in plain} | {"minor": device.minor, "links": links}
 
@@ -69,15 +58,8 @@ def _as_json(device: Device) -> Json:
 def _row(device: Device, wide: bool) -> list[object]:
     name = [device.id, device.model] if wide else [short_id(device.id), short_model(device.model)]
     memory = device.memory_mib and (f"{device.memory_mib} MiB" if wide else size(device.memory_mib))
-    row: list[object] = [
-        device.vendor,
-        device.index,
-        *name,
-        memory,
-        device.cores,
-        device.shares,
-        "ok" if device.healthy else alarming("FAULTY"),
-    ]
+    health = "ok" if device.healthy else alarming("FAULTY")
+    row: list[object] = [device.vendor, device.index, *name, memory, device.cores, device.shares, health]
     return [*row, device.numa_node, device.bus_id] if wide else row
 
 
@@ -89,15 +71,11 @@ def _sections(found: machine.Survey, wide: bool) -> list[str]:
         if linked := [device for device in inventory.devices if device.links]:
             sections.append(f"Links of {vendor}:\n{_matrix(linked)}")
     if found.resources:
-        sections.append(
-            table(("RESOURCE", "CAPACITY"), ((resource.name, sum(resource.counts())) for resource in found.resources))
-        )
+        capacities = [(resource.name, sum(resource.counts())) for resource in found.resources]
+        sections.append(table(("RESOURCE", "CAPACITY"), capacities))
     if found.problems:
-        sections.append(
-            "\n".join(
-                ["Problems:", *(paragraph(f"{problem.vendor}: {problem.message}", "  ") for problem in found.problems)]
-            )
-        )
+        paragraphs = [paragraph(f"{problem.vendor}: {problem.message}", "  ") for problem in found.problems]
+        sections.append("\n".join(["Problems:", *paragraphs]))
     return sections
 
 
@@ -106,11 +84,8 @@ def _matrix(devices: Sequence[Device]) -> str:
         name = "X" if here is there else here.links[there.id].name if there.id in here.links else "."
         return name.replace("NeuronLink", "NL") if len(devices) <= _MOST_NAMED else name[0]
 
-    drawn = table(
-        ["", *(str(device.index) for device in devices)],
-        ([source.index, *(cell(source, peer) for peer in devices)] for source in devices),
-        "  ",
-    )
+    matrix = ([source.index, *(cell(source, peer) for peer in devices)] for source in devices)
+    drawn = table(["", *(str(device.index) for device in devices)], matrix, "  ")
     names = sorted({link.name for device in devices for link in device.links.values()})
     legend = f"\n  Shown by their first letters: {', '.join(names)}" if len(devices) > _MOST_NAMED else ""
     groups = [ranges(device.index for device in group) for group in topology.link_groups(devices) if len(group) > 1]

@@ -35,9 +35,8 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     found = fleet.read(flags, given.nodes)
     namespace = flags[fleet.NAMESPACE]
     explainer = Explainer(found.reports, found.schemes, found.objects)
-    unplaced = [
-        pod for pod in found.objects.pods if not pod.node and not pod.finished and namespace in ("", pod.namespace)
-    ]
+    in_namespace = [pod for pod in found.objects.pods if namespace in ("", pod.namespace)]
+    unplaced = [pod for pod in in_namespace if not pod.node and not pod.finished]
     result = summary.inspect(found.reports, found.schemes, sum(bool(explainer.resources_of(pod)) for pod in unplaced))
     if namespace:
         for device in (device for node in result["nodes"] for device in node["devices"]):
@@ -87,22 +86,12 @@ def _findings(node: Json, prefix: str = "") -> Iterator[str]:
 
 
 def draw(node: Json, wide: bool = False) -> str:
-    headers = (
-        "#",
-        "ID",
-        "STATE",
-        "SHARES",
-        "MEMORY",
-        "",
-        "CORES",
-        *(("TYPE", "NUMA", "LINKS") if wide else ()),
-        "PODS",
-    )
+    wide_headers = ("TYPE", "NUMA", "LINKS") if wide else ()
+    headers = ("#", "ID", "STATE", "SHARES", "MEMORY", "", "CORES", *wide_headers, "PODS")
     lines = [printable(f"Node {node['name']}")]
     for model in dict.fromkeys(device["type"] for device in node["devices"]):
-        devices = sorted(
-            (device for device in node["devices"] if device["type"] == model), key=lambda device: device["index"]
-        )
+        devices = [device for device in node["devices"] if device["type"] == model]
+        devices.sort(key=lambda device: device["index"])
         lines += [printable(f"  {model}"), table(headers, (_row(device, wide) for device in devices), "  ", wide)]
     notes = [] if node["devices"] else ["no devices are registered"]
     notes += [f"handshake {key}: {value or 'none'}" for key, value in node["handshakes"].items() if wide]

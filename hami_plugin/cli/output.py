@@ -55,9 +55,8 @@ def alarming(word: str, colour: str = "red") -> Text:
 def bar(used: float | None, total: float | None) -> ProgressBar | Text:
     if used is None or not total:
         return Text("")
-    return ProgressBar(
-        total, used, width=5, complete_style="red" if used > 0.9 * total else "green", finished_style="red"
-    )
+    colour = "red" if used > 0.9 * total else "green"
+    return ProgressBar(total, used, width=5, complete_style=colour, finished_style="red")
 
 
 def of_total(used_mib: float | None, total_mib: float | None) -> str:

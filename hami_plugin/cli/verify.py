@@ -66,10 +66,8 @@ def _report_with(flags: Flags, node: str, canaries: Sequence[CanaryPod]) -> Node
     deadline = time.monotonic() + _BOOKING_SECONDS
     while True:
         report = _report(flags, node)
-        if (
-            all(judging.assignment(report, canary.key) for canary in canaries if canary.output)
-            or time.monotonic() > deadline
-        ):
+        is_complete = all(judging.assignment(report, canary.key) for canary in canaries if canary.output)
+        if is_complete or time.monotonic() > deadline:
             return report
         time.sleep(0.5)
 
@@ -119,10 +117,8 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
 def _kubectl(flags: Flags) -> list[str]:
     """Returns the kubectl command for this cluster. A $KUBECONFIG of several files is left for kubectl to read."""
     given = {"kubeconfig": flags[options.KUBECONFIG], "context": flags[fleet.CONTEXT]}
-    return [
-        "kubectl",
-        *(f"--{name}={value}" for name, value in given.items() if value and value != os.environ.get("KUBECONFIG")),
-    ]
+    extra = [f"--{name}={value}" for name, value in given.items() if value and value != os.environ.get("KUBECONFIG")]
+    return ["kubectl", *extra]
 
 
 def _draw(result: Json, wide: bool) -> str:

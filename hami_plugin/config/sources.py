@@ -123,9 +123,8 @@ def _read(source: Source) -> Source:
         return _unreadable(source, error)
     if len(data) > documents.MAX_BYTES:
         limit = f"larger than {documents.MAX_BYTES >> 20} MiB, the most a ConfigMap holds"
-        return (
-            source._replace(fault=f"{source.path} is {limit}") if source.expected else source.unused(f"it is {limit}")
-        )
+        fault = f"{source.path} is {limit}"
+        return source._replace(fault=fault) if source.expected else source.unused(f"it is {limit}")
     return source._replace(text=data)
 
 

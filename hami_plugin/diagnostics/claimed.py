@@ -1,4 +1,4 @@
-"""DRA in the terms of a register: devices with the claims that hold them, and a claim's requests as limits."""
+"""Shows DRA as a register: devices with the claims that use them, and a claim's requests as limits."""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,7 +29,7 @@ def _limit_name(device_class: str, capacity: str) -> str:
 
 @functools.cache
 def _family(driver: DraProfile, memory: int, sizes: tuple[int, ...], has_cores: bool) -> Family:
-    """Requests for a class are told as limits on resources that are named after it."""
+    """Returns a DeviceClass as a family, whose requests are limits on resources named after the class."""
     name = driver.device_class
     if driver.by_core:
         return Family(name, name, whole_resource=_limit_name(name, "devices"))
@@ -52,7 +52,7 @@ class Bookings:
         self._drivers = by_class()
         self._results: dict[tuple[str, str, str], list[tuple[ResourceClaim, Result]]] = {}
         for claim in objects.claims.values():
-            for result in (each for each in claim.results if not each.admin_access):
+            for result in (result for result in claim.results if not result.admin_access):
                 self._results.setdefault((result.pool, result.driver, result.device), []).append((claim, result))
         self._slices_read = objects.slices is not None
         self._slices: dict[tuple[str, str], list[ResourceSlice]] = {}
@@ -62,12 +62,12 @@ class Bookings:
 
     def add_to(self, built: NodeReport, pods: Iterable[Pod]) -> None:
         classes: dict[str, list[DeviceSummary]] = {}
-        for each in built.described.values():
-            if each.published_as and each.resource in self._drivers:
-                classes.setdefault(each.resource, []).append(each)
+        for summary in built.described.values():
+            if summary.published_as and summary.resource in self._drivers:
+                classes.setdefault(summary.resource, []).append(summary)
         for name, devices in classes.items():
             driver = self._drivers[name]
-            any_open = any(not (each.fault or each.cordoned) for each in devices)
+            any_open = any(not (summary.fault or summary.cordoned) for summary in devices)
             if self._slices_read and any_open and (built.node.name, driver.name) not in self._slices:
                 message = f"no ResourceSlice of {driver.name} lists its devices, so no claim can get them"
                 built.fault("SlicesMissing", message, "check that the node's daemon runs and is ready")
@@ -84,27 +84,34 @@ class Bookings:
         attributes: dict[str, Json] = {}
         for listing in self._slices.get((node, driver.name), ()):
             attributes |= listing.attributes_by_device()
-        for each in devices:
-            custom = attributes.get(each.published_as, {})
-            count = each.cores if driver.by_core else each.count
+        for summary in devices:
+            custom = attributes.get(summary.published_as, {})
+            count = summary.cores if driver.by_core else summary.count
             device = Registered(
-                each.id, count, each.memory, each.cores, each.model, not each.fault, each.index, custom=custom
+                summary.id,
+                count,
+                summary.memory,
+                summary.cores,
+                summary.model,
+                not summary.fault,
+                summary.index,
+                custom=custom,
             )
-            use = register.uses[each.id] = Use(
+            use = register.uses[summary.id] = Use(
                 device,
-                fault=each.fault,
-                cordoned=each.cordoned,
-                exclusive=each.count == 1,
-                withdrawn=self._slices_read and each.published_as not in attributes,
+                fault=summary.fault,
+                cordoned=summary.cordoned,
+                exclusive=summary.count == 1,
+                withdrawn=self._slices_read and summary.published_as not in attributes,
             )
-            for claim, result in self._results.get((node, driver.name, each.published_as), ()):
+            for claim, result in self._results.get((node, driver.name, summary.published_as), ()):
                 use.holders.append(_holder(driver, use, claim, result))
                 report.count(register, use, use.holders[-1:], [])
         return register
 
 
 def _holder(driver: DraProfile, use: Use, claim: ResourceClaim, result: Result) -> Holder:
-    """A claim is booked once, however many pods use it."""
+    """Returns what a claim takes of a device. It counts once, however many pods use it."""
     device = use.device
     name = f"{claim.namespace}/{min(claim.pods.values(), default=claim.name)}"
     if driver.by_core:
@@ -114,26 +121,28 @@ def _holder(driver: DraProfile, use: Use, claim: ResourceClaim, result: Result) 
     return Holder(name, None, memory, result.consumed.get(CORES, min(100, device.cores)))
 
 
-def wishes_of(pod: Pod, claims: Mapping[str, ResourceClaim], drivers: Mapping[str, DraProfile]) -> list[DeviceRequest]:
-    """Its requests for our classes. Once the pod has a node they are all booked."""
+def requests_of(
+    pod: Pod, claims: Mapping[str, ResourceClaim], drivers: Mapping[str, DraProfile]
+) -> list[DeviceRequest]:
+    """Returns the pod's requests for our classes. Those of an allocated claim count only once the pod has a node."""
     named = (claims.get(key) for key in dict.fromkeys(pod.claim_key(use) for use in pod.claims))
     open_claims = [claim for claim in named if claim and (pod.node or not claim.results)]
-    return [wish for claim in open_claims for wish in claim.wishes if wish.device_class in drivers]
+    return [request for claim in open_claims for request in claim.requests if request.device_class in drivers]
 
 
-def _limits(wish: DeviceRequest, driver: DraProfile) -> dict[str, int]:
+def _limits(request: DeviceRequest, driver: DraProfile) -> dict[str, int]:
     name = driver.device_class
     # Which devices a selector leaves is not known here, and then one is all that the request surely needs.
-    mode = {fitting.ALL_DEVICES: 1} if wish.all_devices and not wish.selectors else {}
+    mode = {fitting.ALL_DEVICES: 1} if request.all_devices and not request.selectors else {}
     if driver.by_core:
-        single = wish.capacity.get(CORES) == 1 and wish.devices == 1
-        return mode | ({name: 1} if single else {_limit_name(name, "devices"): wish.devices})
-    limits = {_limit_name(name, key): -(-n // MIB) if key == MEMORY else n for key, n in wish.capacity.items()}
-    return {name: wish.devices, **limits, **mode}
+        single = request.capacity.get(CORES) == 1 and request.devices == 1
+        return mode | ({name: 1} if single else {_limit_name(name, "devices"): request.devices})
+    limits = {_limit_name(name, key): -(-n // MIB) if key == MEMORY else n for key, n in request.capacity.items()}
+    return {name: request.devices, **limits, **mode}
 
 
-def as_limits(pod: Pod, wishes: Sequence[DeviceRequest], drivers: Mapping[str, DraProfile]) -> Pod:
-    """The pod as if each request were a container, and its constraint an annotation."""
-    containers = (Container("", Role.REGULAR, _limits(wish, drivers[wish.device_class])) for wish in wishes)
-    matched = next((wish.matched for wish in wishes if wish.matched), None)
+def as_limits(pod: Pod, requests: Sequence[DeviceRequest], drivers: Mapping[str, DraProfile]) -> Pod:
+    """Returns the pod as if every request were a container, and its constraint an annotation."""
+    containers = (Container("", Role.REGULAR, _limits(request, drivers[request.device_class])) for request in requests)
+    matched = next((request.matched for request in requests if request.matched), None)
     return replace(pod, containers=tuple(containers), annotations={schemes.MATCHED: matched} if matched else {})

@@ -63,9 +63,8 @@ def _scores(node: Node, key: str | None) -> dict[str, dict[str, int]]:
 def _device(register: Register, use: Use, scores: dict[str, dict[str, int]]) -> Json:
     device = use.device
     by_core = register.by_core
-    fast = [
-        peer for peer, score in scores.get(device.id, {}).items() if score >= FABRIC_SCORE and peer in register.uses
-    ]
+    peers = scores.get(device.id, {})
+    fast = [peer for peer, score in peers.items() if score >= FABRIC_SCORE and peer in register.uses]
     return {
         "vendor": register.scheme.vendor,
         "scheduler": register.scheme.scheduler,

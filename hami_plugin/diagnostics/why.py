@@ -71,7 +71,7 @@ class Explainer:
 
     def resources_of(self, pod: Pod) -> list[str]:
         """Returns the device resources that a pod asks for, by the names that count shares, or by class."""
-        if pod.claims and (requests := claimed.wishes_of(pod, self._claims, self._classes)):
+        if pod.claims and (requests := claimed.requests_of(pod, self._claims, self._classes)):
             return sorted({self._classes[request.device_class].device_class for request in requests})
         known = {
             name
@@ -98,7 +98,7 @@ class Explainer:
                 ": ".join(filter(None, [where, details.message])),
                 f"kubectl describe pod -n {pod.namespace} {pod.name}",
             )
-        if requests := claimed.wishes_of(pod, self._claims, self._classes):
+        if requests := claimed.requests_of(pod, self._claims, self._classes):
             if unusable := self._unusable_class(requests):
                 return unusable
             pod = claimed.as_limits(pod, requests, self._classes)

@@ -197,9 +197,8 @@ class Api:
         client, identity = self._connect()
         for last_try in (False, True):
             headers = HTTPHeaderDict(identity)
-            headers.update(
-                {"Accept": "application/json, */*", "Content-Type": kind, "User-Agent": f"hami-plugin/{__version__}"}
-            )
+            agent = f"hami-plugin/{__version__}"
+            headers.update({"Accept": "application/json, */*", "Content-Type": kind, "User-Agent": agent})
             status = 0
             try:
                 url = client.configuration.host + path

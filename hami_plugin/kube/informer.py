@@ -76,9 +76,8 @@ class Informer(Generic[T]):
             self._listing = asyncio.create_task(self._paced_refresh())
         change = asyncio.create_task(self._changed.wait())
         try:
-            await asyncio.wait(
-                [change, self._listing], timeout=max(0, until - clock.now()), return_when=asyncio.FIRST_COMPLETED
-            )
+            remaining = max(0, until - clock.now())
+            await asyncio.wait([change, self._listing], timeout=remaining, return_when=asyncio.FIRST_COMPLETED)
         finally:
             change.cancel()
 

@@ -75,7 +75,7 @@ class ResourceClaim:
     namespace: str
     name: str
     uid: str
-    wishes: tuple[DeviceRequest, ...]
+    requests: tuple[DeviceRequest, ...]
     results: tuple[Result, ...]  # empty until it is allocated
     parameters: tuple[tuple[str, Json], ...]  # the opaque ones, each with its driver
     pods: Mapping[str, str]  # those that it is reserved for: name by uid
@@ -96,7 +96,7 @@ class ResourceClaim:
             namespace=metadata.get("namespace") or "default",
             name=metadata["name"],
             uid=metadata.get("uid") or "",
-            wishes=tuple(DeviceRequest.parse(request, constraints) for request in asked.get("requests") or ()),
+            requests=tuple(DeviceRequest.parse(request, constraints) for request in asked.get("requests") or ()),
             results=tuple(Result.parse(i, result) for i, result in enumerate(allocated.get("results") or ())),
             parameters=tuple((config["driver"], config["parameters"]) for config in opaque),
             pods={user["uid"]: user["name"] for user in status.get("reservedFor") or () if user["resource"] == "pods"},

@@ -43,11 +43,8 @@ class Ownership:
 
     def kinds(self, vendor: str, resource: str = "") -> set[RivalKind]:
         """Returns the kinds of rival that a vendor has, or one of its resources."""
-        return {
-            rival.kind
-            for rival in self.rivals
-            if rival.vendor == vendor and (not resource or rival.resource in ("", resource))
-        }
+        rivals = [rival for rival in self.rivals if rival.vendor == vendor]
+        return {rival.kind for rival in rivals if not resource or rival.resource in ("", resource)}
 
     def owner(self, vendor: str) -> Owner:
         kinds = self.kinds(vendor)

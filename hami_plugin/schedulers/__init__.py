@@ -1,1 +1,1 @@
-"""The scheduler seam. A dialect holds the annotation keys, encodings, handshake and lock of one scheduler."""
+"""The annotation keys, encodings, handshake and lock of each scheduler."""

@@ -147,9 +147,8 @@ class Kubelet:
         self.pods[pod.uid] = pod
         count = container.limits[resource]
         same = [call for call in self.served if call.resource == resource]
-        reusable = {
-            i for call in same if call.pod.uid == pod.uid and call.container.role is Role.INIT for i in call.ids
-        }
+        init_calls = [call for call in same if call.pod.uid == pod.uid and call.container.role is Role.INIT]
+        reusable = {unit_id for call in init_calls for unit_id in call.ids}
         ids = sorted(reusable - {i for call in same if call.container.role is not Role.INIT for i in call.ids})[:count]
         taken = {i for call in same for i in call.ids}
         free = [i for i in self.healthy(resource) if i not in taken]
@@ -162,15 +161,13 @@ class Kubelet:
                 question.container_requests.add(
                     available_deviceIDs=ids + free, must_include_deviceIDs=ids, allocation_size=count
                 )
-                preferred = (
-                    connection.stub.GetPreferredAllocation(question, timeout=60).container_responses[0].deviceIDs
-                )
+                preference = connection.stub.GetPreferredAllocation(question, timeout=60)
+                preferred = preference.container_responses[0].deviceIDs
                 free.sort(key=lambda device_id: device_id not in preferred)
             ids = (ids + free)[:count]
             request = plugin.AllocateRequest(container_requests=[plugin.ContainerAllocateRequest(devices_ids=ids)])
-            served = Served(
-                pod, container, resource, ids, connection.stub.Allocate(request, timeout=60).container_responses[0]
-            )
+            response = connection.stub.Allocate(request, timeout=60).container_responses[0]
+            served = Served(pod, container, resource, ids, response)
         except grpc.RpcError as error:
             raise Rejected(error.details()) from None
         self.served = [*self.served, served]

@@ -60,11 +60,9 @@ def results(report: NodeReport, plans: Sequence[Plan], canaries: Sequence[Canary
     for plan in plans:
         own = [canary for canary in canaries if canary.plan is plan]
         assigned = [assignment(report, canary.key) for canary in own]
-        checks: list[tuple[str | None, CheckResult]] = [
-            (canary.key, check)
-            for canary, booked in zip(own, assigned, strict=True)
-            for check in _of_one(canary, booked)
-        ]
+        checks: list[tuple[str | None, CheckResult]] = []
+        for canary, booked in zip(own, assigned, strict=True):
+            checks += [(canary.key, check) for check in _of_one(canary, booked)]
         if own:
             checks += [(None, check) for check in _sharing(own, assigned)]
         else:

@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
@@ -25,25 +26,19 @@ _QUICK_TRIES = 3
 _LONGEST_BACK_OFF = 5.0
 
 
+@dataclass(eq=False)
 class Endpoint:
     """One resource's socket, and the loop that registers it."""
 
-    def __init__(
-        self,
-        resource: str,
-        steers: bool,
-        folder: Path,
-        instance: int,
-        handler: Handler,
-        may_register: Callable[[], Awaitable[bool]],
-    ) -> None:
-        self.resource = resource
-        self._steers = steers
-        self._folder = folder
-        self._instance = instance
-        self._handler = handler
-        self._may_register = may_register
-        self._kubelet = folder / sockets.KUBELET
+    resource: str
+    steers: bool
+    folder: Path
+    instance: int
+    handler: Handler
+    may_register: Callable[[], Awaitable[bool]]
+
+    def __post_init__(self) -> None:
+        self._kubelet = self.folder / sockets.KUBELET
         self._serials = itertools.count()
         self._devices = self._earlier = messages.ListAndWatchResponse()
         self._service: Service | None = None
@@ -87,7 +82,7 @@ class Endpoint:
         backoff = clock.Backoff(0.08, _LONGEST_BACK_OFF)
         while True:
             kubelet = await self._wait_for_kubelet()
-            if not await self._may_register():
+            if not await self.may_register():
                 await asyncio.sleep(0.2)
                 continue
             began = clock.now()
@@ -113,18 +108,16 @@ class Endpoint:
         return kubelet
 
     async def _serve(self, kubelet: Signature) -> None:
-        name = sockets.name_for(self.resource, self._instance, next(self._serials))
-        path = f"{self._folder}/{name}"
-        service = self._service = Service(self.resource, self._steers, self._handler, self._devices)
+        name = sockets.name_for(self.resource, self.instance, next(self._serials))
+        path = f"{self.folder}/{name}"
+        service = self._service = Service(self.resource, self.steers, self.handler, self._devices)
         server = grpc.aio.server(options=[("grpc.max_receive_message_length", 64 << 20)])
         services.add_DevicePluginServicer_to_server(service, server)
         try:
             try:
                 server.add_insecure_port(f"unix:{path}")
             except RuntimeError:
-                raise KubeletError(
-                    f"cannot listen in {self._folder}; it must be writable, and its path short"
-                ) from None
+                raise KubeletError(f"cannot listen in {self.folder}; it must be writable, and its path short") from None
             await serving.start(server)
             await self._register(name, service)
             self._serving = path, kubelet

@@ -36,9 +36,8 @@ class SoftSlicing:
         home = context.hook_path(vendor, flags[options.UPSTREAM_HOOK_PATH] or "/usr/local/hami-vnpu-core")
         self._region = Place(self._host, _SHARED_REGION, shared=True)
         self._places = Place(self._host, home), Place(self._host, f"{home}/containers"), self._region
-        self.limiter = Limiter(
-            self._places[0], "libvnpu.so", "/hami-vnpu-core", flags[options.LIMITER_SOURCE], helper="limiter"
-        )
+        source = flags[options.LIMITER_SOURCE]
+        self.limiter = Limiter(self._places[0], "libvnpu.so", "/hami-vnpu-core", source, helper="limiter")
         self.caches = Caches(self._places[1], flags[options.CLEANUP_GRACE])
         self._checked: dict[str, float] = {}
         self.problems: list[Problem] = []  # as of the last preparation

@@ -24,9 +24,8 @@ class GpuCanary(Canary):
     def seen_devices(self, answer: str) -> list[SeenDevice]:
         listing, _, table = answer.partition(f"\n{_DIVIDER}\n")
         cards = nvidia_smi.parse_list(listing)
-        memory = {
-            row["uuid"]: nvidia_smi.amount(row["memory.total"]) for row in nvidia_smi.parse_table(table, _FIELDS).rows
-        }
+        rows = nvidia_smi.parse_table(table, _FIELDS).rows
+        memory = {row["uuid"]: nvidia_smi.amount(row["memory.total"]) for row in rows}
         instances = [SeenDevice((instance.uuid, card.uuid), None) for card in cards for instance in card.mig_devices]
         return instances + [SeenDevice((card.uuid,), memory.get(card.uuid)) for card in cards if not card.mig_devices]
 

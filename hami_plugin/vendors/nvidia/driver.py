@@ -48,9 +48,8 @@ class Driver:
 
     def find(self, given_root: str, given_dev_root: str) -> None:
         """Looks for the driver in the given root, or in the usual places, and updates `location`."""
-        validated = dict(
-            re.findall(r"^(\w+)=(/\S*)$", self._host.read(f"{_VALIDATIONS}/driver-ready") or "", re.MULTILINE)
-        )
+        ready_file = self._host.read(f"{_VALIDATIONS}/driver-ready") or ""
+        validated = dict(re.findall(r"^(\w+)=(/\S*)$", ready_file, re.MULTILINE))
         places: tuple[str, ...] = (given_root, OPERATOR_ROOT)
         if given_root == AUTO:
             places = tuple(dict.fromkeys([validated.get("NVIDIA_DRIVER_ROOT", "/"), *_USUAL_PLACES]))

@@ -128,9 +128,8 @@ class Feedback:
             with contextlib.suppress(OSError), region.opened(folder) as file:
                 read[folder] = region.controls(file)
         wanted = _by_priority(containers, read, priority_resource) if self._priorities else {}
-        recent = {
-            key: at for key, at in self._overwritten_at.items() if now - at < _STAND_BACK_SECONDS + _OTHERS_PERIOD
-        }
+        window = _STAND_BACK_SECONDS + _OTHERS_PERIOD
+        recent = {key: at for key, at in self._overwritten_at.items() if now - at < window}
         left = {}
         for folder, controls in read.items():
             found = _found(controls)

@@ -37,17 +37,12 @@ class MigDevices:
         for allocation in allocations:
             given = [device for device in self.known if device.uuid.encode() in allocation.response]
             for position, share in enumerate(allocation.shares):
-                if device := next(
-                    (instance for instance in given if share.device in (instance.gpu, instance.uuid)), None
-                ):
+                if device := next((mig for mig in given if share.device in (mig.gpu, mig.uuid)), None):
                     given.remove(device)
-                    ids = {
-                        "gpu_instance_id": str(device.gpu_instance),
-                        "compute_instance_id": str(device.compute_instance),
-                    }
-                    found.append(
-                        Use(allocation, position, partition={"mig_uuid": device.uuid, "profile": device.profile, **ids})
-                    )
+                    partition = {"mig_uuid": device.uuid, "profile": device.profile}
+                    partition["gpu_instance_id"] = str(device.gpu_instance)
+                    partition["compute_instance_id"] = str(device.compute_instance)
+                    found.append(Use(allocation, position, partition=partition))
         return found
 
     async def refresh(self, force: bool = False) -> list[MigDevice]:

@@ -37,9 +37,8 @@ def profiles(gpu: State) -> dict[int, Profile]:
 
 def devices(gpu: State) -> list[tuple[str, State]]:
     """Returns the instances that have a compute instance, with their UUIDs."""
-    usable = sorted(
-        (instance for instance in gpu["instances"] if instance["compute"]), key=lambda instance: instance["id"]
-    )
+    usable = [instance for instance in gpu["instances"] if instance["compute"]]
+    usable.sort(key=lambda instance: instance["id"])
     return [(f"MIG-{uuid_of(gpu['uuid'], instance['id'])}", instance) for instance in usable]
 
 
@@ -50,9 +49,8 @@ def _create(number: int, gpu: State, request: str, with_compute: bool) -> Answer
     starts = [start for start in profile.starts if wanted in ("", str(start))]
     free = [start for start in starts if taken.isdisjoint(range(start, start + profile.size))]
     if not free:
-        return Answer(
-            19, f"Unable to create a GPU instance on GPU {number} using profile {request}: Insufficient Resources\n"
-        )
+        message = f"Unable to create a GPU instance on GPU {number} using profile {request}: Insufficient Resources\n"
+        return Answer(19, message)
     # As on a real card, the id follows from the size and the place.
     instance = {"id": {1: 7, 2: 3, 4: 1, 8: 0}[profile.size] + free[0] // profile.size, "profile": int(profile_id)}
     gpu["instances"].append(instance := instance | {"start": free[0], "compute": False, "busy": False})
