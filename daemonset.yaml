@@ -254,3 +254,163 @@ spec:
             - {name: limiters, mountPath: /limiters}
       volumes:
         - {name: limiters, hostPath: {path: /var/lib/hami-plugin/limiters, type: DirectoryOrCreate}}
+---
+# The daemon gives a pod what these annotations say, so a tenant who could write them could exceed any quota.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: hami-plugin.kube-system.assignments
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      # A write to the status can change annotations too, and those of a Binding are copied to the pod.
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE]
+        resources: [pods, pods/status, pods/binding, bindings]
+  variables:
+    - name: before
+      expression: "oldObject == null ? {} : oldObject.metadata.?annotations.orValue({})"
+    - name: after
+      expression: object.metadata.?annotations.orValue({})
+    - name: changed
+      expression: >-
+        (variables.after.filter(key, !(key in variables.before) || variables.before[key] != variables.after[key])
+        + variables.before.filter(key, !(key in variables.after))).filter(key,
+        key.matches(r'^(hami\.io/(vgpu-node|vgpu-time|bind-time|bind-phase|vgpu-mig-allocations|.+-devices-(allocated|to-allocate)))$')
+        || key.matches(r'^(volcano\.sh/(vgpu-node|vgpu-time|bind-time|bind-phase|vgpu-ids-new|devices-to-allocate))$')
+        || key.matches(r'^(huawei\.com/(?i:ascend).*|predicate-time)$')
+        || key.matches(r'^(aws\.amazon\.com/predicate-node|AWS_NEURON_IDS|NEURON_(ALLOC_TIME|RESOURCE_TYPE|ALLOCATED))$'))
+    - name: relabelled
+      expression: >-
+        object.metadata.?labels[?'hami.io/vgpu-node'].orValue('') !=
+        (oldObject == null ? '' : oldObject.metadata.?labels[?'hami.io/vgpu-node'].orValue(''))
+    # Asked for the whole cluster, because a tenant may have every right within one namespace.
+    - name: isScheduler
+      expression: authorizer.group('').resource('pods').subresource('binding').check('create').allowed()
+    # Other releases of this chart and other vendors' plugins also record their progress on a pod that is bound.
+    - name: isDevicePlugin
+      expression: >-
+        oldObject != null && has(oldObject.spec.nodeName) &&
+        authorizer.group('').resource('nodes').name(oldObject.spec.nodeName).check('patch').allowed()
+  validations:
+    - expression: size(variables.changed) == 0 && !variables.relabelled || variables.isScheduler || variables.isDevicePlugin
+      reason: Forbidden
+      messageExpression: >-
+        'only the scheduler may set, change or remove ' +
+        (size(variables.changed) > 0 ? 'the annotation ' + string(variables.changed[0]) : 'the label hami.io/vgpu-node') +
+        '. If this manifest was copied from a running pod, delete the assignment from it'
+---
+# RBAC cannot limit a DaemonSet to its own node. A pod's token names the node, so a policy can.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: hami-plugin.kube-system.confinement
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [nodes, nodes/status, pods, pods/status]
+      - apiGroups: [resource.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [resourceslices]
+  matchConditions:
+    - name: is-the-daemon
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:hami-plugin'
+  variables:
+    - name: ownNode
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    # A Node's name and a nodeName that is set never change, so the stored object decides where there is one.
+    - name: target
+      expression: "oldObject == null ? object : oldObject"
+    - name: targetNode
+      expression: >-
+        request.resource.resource == 'nodes' ? variables.target.metadata.name : variables.target.spec.?nodeName.orValue('')
+  validations:
+    - expression: variables.ownNode != ''
+      reason: Forbidden
+      message: this token names no node; hami-plugin's ServiceAccount may write only with the token of one of its pods
+    - expression: variables.targetNode == variables.ownNode
+      reason: Forbidden
+      messageExpression: >-
+        'hami-plugin on ' + variables.ownNode + " may change only that Node, its pods and its ResourceSlices"
+    - expression: request.resource.resource != 'pods' || request.operation != 'UPDATE' || object.spec == oldObject.spec
+      reason: Forbidden
+      message: hami-plugin may not change a pod's spec
+---
+# Only a warning: the daemon decides what becomes of such a variable, but by then nobody is watching.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: hami-plugin.kube-system.variables
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/ephemeralcontainers]}
+      - {apiGroups: [apps], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [deployments, statefulsets, daemonsets]}
+      - {apiGroups: [batch], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [jobs, cronjobs]}
+  variables:
+    - name: pod
+      expression: >-
+        request.resource.resource == 'pods' ? dyn(object).spec :
+        request.resource.resource == 'cronjobs' ? dyn(object).spec.jobTemplate.spec.template.spec : dyn(object).spec.template.spec
+    # A privileged container has every device whatever its variables say.
+    - name: containers
+      expression: >-
+        (variables.pod.containers + variables.pod.?initContainers.orValue([]) + variables.pod.?ephemeralContainers.orValue([]))
+        .filter(container, has(container.env) && !container.?securityContext.?privileged.orValue(false))
+    # The variables that carry a share, each with the values that cannot widen it.
+    - name: harmless
+      expression: >-
+        {'NVIDIA_VISIBLE_DEVICES': ['', 'none', 'void'], 'ASCEND_VISIBLE_DEVICES': ['', 'void'],
+        'ASCEND_RUNTIME_OPTIONS': ['', 'NODRV'], 'RECORD_KERNEL_INTERVAL': ['1']}
+    # HAMi's webhook writes the configured GPU_CORE_UTILIZATION_POLICY into pods, so only a template shows the user's own.
+    - name: found
+      expression: >-
+        variables.containers.map(container, container.env.filter(variable,
+        variable.name in variables.harmless
+        ? has(variable.valueFrom) || !(variable.?value.orValue('') in variables.harmless[variable.name])
+        : variable.name == 'GPU_CORE_UTILIZATION_POLICY'
+        ? request.resource.resource != 'pods' && variable.?value.orValue('').lowerAscii() == 'disable'
+        : variable.name == 'NEURON_RT_VISIBLE_CORES'
+        ? container.?resources.?limits[?'aws.amazon.com/neuroncore'].hasValue()
+        : variable.name.matches('^(CUDA_DEVICE_(MEMORY|SM)_LIMIT(_[0-9]+)?|CUDA_DEVICE_MEMORY_SHARED_CACHE)$')
+        || variable.name in ['CUDA_REDIRECT', 'CUDA_DISABLE_CONTROL', 'ASCEND_VNPU_SPECS']
+        || variable.name.matches('^NPU_(MEM_QUOTA|PRIORITY|(GLOBAL|LOCAL)_SHM_PATH|TOKEN_SCALE|AVG_ALPHA|FIXED_SHARE_RATIO)$')
+        ).map(variable, string(variable.name)).join(', ')).filter(names, names != '')
+  validations:
+    - expression: size(variables.found) == 0
+      messageExpression: >-
+        'remove ' + variables.found.join(', ') + ' from env, and ask for devices under resources. ' +
+        'Such a variable sets a device share, so hami-plugin may overrule it or refuse the pod'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: hami-plugin.kube-system.assignments
+spec:
+  policyName: hami-plugin.kube-system.assignments
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: hami-plugin.kube-system.confinement
+spec:
+  policyName: hami-plugin.kube-system.confinement
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: hami-plugin.kube-system.variables
+spec:
+  policyName: hami-plugin.kube-system.variables
+  validationActions: [Warn]

@@ -66,6 +66,18 @@ cleanupNode: ""
 # Honour nvidia.com/priority, and lend idle cores to a container that runs alone.
 taskPriorities: false
 
+# ValidatingAdmissionPolicies. See docs/admission.md.
+admission:
+  assignments: true  # only schedulers and device plugins may write a pod's device assignment
+  trustedUsers: []  # further users who may, such as system:serviceaccount:NAMESPACE:NAME
+  confinement: true  # each daemon may change only its own Node, that node's pods and its ResourceSlices
+  variables: true  # kubectl warns when a pod sets a variable that carries a share
+
+# Closes the HTTP port, which shows the names and use of every tenant's pods, to all but these NetworkPolicy peers.
+networkPolicy:
+  enabled: false
+  from: []  # Prometheus, and the API server's addresses for `kubectl hami top`
+
 service:
   enabled: true
   labels: {}  # those that an existing ServiceMonitor selects, such as HAMi's release labels

@@ -1,4 +1,7 @@
-"""Puts the unmodified HAMi and Volcano schedulers on the real cluster, on loopback."""
+"""Puts the unmodified HAMi and Volcano schedulers on the real cluster, on loopback.
+
+Each runs under a ServiceAccount with the rights that its own chart gives it, and our admission policies are in force.
+"""
 
 import base64
 import contextlib
@@ -12,6 +15,7 @@ from hami_plugin.kube.api import node_path, pod_path
 from hami_plugin.simulation.stage import wait_for
 from hami_plugin.vendors.ascend.config import DEFAULT_CHIPS
 from hami_plugin.vendors.nvidia.config import DEFAULT_ALLOWLIST
+from tests.cluster.accounts import enforce_policies, service_account
 from tests.cluster.node import PODS, sh
 from tests.support.pods import CORE, GPU, NEURON
 
@@ -59,6 +63,7 @@ def _listening(port):
 class Scheduler:
     def __init__(self, node):
         self.node = node
+        enforce_policies(node)
 
     def bound(self, name):
         """Touching the pod stands in for the events that would make a scheduler look at it again."""
@@ -98,12 +103,22 @@ class Scheduler:
         return not any(self.bound(name) for _ in range(8))
 
 
+_HAMI_ROLES = ("system:kube-scheduler", "system:volume-scheduler")
+_HAMI_RIGHTS = {
+    "pods configmaps nodes": "get list watch patch",
+    "pods/binding": "create",
+    "events": "create get list",
+    "resourcequotas": "get list watch",
+}
+
+
 class Hami(Scheduler):
     """Webhook, filter and bind, behind a real kube-scheduler."""
 
     def __init__(self, node, variable="HAMI_SCHEDULER", config=None):
         super().__init__(node)
         config, pki = config or device_config(), node.cluster_dir / "pki"
+        kubeconfig = str(service_account(node, "hami-scheduler", _HAMI_RIGHTS, _HAMI_ROLES))
         node.spawn(
             "hami",
             os.environ[variable],
@@ -111,6 +126,7 @@ class Hami(Scheduler):
             *(f"--cert_file={pki}/cert.pem", f"--key_file={pki}/key.pem", "--enable-ascend=true"),
             *("--kube-qps=200", "--kube-burst=200"),  # at its default it binds one pod in two seconds
             f"--device-config-file={node.write('hami.yaml', yaml.safe_dump(config))}",
+            env={"KUBECONFIG": kubeconfig},
         )
         chips = config["vnpus"] if isinstance(config["vnpus"], list) else config["vnpus"]["configs"]
         sections = (config["nvidia"], config["awsneuron"], *chips)
@@ -129,7 +145,7 @@ class Hami(Scheduler):
         settings = {
             "apiVersion": "kubescheduler.config.k8s.io/v1",
             "kind": "KubeSchedulerConfiguration",
-            "clientConnection": {"kubeconfig": os.environ["KUBECONFIG"]},
+            "clientConnection": {"kubeconfig": kubeconfig},
             "leaderElection": {"leaderElect": False},
             "podMaxBackoffSeconds": 1,
             "profiles": [{"schedulerName": "hami-scheduler"}],
@@ -177,6 +193,23 @@ class Hami(Scheduler):
         self.node.cleanups.callback(self.node.api.request, "DELETE", node_path(name))
 
 
+# Without its rights on jobs, leases and definitions, and its writes to kinds that these tests do not have.
+_VOLCANO_RIGHTS = {
+    "pods": "get list watch patch delete",
+    "pods/status queues/status.scheduling.volcano.sh": "update",
+    "pods/binding": "create",
+    "nodes": "get list watch update patch",
+    "events": "create list watch update patch",
+    "configmaps queues.scheduling.volcano.sh": "get list watch create delete update",
+    "podgroups.scheduling.volcano.sh persistentvolumes persistentvolumeclaims": "list watch update",
+    "namespaces services replicationcontrollers daemonsets.apps replicasets.apps statefulsets.apps": "get list watch",
+    "resourcequotas poddisruptionbudgets.policy priorityclasses.scheduling.k8s.io": "list watch",
+    "storageclasses.storage.k8s.io csinodes.storage.k8s.io csidrivers.storage.k8s.io": "list watch",
+    "csistoragecapacities.storage.k8s.io volumeattachments.storage.k8s.io": "list watch",
+    "resourceclaims.resource.k8s.io resourceslices.resource.k8s.io": "get list watch",
+    "deviceclasses.resource.k8s.io devicetaintrules.resource.k8s.io": "get list watch",
+    "numatopologies.nodeinfo.volcano.sh hypernodes.topology.volcano.sh nodeshards.shard.volcano.sh": "get list watch",
+}
 _VOLCANO_KINDS = (
     ("scheduling", "v1beta1", "PodGroup", "podgroups", "Namespaced"),
     ("scheduling", "v1beta1", "Queue", "queues", "Cluster"),
@@ -226,7 +259,8 @@ class Volcano(Scheduler):
             "volcano.conf", yaml.safe_dump({"actions": "enqueue, allocate, backfill", "tiers": [{"plugins": plugins}]})
         )
         # deviceshare takes only a pod's credentials, so the scheduler gets a /run of its own that holds them.
-        token = (node.cluster_dir / "pki/tokens.csv").read_text().partition(",")[0]
+        kubeconfig = service_account(node, "volcano-scheduler", _VOLCANO_RIGHTS)
+        token = yaml.safe_load(kubeconfig.read_text())["users"][0]["user"]["token"]
         account = "/run/secrets/kubernetes.io/serviceaccount"
         script = (
             f"mount -t tmpfs tmpfs /run; mkdir -p {account}; printf %s {token} >{account}/token; "
@@ -237,7 +271,7 @@ class Volcano(Scheduler):
             "volcano",
             *("unshare", "--mount", "sh", "-ec", script, "sh"),
             os.environ["VOLCANO_SCHEDULER"],
-            *(f"--kubeconfig={os.environ['KUBECONFIG']}", f"--scheduler-conf={settings}", "--leader-elect=false"),
+            *(f"--kubeconfig={kubeconfig}", f"--scheduler-conf={settings}", "--leader-elect=false"),
             *("--listen-address=127.0.0.1:8080", "--healthz-address=127.0.0.1:11251", "--cache-dumper=false"),
             env=inside | {"DEBUG_SOCKET_DIR": str(node.folder)},
         )
