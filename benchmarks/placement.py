@@ -25,9 +25,13 @@ LAYOUTS = {
 SEEDS, JOBS, LOAD = report.size(20, 1), report.size(500, 20), 0.8
 
 
-def offer_of(profile):
+def resource_of(profile):
     with tempfile.TemporaryDirectory() as folder:
         return Bench(Path(folder), profile, scheduler="none").scan().resources[0]
+
+
+def set_score(devices):
+    return sum(itertools.starmap(topology.pair_score, itertools.combinations(devices, 2)))
 
 
 def ours(resource):
@@ -43,7 +47,7 @@ def best_partition(resource):
 
     @functools.cache
     def score(group):
-        return topology.set_score(resource.devices[i] for i in group)
+        return set_score(resource.devices[i] for i in group)
 
     @functools.cache
     def split(left, size):
@@ -93,7 +97,7 @@ RULES = {"hami-plugin": ours, "first fit": first_fit, "go-gpuallocator": best_pa
 def replay(resource, sizes, choose):
     """Link quality of the multi-device jobs placed, the share of jobs refused with enough devices free, and a few
     of the questions asked. A job that finds too few free devices goes to another node and is not counted."""
-    ideal = {size: topology.set_score(topology.choose(resource.devices, size, resource.shape)) for size in set(sizes)}
+    ideal = {size: set_score(topology.choose(resource.devices, size, resource.shape)) for size in set(sizes)}
     quality, refused, asked = [], 0, []
     for seed in range(SEEDS):
         chance, now, busy_until = random.Random(seed), 0, [0] * len(resource.devices)
@@ -111,7 +115,7 @@ def replay(resource, sizes, choose):
             for device in chosen:
                 busy_until[device.index] = now + duration
             if size > 1:
-                quality.append(topology.set_score(chosen) / ideal[size])
+                quality.append(set_score(chosen) / ideal[size])
     return 100 * statistics.mean(quality), 100 * refused / len(asked), asked[:200]
 
 
@@ -125,7 +129,7 @@ def mean_milliseconds(choose, questions):
 
 def volcano():
     """Volcano's default takes the free cards from the end of the register."""
-    resource = offer_of("pcie-interleaved")
+    resource = resource_of("pcie-interleaved")
     by_minor = sorted(resource.devices, key=lambda device: device.minor)
     for name, order in (("by minor number", by_minor), ("by links", topology.neighbourly_order(by_minor))):
         quality = replay(
@@ -155,7 +159,7 @@ def main():
     results = {}
     print("| Layout | Rule | Link quality | Refused | ms a choice |\n|---|---|---|---|---|")
     for layout, (profile, sizes) in LAYOUTS.items():
-        resource = offer_of(profile)
+        resource = resource_of(profile)
         for rule, make in RULES.items():
             quality, refused, questions = results[layout, rule] = replay(resource, sizes, choose := make(resource))
             print(

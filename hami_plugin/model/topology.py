@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from hami_plugin.model.devices import FABRIC_SCORE, Device, Shape
 
@@ -20,10 +20,6 @@ def pair_score(first: Device, second: Device) -> int:
 def block_score(first: Device, second: Device) -> int:
     """Scores two devices by the aligned blocks that they share, for jobs that cannot use a link out of a block."""
     return 8 * (first.index // 4 == second.index // 4) + (first.index // 8 == second.index // 8)
-
-
-def set_score(devices: Iterable[Device]) -> int:
-    return sum(itertools.starmap(pair_score, itertools.combinations(devices, 2)))
 
 
 def link_groups(devices: Sequence[Device]) -> list[list[Device]]:
