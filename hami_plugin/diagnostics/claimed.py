@@ -40,7 +40,6 @@ def _family(driver: DraProfile, memory: int, sizes: tuple[int, ...], has_cores: 
         _limit_name(name, CORES) if has_cores else None,
         memory_mib=memory if sizes else None,
         slices=tuple(Slice(size, "") for size in sizes),
-        default_cores=100 if has_cores else 0,
     )
 
 

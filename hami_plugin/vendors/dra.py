@@ -1,13 +1,13 @@
-"""What a DRA driver is made of: its names, how it shows a device, and how it reads a booking."""
+"""The vendor's part of a DRA driver: its names, how it shows a device, and how it reads a booking."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hami_plugin.model.allocation import Share
 from hami_plugin.model.devices import MIB, Device, Resource
-from hami_plugin.model.pods import ClaimUse, Json
+from hami_plugin.model.pods import Container, Json
 
 MEMORY = "memory"
 CORES = "cores"
@@ -19,7 +19,7 @@ class Version(str):
 
     @classmethod
     def of(cls, text: str) -> "Version":
-        """The API server takes three numbers without leading zeros, and nothing else."""
+        """Makes a version of three numbers without leading zeros, since the API server takes nothing else."""
         numbers = [*map(int, re.findall(r"[0-9]{1,9}", text)), 0, 0, 0]
         return cls(".".join(map(str, numbers[:3])))
 
@@ -28,10 +28,11 @@ Attributes = dict[str, str | int]
 
 
 class Capacity(NamedTuple):
-    """An amount that claims share. One that names none takes the most that it could name."""
+    """An amount that claims share."""
 
     total: int
     choices: Sequence[int]  # what a claim's amount is rounded up to
+    default: int | None = None  # for a claim that names no amount; None stands for the largest choice
 
 
 class NodeFacts(NamedTuple):
@@ -43,7 +44,7 @@ class NodeFacts(NamedTuple):
 
 @dataclass(frozen=True)
 class DraProfile:
-    """As it stands it serves any vendor, by memory. Subclasses speak as an upstream driver does."""
+    """Publishes any vendor's devices, shared by memory. Subclasses use the names of an upstream driver."""
 
     vendor: str
     name: str
@@ -57,18 +58,22 @@ class DraProfile:
     def serves(self, device: Device) -> bool:
         return True
 
-    def resource(self, resources: Sequence[Resource]) -> Resource | None:
-        """All that this driver has to give, as one offer."""
-        ours = [each for each in resources if each.vendor == self.vendor and any(map(self.serves, each.devices))]
-        devices = {d.id: d for each in ours for d in each.devices if self.serves(d) and self.device_name(d)}
-        return replace(ours[0], devices=tuple(devices.values()), scheduled=True) if devices else None
+    def resource(self, resources: Sequence[Resource], ids: Collection[str]) -> Resource:
+        """Gathers the devices with these ids from the vendor's resources into one."""
+        ours = [each for each in resources if any(device.id in ids for device in each.devices)]
+        devices = {device.id: device for each in ours for device in each.devices if device.id in ids}
+        return replace(ours[0], devices=tuple(devices.values()), scheduled=True)
 
-    def device_name(self, device: Device) -> str | None:
-        """A DNS label; None while what it is made from is unknown."""
-        return f"device-{device.index}"
+    def device_number(self, device: Device) -> int | None:
+        """Returns the number that a new card's name should have, or None while that is unknown."""
+        return device.index
+
+    def device_name(self, device: Device, number: int) -> str | None:
+        """Returns a DNS label whose first digits are the card's number, or None while a fact for it is unknown."""
+        return f"device-{number}"
 
     def attributes(self, device: Device, around: NodeFacts) -> Attributes:
-        """The same names for every device, since a selector fails on one that a device lacks."""
+        """Returns a device's attributes. All devices need the same names, since a selector fails on a missing one."""
         return {"type": "device", "uuid": device.id, "index": device.index, "productName": device.model}
 
     def capacities(self, device: Device) -> dict[str, Capacity]:
@@ -78,16 +83,16 @@ class DraProfile:
         return device.shares > 1
 
     def share(self, device: Device, consumed: Mapping[str, int], taken: frozenset[int]) -> Share:
-        """`taken` are the device's cores that others hold. Raises Refusal."""
+        """Turns consumed capacity into a share. `taken` has the device's cores that others hold. Raises Refusal."""
         memory = consumed.get(MEMORY, device.offered_memory_mib * MIB)
         return Share(device.id, -(-memory // MIB))
 
     def vetting_terms(self, resource: Resource, shares: Sequence[Share]) -> tuple[Resource, int]:
-        """The offer and the count that the vendor judges these shares by. Raises Refusal."""
+        """Returns the resource and the count that the vendor validates these shares against. Raises Refusal."""
         return resource, len(shares)
 
-    def check_users(self, shares: Sequence[Share], users: Sequence[ClaimUse]) -> None:
-        """`users` are the containers that get these vetted shares. Raises Refusal."""
+    def check_users(self, shares: Sequence[Share], users: Sequence[Container], overlap: bool) -> None:
+        """Raises Refusal unless these containers can get the shares. `overlap` says that two can run at once."""
 
     def honours(self, parameters: Json, devices: Sequence[Device]) -> bool:
         """Whether a claim's opaque parameters are understood. Raises Refusal where they cannot be met."""
@@ -100,9 +105,13 @@ def any_memory(device: Device) -> Capacity:
 
 
 def memory_and_percent(device: Device) -> dict[str, Capacity]:
-    percent = Capacity(device.offered_cores, range(min(100, device.offered_cores) + 1))
+    """Returns a card's capacities. A claim that names nothing books all memory, and so needs no cores to be alone."""
+    percent = Capacity(device.offered_cores, range(min(100, device.offered_cores) + 1), default=0)
     return {MEMORY: any_memory(device), CORES: percent}
 
 
 def with_percent(share: Share, device: Device, consumed: Mapping[str, int]) -> Share:
-    return replace(share, cores=consumed.get(CORES, min(100, device.offered_cores)))
+    """Adds the booked cores to a share. One with all the memory and no core limit has the whole device."""
+    cores = consumed.get(CORES, 0)
+    is_whole = not cores and share.memory_mib >= device.offered_memory_mib
+    return replace(share, cores=min(100, device.offered_cores) if is_whole else cores)

@@ -24,13 +24,18 @@ def users_by_claim(pods: Iterable[Pod]) -> dict[str, list[User]]:
 
 
 def users_of(part: PreparedRequest, record: PreparedClaim, users: Iterable[User]) -> list[User]:
-    """A container that names no request gets the part for the whole claim, or else every part."""
+    """Returns the containers that get a part. One that names no request gets the whole claim's, or else every part."""
     takes_unnamed = part.request == WHOLE_CLAIM or record.parts[-1].request != WHOLE_CLAIM
-    return [(pod, use) for pod, use in users if use.request == part.request or (takes_unnamed and not use.request)]
+    using = {
+        (pod.uid, use.container.name): (pod, use)
+        for pod, use in users
+        if pod.uid in record.pod_uids and (use.request in part.requests if use.request else takes_unnamed)
+    }
+    return list(using.values())
 
 
 class ClaimAllocations:
-    """The hold source of the DRA front end."""
+    """Derives the allocations of the DRA front end from its stored claims and the pods."""
 
     def __init__(self, records: PreparedClaims, pods: Informer[Pod]) -> None:
         self._records = records
@@ -59,7 +64,7 @@ class ClaimAllocations:
                     yield allocation(pod_uid=record.uid, container_name=part.request)
 
     def ids_in_use(self, resources: Mapping[str, Resource]) -> set[str]:
-        return {each.device for record in self._records.all() for part in record.parts for each in part.booked}
+        return {each.device for record in self._records.all() for each in record.devices()}
 
 
 async def claim_holders(records: PreparedClaims, ledger: Ledger) -> list[Rival]:

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 
 from hami_plugin import clock
 from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.errors import ApiError, StateError
-from hami_plugin.frontends.dra import slices
+from hami_plugin.frontends.dra import slices, upkeep
 from hami_plugin.frontends.dra.allocations import ClaimAllocations
+from hami_plugin.frontends.dra.pools import Pool
 from hami_plugin.frontends.dra.preparer import Preparer
 from hami_plugin.frontends.dra.publisher import SlicePublisher
 from hami_plugin.frontends.dra.records import PreparedClaims
@@ -19,15 +21,15 @@ from hami_plugin.kube.kubelet.dra_socket import DraSocket, Registry
 from hami_plugin.kube.kubelet.folders import plugin_folder, registry_folder
 from hami_plugin.model import description
 from hami_plugin.model.description import DesiredNode
-from hami_plugin.model.devices import Resource
 from hami_plugin.model.pods import Json
 from hami_plugin.model.problems import Problem, Rival, RivalKind
 from hami_plugin.node.core import NodeCore
 from hami_plugin.tasks import Tasks
-from hami_plugin.vendors.dra import DraProfile, NodeFacts
+from hami_plugin.vendors.dra import NodeFacts
 from hami_plugin.vendors.registry import dra_profiles
 
 _LOOK_SECONDS = 2.0
+_BURST_SECONDS = 0.1
 
 
 class DraDriver:
@@ -63,20 +65,17 @@ class DraDriver:
         self._tasks.start("deriving the slices", self._keep_deriving)
         self._tasks.start("writing the slices", self._publisher.run)
         self._tasks.start("waking waiting pods", self._waker.run)
-        self._tasks.start("tidying claims", self._keep_tidying)
+        for vendor in {*self._by_vendor, *(record.vendor for record in self._records.all())}:
+            self._tasks.start(f"tidying the claims of {vendor}", functools.partial(self._keep_tidying, vendor))
 
     async def stop(self) -> None:
-        """The slices stay, for a successor. Without one the kubelet removes them."""
+        """Closes the sockets. The slices stay for a successor, and without one the kubelet removes them."""
         self._tasks.cancel("deriving the slices")
         await asyncio.gather(*(each.close() for each in self._sockets.values()))
 
-    def _resources(self, vendor: str) -> list[Resource]:
-        state = self._core.state
-        return [each for each in state.resources.values() if each.vendor == vendor and vendor not in state.withheld]
-
-    def _serving(self) -> list[tuple[DraProfile, Resource]]:
-        pairs = ((driver, driver.resource(self._resources(driver.vendor))) for driver in self._drivers.values())
-        return [(driver, resource) for driver, resource in pairs if resource]
+    def _serving(self) -> list[Pool]:
+        drivers = (driver for driver in self._drivers.values() if driver.vendor not in self._core.state.withheld)
+        return list(filter(None, map(self._preparer.pools.of, drivers)))
 
     async def _find_rivals(self) -> list[Rival]:
         self._around = await Neighbours.look(self._registry, self._plugin_folder)
@@ -109,9 +108,9 @@ class DraDriver:
             self._core.reporter.update("dra", self._problems(serving))
             await clock.wait(self._stale, _LOOK_SECONDS)
 
-    async def _tend_sockets(self, serving: list[tuple[DraProfile, Resource]]) -> None:
-        """A driver without devices still listens for its claims' ends."""
-        needed = {driver.name for driver, _ in serving if not self._has_rival(driver.vendor, RivalKind.OTHER_PLUGIN)}
+    async def _tend_sockets(self, serving: list[Pool]) -> None:
+        """Opens and closes the drivers' sockets. A driver without devices still listens for its claims' ends."""
+        needed = {driver.name for driver, *_ in serving if not self._has_rival(driver.vendor, RivalKind.OTHER_PLUGIN)}
         if not all(self._sockets[name].is_open for name in self._drivers):
             needed |= {record.driver for record in self._records.all()}
         for name, socket in self._sockets.items():
@@ -121,11 +120,11 @@ class DraDriver:
                 name in needed and not self._has_rival(self._drivers[name].vendor, RivalKind.EARLIER_DAEMON)
             ):
                 await socket.keep_open()
-        for driver, resource in serving:
-            faults = {str(driver.device_name(device)): device.fault for device in resource.devices}
+        for driver, resource, names in serving:
+            faults = {names[device.id]: device.fault for device in resource.devices}
             self._sockets[driver.name].service.show_health(faults)
 
-    def _derive_slices(self, serving: list[tuple[DraProfile, Resource]]) -> None:
+    def _derive_slices(self, serving: list[Pool]) -> None:
         state = self._core.state
         node = self._cluster.node
         if not (features := self._publisher.features) or not node or not state.informed:
@@ -142,10 +141,11 @@ class DraDriver:
             return
         self._derived_from = basis
         wish: dict[str, list[list[Json]]] = {driver.name: [] for name in ours for driver in self._by_vendor[name]}
-        for driver, resource in serving:
+        for pool in serving:
+            driver = pool.driver
             if driver.vendor in ours and not self._has_rival(driver.vendor, RivalKind.OTHER_PLUGIN):
                 around = NodeFacts(node.labels, state.inventories[driver.vendor].driver)
-                wish[driver.name] = slices.devices_by_slice(driver, resource, around, features)
+                wish[driver.name] = slices.devices_by_slice(pool, around, features)
         self._publisher.want(wish)
         if self._preparer.has_refused:
             self._preparer.has_refused = False
@@ -155,39 +155,46 @@ class DraDriver:
         metadata = description.metadata(state.inventories.values(), devices) if uncontested else {}
         self._core.writer.want(DesiredNode(description=metadata))
 
-    def _problems(self, serving: list[tuple[DraProfile, Resource]]) -> list[Problem]:
+    def _problems(self, serving: list[Pool]) -> list[Problem]:
         problems = self._core.ownership.problems()
         features = self._publisher.features
-        if features and not features.sharing and any(d.is_shareable(each) for d, o in serving for each in o.devices):
+        shareable = (pool.driver.is_shareable(device) for pool in serving for device in pool.resource.devices)
+        if features and not features.sharing and any(shareable):
             problems.append(Problem("SharingUnavailable", slices.NO_SHARING))
-        for driver in self._drivers.values():
-            devices = {each.id: each for resource in self._resources(driver.vendor) for each in resource.devices}
-            for device in (each for each in devices.values() if driver.serves(each) and not driver.device_name(each)):
+        state = self._core.state
+        named = {device_id for pool in serving for device_id in pool.names}
+        offered = (each for each in state.resources.values() if state.informed and each.vendor not in state.withheld)
+        for device in {each.id: each for resource in offered for each in resource.devices}.values():
+            if device.id not in named and any(driver.serves(device) for driver in self._by_vendor[device.vendor]):
                 message = f"{device.id} is not published, because a query that its name comes from has failed"
-                problems.append(Problem("DeviceUnnamed", message, driver.vendor, device.id))
+                problems.append(Problem("DeviceUnnamed", message, device.vendor, device.id))
+        if trouble := self._records.spec_trouble:
+            problems.append(Problem("NodeNotPrepared", f"claims are refused: {trouble}", blocking=True))
+        if trouble := self._records.state_trouble:
+            problems.append(Problem("StateNotSaved", f"claims are served from their CDI specs alone: {trouble}"))
         return problems
 
-    async def _keep_tidying(self) -> None:
+    async def _keep_tidying(self, vendor: str) -> None:
+        """Follows the pods that use a vendor's claims, and reports the claims that they cannot share."""
+        changed = asyncio.Event()
+        self._cluster.pods.listeners.append(changed.set)
         while True:
-            problems = []
-            try:
-                with contextlib.suppress(ApiError):
-                    await self._preparer.tidy()
-            except StateError as error:
-                problems.append(Problem("NodeNotPrepared", f"claims are refused: {error}", blocking=True))
-            problems += [
-                Problem("ClaimMisused", f"{record.key} was prepared earlier, and now {reason}", record.vendor)
-                for record, reason in self._preparer.overused()
-            ]
-            self._core.reporter.update("claims", problems)
-            await asyncio.sleep(self._tidy_seconds)
+            with contextlib.suppress(ApiError, StateError):  # `_problems` and the client report those
+                await upkeep.tidy(self._core, self._records, vendor)
+                problems = [
+                    Problem("ClaimMisused", f"{record.key} was prepared earlier, and now {reason}", vendor)
+                    for record, reason in await self._preparer.misused(vendor)
+                ]
+                self._core.reporter.update(f"claims of {vendor}", problems)
+            await clock.wait(changed, self._tidy_seconds)
+            await asyncio.sleep(_BURST_SECONDS)
 
     def registered(self) -> dict[str, bool]:
         return {name: not socket.trouble for name, socket in self._sockets.items() if socket.is_open}
 
     def unready(self) -> list[str]:
         reasons = list(filter(None, [self._cluster.trouble or self._publisher.trouble]))
-        for driver, _ in self._serving():
+        for driver, *_ in self._serving():
             if self._has_rival(driver.vendor, RivalKind.OTHER_PLUGIN, RivalKind.EARLIER_DAEMON):
                 continue  # the node core reports those
             if trouble := self._sockets[driver.name].trouble:

@@ -1,10 +1,11 @@
-"""From an offer to the devices of its ResourceSlices. Pure functions."""
+"""Turns a pool into the devices of its ResourceSlices. Pure functions."""
 
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from hami_plugin.frontends.dra.pools import Pool
 from hami_plugin.model import description, topology
 from hami_plugin.model.description import DeviceSummary
 from hami_plugin.model.devices import MIB, Device, Resource
@@ -31,7 +32,7 @@ class ClusterFeatures(NamedTuple):
 
 
 def link_groups(resource: Resource) -> dict[str, tuple[int, ...]]:
-    """For each device, its group of each size. Smaller groups lie within larger ones, and faults change none."""
+    """Returns each device's group of each size. Smaller groups lie within larger ones, and faults change none."""
     groups: dict[str, tuple[int, ...]] = {device.id: () for device in resource.devices}
     parts = [sorted(resource.devices, key=lambda device: device.index)]
     for size in LINK_GROUP_SIZES:
@@ -64,7 +65,7 @@ def _capacity(name: str, capacity: Capacity, shared: bool) -> Json:
     if not shared:
         return {"value": written(capacity.total)}
     choices = capacity.choices
-    policy: Json = {"default": written(choices[-1])}
+    policy: Json = {"default": written(choices[-1] if capacity.default is None else capacity.default)}
     if isinstance(choices, range):
         policy["validRange"] = {"min": written(choices[0]), "max": written(choices[-1]), "step": written(choices.step)}
     else:
@@ -76,14 +77,13 @@ def _taint(reason: str) -> Json:
     return {"key": f"hami-plugin.io/{reason}", "effect": "NoSchedule"}
 
 
-def _entry(driver: DraProfile, device: Device, attributes: Attributes, features: ClusterFeatures) -> Json:
+def _entry(pool: Pool, device: Device, attributes: Attributes, features: ClusterFeatures) -> Json:
+    driver = pool.driver
     shared = features.sharing and driver.is_shareable(device)
     capacities = driver.capacities(device) | ({SHARES: Capacity(device.shares, [1])} if shared else {})
-    reasons = [
-        name for name, allocations in (("unhealthy", device.fault), ("cordoned", device.cordoned)) if allocations
-    ]
+    reasons = [name for name, applies in (("unhealthy", device.fault), ("cordoned", device.cordoned)) if applies]
     return {
-        "name": driver.device_name(device),
+        "name": pool.names[device.id],
         "attributes": {name: _attribute(value) for name, value in attributes.items()},
         "capacity": {name: _capacity(name, each, shared) for name, each in capacities.items()},
         **({"allowMultipleAllocations": True} if shared else {}),
@@ -92,7 +92,7 @@ def _entry(driver: DraProfile, device: Device, attributes: Attributes, features:
 
 
 def _padding(driver: DraProfile, entries: Sequence[Json], first: int, features: ClusterFeatures) -> list[Json]:
-    """Kubernetes 1.34 also checks a request's k-th pick against the slice's k-th device, so those must have room."""
+    """Returns roomy devices for a slice's start, since Kubernetes 1.34 checks the k-th pick against the k-th device."""
     capacity = {name: {"value": str(_PLENTY)} for entry in entries for name in entry["capacity"]}
     return [
         {
@@ -106,10 +106,9 @@ def _padding(driver: DraProfile, entries: Sequence[Json], first: int, features: 
     ]
 
 
-def devices_by_slice(
-    driver: DraProfile, resource: Resource, around: NodeFacts, features: ClusterFeatures
-) -> list[list[Json]]:
-    """The scheduler takes the first that fits, so linked devices stand together."""
+def devices_by_slice(pool: Pool, around: NodeFacts, features: ClusterFeatures) -> list[list[Json]]:
+    """Returns each slice's devices. Linked ones stand together, because the scheduler takes the first that fit."""
+    driver, resource, _ = pool
     groups = link_groups(resource) if driver.linked else {}
     entries = []
     for device in sorted(resource.devices, key=lambda device: (groups.get(device.id, ()), device.index)):
@@ -118,7 +117,7 @@ def devices_by_slice(
             linked = dict(
                 zip((f"linkGroup{size}" for size in LINK_GROUP_SIZES), groups.get(device.id, ()), strict=False)
             )
-            entries.append(_entry(driver, device, driver.attributes(device, around) | linked, features))
+            entries.append(_entry(pool, device, driver.attributes(device, around) | linked, features))
     padded = features.needs_padding and any("allowMultipleAllocations" in entry for entry in entries)
     length = _SLICE_LENGTH - PADDING if padded else _SLICE_LENGTH
     return [
@@ -127,19 +126,17 @@ def devices_by_slice(
     ]
 
 
-def summaries(
-    devices: Iterable[Device], serving: Sequence[tuple[DraProfile, Resource]], sharing: bool
-) -> list[DeviceSummary]:
+def summaries(devices: Iterable[Device], pools: Sequence[Pool], sharing: bool) -> list[DeviceSummary]:
     """Describes the devices for our Node annotation. The claims name the holders, so it need not change with pods."""
     found = {device.id: description.basics(device) for device in devices}
-    for driver, resource in serving:
+    for driver, resource, names in pools:
         for device in (each for each in resource.devices if each.shares):
             is_shared = sharing and driver.is_shareable(device)
             found[device.id] = replace(
                 description.basics(device),
                 count=device.shares if is_shared else 1,
                 resource=driver.device_class,
-                published_as=str(driver.device_name(device)),
+                published_as=names[device.id],
                 model=device.model,
                 memory=device.offered_memory_mib,
                 cores=device.offered_cores if CORES in driver.capacities(device) else 0,

@@ -24,9 +24,9 @@ class ClaimRef(NamedTuple):
 
 
 class PreparedDevice(NamedTuple):
-    """The CDI devices that the containers of one request get."""
+    """The CDI devices that the containers which name one of these requests get."""
 
-    request: str
+    requests: Sequence[str]
     name: str
     cdi_ids: Sequence[str]
     share_id: str = ""
@@ -87,7 +87,7 @@ class DraService:
                 continue
             for device in devices:
                 answer.devices.add(
-                    request_names=[device.request],
+                    request_names=device.requests,
                     pool_name=self._pool,
                     device_name=device.name,
                     cdi_device_ids=device.cdi_ids,

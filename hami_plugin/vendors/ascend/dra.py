@@ -6,7 +6,7 @@ from dataclasses import replace
 from hami_plugin.errors import Refusal
 from hami_plugin.model.allocation import Share
 from hami_plugin.model.devices import MIB, Device
-from hami_plugin.model.pods import ClaimUse
+from hami_plugin.model.pods import Container
 from hami_plugin.vendors.dra import (
     MEMORY,
     Attributes,
@@ -23,15 +23,18 @@ _NPUS = "ascend.project-hami.io"
 
 
 class NpuSlices(DraProfile):
-    """Chips by the size of a template, or by memory and cores where a limiter slices them."""
+    """Publishes chips that claims share by template size, or by memory and cores where a limiter slices them."""
 
-    def device_name(self, device: Device) -> str | None:
-        return f"npu-{device.traits['logic_id']}-0" if "logic_id" in device.traits else None
+    def device_number(self, device: Device) -> int | None:
+        return int(device.traits["logic_id"]) if "logic_id" in device.traits else None
+
+    def device_name(self, device: Device, number: int) -> str | None:
+        return f"npu-{number}-0"
 
     def attributes(self, device: Device, around: NodeFacts) -> Attributes:
         return {
             "type": "HAMivNPUCore" if device.mode else "NPU",
-            "index": int(device.traits["logic_id"]),
+            "index": int(device.traits.get("logic_id", device.index)),
             "physicalID": device.minor or 0,
             "uuid": device.id,
             "model": device.model,
@@ -57,15 +60,15 @@ class NpuSlices(DraProfile):
         share = with_percent(share, device, consumed)
         return replace(share, details={"soft": share.memory_mib < device.offered_memory_mib or 0 < share.cores < 100})
 
-    def check_users(self, shares: Sequence[Share], users: Sequence[ClaimUse]) -> None:
+    def check_users(self, shares: Sequence[Share], users: Sequence[Container], overlap: bool) -> None:
         if not any(share.details.get("template") for share in shares):
             return
-        if len(users) > 1:
+        if overlap:
             raise Refusal(
                 f"{len(users)} containers name one vNPU, and the runtime would make one for each; "
                 "give every container a claim of its own"
             )
-        for name in (name for user in users for name in _RUNTIME_VARIABLES if name in user.container.env):
+        for name in (name for user in users for name in _RUNTIME_VARIABLES if name in user.env):
             raise Refusal(f"its container sets {name}, by which it would pick its own vNPU; remove that variable")
 
 

@@ -12,10 +12,10 @@ from hami_plugin.vendors.dra import CORES, Attributes, Capacity, DraProfile, Nod
 
 
 class NeuronCores(DraProfile):
-    """Devices whole or by single cores. Single cores never fragment a device."""
+    """Publishes devices that claims take whole or by single cores, which never fragment a device."""
 
-    def device_name(self, device: Device) -> str | None:
-        return f"neurondevice{device.index}"
+    def device_name(self, device: Device, number: int) -> str | None:
+        return f"neurondevice{number}"
 
     def attributes(self, device: Device, around: NodeFacts) -> Attributes:
         index = device.index

@@ -38,13 +38,16 @@ def _gpu_attributes(device: Device, around: NodeFacts) -> Attributes:
 
 
 class GpuShares(DraProfile):
-    """Cards by memory and cores."""
+    """Publishes cards, which claims share by memory and cores."""
 
     def serves(self, device: Device) -> bool:
         return device.parent is None
 
-    def device_name(self, device: Device) -> str | None:
-        return None if device.minor is None else f"hami-gpu-{device.minor}"
+    def device_number(self, device: Device) -> int | None:
+        return device.minor
+
+    def device_name(self, device: Device, number: int) -> str | None:
+        return f"hami-gpu-{number}"
 
     def attributes(self, device: Device, around: NodeFacts) -> Attributes:
         return {"type": "hami-gpu", "minor": device.minor or 0, **_gpu_attributes(device, around)}
@@ -57,18 +60,21 @@ class GpuShares(DraProfile):
 
 
 class MigInstances(DraProfile):
-    """The instances that exist, each whole."""
+    """Publishes the MIG instances that exist, each whole."""
 
     def serves(self, device: Device) -> bool:
         return device.parent is not None
 
-    def device_name(self, device: Device) -> str | None:
+    def device_number(self, device: Device) -> int | None:
+        return device.minor
+
+    def device_name(self, device: Device, number: int) -> str | None:
         traits = device.traits
-        if device.minor is None or "start" not in traits:
+        if "start" not in traits:
             return None
         profile = re.sub(r"[^a-z0-9]", "-", traits["profile"].lower().replace(".", ""))
         further = "" if traits["compute_instance"] == "0" else f"-{traits['compute_instance']}"
-        return f"gpu-{device.minor}-mig-{profile}-{traits['profile_id']}-{traits['start']}{further}"
+        return f"gpu-{number}-mig-{profile}-{traits['profile_id']}-{traits['start']}{further}"
 
     def attributes(self, device: Device, around: NodeFacts) -> Attributes:
         own = {"type": "mig", "profile": device.traits["profile"], "parentUUID": device.parent or ""}

@@ -31,10 +31,10 @@ def specs():
     "step",
     [
         "PreparedClaims.save = die",
-        "PreparedClaims._write_spec = die",
+        "PreparedClaims._write_file = die",
         "save = PreparedClaims.save; PreparedClaims.save = lambda *given: (save(*given), die())",
         "PreparedClaims.remove = die",
-        "PreparedClaims.remove = lambda self, name: (self._spec_path(name).unlink(), die())",
+        "PreparedClaims._remove_file = die",
     ],
 )
 def test_a_kill_at_any_step_costs_no_pod_and_leaks_nothing(dra, step):

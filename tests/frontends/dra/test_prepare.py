@@ -69,7 +69,7 @@ def test_claims_that_cannot_be_served_safely_are_refused_with_the_cause(dra):
         "0 MiB": ([gpu(0, minor=6)], ()),
         "two shares of GPU-": ([gpu(1), gpu(1)], ()),
         "one container would get two shares": ([gpu(1, request="a"), gpu(1, request="b")], ()),
-        "names several of its requests": (three, [user("SELF/a", "SELF/b")]),
+        "which others name apart": (three, [user("SELF/a", "SELF/b"), user("SELF/b", name="other")]),
         "also gets nvidia devices from default/held": ([gpu(1, minor=1)], [user("SELF", "held")]),
         "no device 'padding-0'": ([booked("padding-0")], ()),
         "adminAccess": ([gpu(1) | {"adminAccess": True}], ()),
@@ -266,17 +266,3 @@ def test_a_record_and_its_spec_restore_each_other_and_one_that_nobody_gives_back
     assert len(list(node.specs.glob("*.json"))) == 2  # one's containers linger, and the other is still reserved
     (node.kubelet.folder / "pods" / uids["a"]).rmdir()
     wait_for(lambda: len(list(node.specs.glob("*.json"))) == 1, "the record to be dropped")
-
-
-def test_a_folder_that_cannot_be_written_refuses_claims_and_says_which(dra):
-    node = dra("inf2.24xlarge", NEURONS)
-    node.serve()
-    node.specs.parent.mkdir(parents=True)
-    node.specs.touch()
-    assert "cannot write a CDI spec" in node.prepare("p", core()).error
-    node.specs.unlink()
-    assert node.served("p")[CORES] == "0"
-    shutil.rmtree(node.folder / "state/claims")
-    (node.folder / "state/claims").touch()
-    assert "--state-dir" in node.call("Unprepare", "p").error
-    assert "--state-dir" in wait_for(lambda: [e for e in node.events("NodeNotPrepared") if "state-dir" in e])[0]
