@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(flags: Flags, given: argparse.Namespace) -> int:
     reports = fleet.read(flags, given.nodes).reports
     models = capacity.totals(reports, flags[MODEL])
+    namespaces = capacity.by_namespace(reports, flags[MODEL])
     places = None
     if any(map(flags.origin, (MEMORY, CORES, COUNT))):
         places = capacity.places(
@@ -42,11 +43,13 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         )
     wide = flags[OUTPUT] == "wide"
     if flags[OUTPUT] == "json":
-        print_json({"models": models, "fits": places})
+        print_json({"models": models, "namespaces": namespaces, "fits": places})
     else:
         print(_draw_totals(models, wide) if models else "No node has such devices.")
         if places is not None:
             print(f"\n{_draw_places(places, wide)}")
+        elif namespaces:
+            print(f"\n{_draw_namespaces(namespaces, wide)}")
     return int(places == [])
 
 
@@ -75,6 +78,22 @@ def _draw_totals(models: list[Json], wide: bool) -> str:
         *(["RESOURCE"] if wide else []),
     )
     return table(headers, rows, wide=wide)
+
+
+def _draw_namespaces(namespaces: list[Json], wide: bool) -> str:
+    largest = sorted(namespaces, key=lambda total: -total["devices_held"])
+    rows = [
+        (
+            total["namespace"],
+            short_model(total["model"]),
+            total["pods"],
+            f"{total['devices_held']:.2f}",
+            size(total["memory_held_mib"]) if total["memory_held_mib"] else None,
+        )
+        for total in (largest if wide else largest[:_MOST_ROWS])
+    ]
+    more = f"\n{len(rows)} of {len(largest)} are shown, and -o wide has all." if len(rows) < len(largest) else ""
+    return table(("NAMESPACE", "MODEL", "PODS", "DEVICES HELD", "MEMORY HELD"), rows, wide=wide) + more
 
 
 def _draw_places(places: list[Json], wide: bool) -> str:

@@ -1,12 +1,12 @@
 """What is free and held by model, and where a given request fits."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from hami_plugin.diagnostics import fitting
-from hami_plugin.diagnostics.report import NodeReport, Register, Use
+from hami_plugin.diagnostics.report import Holder, NodeReport, Register, Use
 from hami_plugin.model.pods import Json
 from hami_plugin.text import natural
 
@@ -68,6 +68,36 @@ def totals(reports: Sequence[NodeReport], model: str) -> list[Json]:
     return [
         {"vendor": key[0], "model": key[1], "resource": key[2], "nodes": len(nodes[key]), **sums[key]}
         for key in sorted(sums, key=lambda key: (key[0], natural(key[1])))
+    ]
+
+
+def _fraction(register: Register, use: Use, holder: Holder) -> float:
+    """Returns the holder's part of the device: the larger of its memory and its cores, or else one equal share."""
+    device = use.device
+    if register.by_core:
+        return min(1, holder.cores.bit_count() / max(1, device.count))
+    memory = holder.memory / device.memory if device.memory else 0
+    return min(1, max(memory, holder.cores / max(100, device.cores))) or 1 / max(1, device.count)
+
+
+def by_namespace(reports: Sequence[NodeReport], model: str) -> list[Json]:
+    """Sums what each namespace holds of each model, in devices and in memory."""
+    devices: dict[tuple[str, str, str], float] = defaultdict(float)
+    memory: Counter[tuple[str, str, str]] = Counter()
+    pods: dict[tuple[str, str, str], set[str]] = defaultdict(set)
+    for register in (register for report in reports for register in report.registers):
+        for use in _of_model(register, model).uses.values():
+            for holder in use.counted:
+                key = holder.pod.partition("/")[0], register.scheme.vendor, use.device.type
+                fraction = _fraction(register, use, holder)
+                held = round(use.device.memory * fraction) if register.by_core else holder.memory
+                devices[key] += fraction
+                memory[key] += held * register.memory_unit
+                pods[key].add(holder.pod)
+    return [
+        dict(zip(("namespace", "vendor", "model"), key, strict=True))
+        | {"pods": len(pods[key]), "devices_held": round(devices[key], 4), "memory_held_mib": memory[key]}
+        for key in sorted(devices)
     ]
 
 

@@ -43,6 +43,7 @@ class Use:
     memory: int = 0
     cores: int = 0
     holders: list[Holder] = field(default_factory=list)
+    counted: list[Holder] = field(default_factory=list)  # without those whose part a pod's other containers reuse
     booked_twice: bool = False
     fault: str = ""  # why it is unhealthy, where the node says
     cordoned: bool = False
@@ -235,6 +236,8 @@ def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
 def count(register: Register, use: Use, regular: list[Holder], initial: list[Holder]) -> None:
     """Adds one pod to a device's use: the larger of an init container and the sum of its regular ones."""
     use.shares += len(regular) or 1
+    alternatives = [regular, *([holder] for holder in initial)]
+    use.counted += max(alternatives, key=lambda holders: (sum(holder.memory for holder in holders), len(holders)))
     use.memory += max([sum(holder.memory for holder in regular), *(holder.memory for holder in initial)])
     if not register.by_core:
         use.cores += max([sum(holder.cores for holder in regular), *(holder.cores for holder in initial)])
