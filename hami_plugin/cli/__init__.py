@@ -19,6 +19,7 @@ COMMANDS = {
     "why": "say why a device pod is Pending or has failed",
     "capacity": "show what is free by model, and where a request fits",
     "top": "show use beside share, for each container and device",
+    "bill": "print device-hours by namespace for a period, from Prometheus",
     "verify": "run canary pods on a node, and check what they really get",
     "cordon": "close one device to new pods",
     "uncordon": "open a cordoned device again",

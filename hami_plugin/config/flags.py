@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, Literal, TypeVar
@@ -58,6 +59,14 @@ def one_of(*choices: str) -> Reader[str]:
 
 _BOOLEAN_WORDS = one_of("true", "t", "1", "yes", "on", "false", "f", "0", "no", "off")
 boolean: Reader[bool] = _reader(Annotated[bool, BeforeValidator(_BOOLEAN_WORDS)], "true or false")
+
+
+def duration(value: object) -> int:
+    """Reads a time such as `1h30m`, and returns it in seconds."""
+    if not re.fullmatch(r"([0-9]{1,6}[dhms])+", text(value)):
+        raise ValueError("a time such as 30m or 1h30m")
+    units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    return sum(int(count) * units[unit] for count, unit in re.findall(r"([0-9]+)([dhms])", text(value)))
 
 
 def listed(item: Reader[T]) -> Reader[tuple[T, ...]]:

@@ -32,7 +32,8 @@ def get(path, **query):
 
 def has_data(expression):
     with contextlib.suppress(OSError):
-        return get("query", query=re.sub(r"\$(node|vendor|namespace)", ".*", expression))["result"]
+        query = re.sub(r"\$(node|vendor|namespace)", ".*", expression).replace("$__range", "1h")
+        return get("query", query=query)["result"]
 
 
 def expressions(dashboard):
@@ -60,7 +61,7 @@ def serve(node, *more_targets):
     targets = [{"targets": [daemon.address], "labels": {"node": node.name}}, {"targets": list(more_targets)}]
     config = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "rule_files": [str(EXAMPLES / "alerts.yaml")],
+        "rule_files": [str(EXAMPLES / name) for name in ("alerts.yaml", "recording-rules.yaml")],
         "scrape_configs": [{"job_name": "daemon", "honor_labels": True, "static_configs": targets}],
     }
     flags = f"--config.file={node.write('prometheus.yaml', config)}", f"--storage.tsdb.path={node.folder}/tsdb"
@@ -70,7 +71,7 @@ def serve(node, *more_targets):
 def test_our_dashboard_and_alerts(node):
     serve(node)
     for expression in expressions(EXAMPLES / "dashboard.json"):
-        wait_for(lambda query=expression: has_data(query), expression, 60)
+        wait_for(lambda query=expression: has_data(query), expression, 120)
     measured = "hami_plugin_container_memory_used_bytes"
     wait_for(lambda: {each["metric"]["vendor"] for each in has_data(measured)} == {"ascend", "neuron", "nvidia"})
     raised = wait_for(lambda: len(alerts := get("alerts")["alerts"]) >= 2 and alerts)

@@ -1,0 +1,1 @@
+"""Device-hours for a period, from the series that the user's Prometheus has kept."""
