@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from hami_plugin.errors import ParseError
 from hami_plugin.host.state import conform
 from hami_plugin.host.system import pci_address
+from hami_plugin.model import foreign_labels
 from hami_plugin.model.allocation import Allocation
 from hami_plugin.model.devices import Device, Inventory, Resource, UnitKind
 from hami_plugin.model.pods import Node
@@ -132,14 +133,22 @@ def labels(found: Inventory) -> dict[str, str | None]:
 
 
 def metadata(inventories: Iterable[Inventory], described: Sequence[DeviceSummary]) -> Metadata:
+    inventories = list(inventories)
     return {
         "labels": {key: value for found in inventories for key, value in labels(found).items()},
+        "foreign_labels": {key: value for found in inventories for key, value in found.foreign_labels.items()},
         "annotations": {DEVICES: encode(described) if described else None},
     }
 
 
 def changes(node: Node, wanted: Metadata) -> Metadata:
     """Returns the labels and annotations in which the Node differs from what is wanted."""
+    if wanted:
+        allowed, record = foreign_labels.plan(node, wanted.get("foreign_labels", {}))
+        wanted = {
+            "labels": wanted.get("labels", {}) | allowed,
+            "annotations": wanted.get("annotations", {}) | {foreign_labels.RECORD: record},
+        }
     present = {"labels": node.labels, "annotations": node.annotations}
     differing = {
         part: {key: value for key, value in values.items() if present[part].get(key) != value}

@@ -167,3 +167,4 @@ class Inventory:
     absence: str | None = None  # why this machine is taken to have none of the vendor's devices
     driver: str = ""  # its version
     sharing: str = ""  # one word for how a device is divided
+    foreign_labels: Mapping[str, str | None] = field(default_factory=dict)  # for the Node; None removes one of ours

@@ -72,6 +72,7 @@ class Settings:
     core_limit: bool
     core_policy: str  # what HAMi's webhook tells every container
     reports_capacity: bool
+    opencost_labels: bool
     mode: str
     hidden: DeviceFilter
     allowlist: Allowlist
@@ -134,6 +135,7 @@ def read_settings(config: ConfigView, capabilities: SchedulerCapabilities) -> Se
         core_limit=not pick("disableCoreLimit", boolean, False, flags.DISABLE_CORE_LIMIT),
         core_policy=block.get("gpuCorePolicy", text, "").lower() or "default",
         reports_capacity=pick("reportNodeCapacity", boolean, False, flags.REPORT_CAPACITY),
+        opencost_labels=config.flags[flags.OPENCOST_LABELS],
         mode=config.pick("operatingmode", one_of("", "hami-core", "mig", "mps"), "", *entries) or "hami-core",
         hidden=read_filter(config, entries),
         allowlist=_read_allowlist(config, block),

@@ -65,6 +65,9 @@ ALLOW_OPT_OUT = Option(
 REPORT_CAPACITY = _upstream(
     "report-node-capacity", boolean, False, "under HAMi, show GPU memory and cores in the node's status"
 )
+OPENCOST_LABELS = Option(
+    "opencost-labels", boolean, False, "set nvidia.com/gpu.count and gpu.replicas where no other program does"
+)
 TASK_PRIORITIES = Option(
     "task-priorities", boolean, False, "honour nvidia.com/priority, and lend idle cores to a container that runs alone"
 )
@@ -88,6 +91,7 @@ ALL: tuple[Option[Any], ...] = (
     *(SPLIT_COUNT, MEMORY_SCALING, CORE_SCALING, DISABLE_CORE_LIMIT, MEMORY_FACTOR, RESOURCE_NAME, MIG_STRATEGY),
     *(LIST_STRATEGY, ID_STRATEGY, PASS_DEVICE_SPECS, DRIVER_ROOT, DEV_ROOT, CDI_HOOK_PATH, CDI_ANNOTATION_PREFIX),
     *(IMEX_CHANNELS, IMEX_REQUIRED, ALLOW_OPT_OUT, TASK_PRIORITIES, REPORT_CAPACITY, IGNORED_XIDS, FATAL_XIDS),
+    OPENCOST_LABELS,
     *FEATURES.values(),
     *NOT_HONOURED,
 )

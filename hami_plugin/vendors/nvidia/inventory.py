@@ -126,7 +126,10 @@ class InventoryBuilder:
         devices = tuple(offered.get(device.id, device) for device in (*cards, *instances))
         mode = "time-slicing" if self.settings.time_slicing.replicas else self.settings.mode
         sharing = "static-mig" if partitioned else mode
-        return Inventory(self.vendor, devices, tuple(resources), tuple(problems), sharing=sharing)
+        labels = _opencost_labels(list(offered.values()) if self.settings.opencost_labels else [])
+        return Inventory(
+            self.vendor, devices, tuple(resources), tuple(problems), sharing=sharing, foreign_labels=labels
+        )
 
     def _time_sliced(self, resource: Resource) -> Resource:
         """Gives a time-sliced resource the ids and the name that NVIDIA's plugin gives it. Returns any other as is."""
@@ -227,6 +230,14 @@ class InventoryBuilder:
             )
             for (name, label), tallies in amounts.items()
         ]
+
+
+def _opencost_labels(devices: Sequence[Device]) -> dict[str, str | None]:
+    """Returns the two labels without which OpenCost takes every share of a card for a card."""
+    return {
+        "nvidia.com/gpu.count": str(len(devices)) if devices else None,
+        "nvidia.com/gpu.replicas": str(max(device.shares for device in devices)) if devices else None,
+    }
 
 
 def _upstream_sockets(resource: str) -> tuple[str, ...]:
