@@ -42,7 +42,7 @@ def _killed(scratch, guards, options):
     plan = scratch / "plan.json"
     plan.write_text(json.dumps({"guards": guards, "jobs": options.jobs, "tries": options.tries}))
     env = os.environ | {PLAN: str(plan), "PYTHONPATH": str(scratch), "PYTHONDONTWRITEBYTECODE": ""}
-    pytest = [sys.executable, "-m", "pytest", "-qq", "--capture=sys", "-p", "tests.mutation.plugin"]
+    pytest = [sys.executable, "-m", "pytest", "-qq", "--tb=short", "--capture=sys", "-p", "tests.mutation.plugin"]
     if subprocess.call([*pytest, "--ignore=tests/cluster", *options.tests], cwd=scratch, env=env):
         sys.exit("The tests did not run to the end.")
     return json.loads(plan.read_text())["killed"]

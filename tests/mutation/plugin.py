@@ -32,7 +32,10 @@ def _child(item, env, seconds):
     os.environ.update(env)
     signal.signal(signal.SIGALRM, lambda *_: pytest.fail("out of time"))
     signal.setitimer(signal.ITIMER_REAL, seconds, 3)
-    os._exit(any(report.failed for report in runtestprotocol(item, log=False)))
+    failures = [report for report in runtestprotocol(item, log=False) if report.failed]
+    if failures and switch.RECORD in env:
+        _say(failures[0].longreprtext)
+    os._exit(bool(failures))
 
 
 def _passes(test, env, seconds):

@@ -81,3 +81,11 @@ def test_whole_devices_are_never_too_wide_since_no_setting_narrows_them(bench, k
     before = {REGISTER: keys.encode(replace(resource, devices=resource.devices[:1]))}
     given = widening.GivenConfig(per_node_file=False, any_setting=False)
     assert bool(widening.wider_than_before(given, keys, replace(resource, unit_kind=kind), before)) == is_wider
+
+
+@clocked
+async def test_a_vendor_that_had_no_devices_is_still_new_when_it_gets_some(bench):
+    machine = bench("t4")
+    await (await InProcessNode(machine).start()).tasks.stop()
+    runners = InProcessNode(machine).core.runners
+    assert [name for name, runner in runners.items() if runner.configured.has_served] == ["nvidia"]
