@@ -56,12 +56,20 @@ def discovery():
             bench.scan()
             if profile == "910b-box16":
                 seconds = time.perf_counter() - began
+            with bench.machine.edit() as state:
+                state["delay"] = 0
+                for number, device in enumerate(state[bench.vendor.name]["devices"]):
+                    device["processes"] = [{"pid": 1000 + 7 * number + i, "mib": 100} for i in range(7)]
             bench.host.calls.clear()
+            since = time.monotonic()
             bench.scan()
+            listing = asyncio.run(bench.vendor.processes(since))
+            assert {len(found) for found in listing.by_device.values()} == {7}, "the listing was not read"
             asyncio.run(bench.configured.tracker.retry_optional_query())
             calls.append(len(bench.host.calls))
     row("Discovery of 16 chips, 0.5 s a call", f"{seconds:.1f} s")
-    row("CLI calls a poll: Ascend, Neuron, NVIDIA", ", ".join(map(str, calls)), "3 each", max(calls) <= 3)
+    measure = "CLI calls a poll, with 7 processes listed on each device: Ascend, Neuron, NVIDIA"
+    row(measure, ", ".join(map(str, calls)), "3 each", max(calls) <= 3)
 
 
 def _cluster(nodes):

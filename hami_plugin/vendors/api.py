@@ -28,6 +28,7 @@ from hami_plugin.model.allocation import (
 )
 from hami_plugin.model.devices import Device, Inventory, Resource, Unit
 from hami_plugin.model.problems import Problem
+from hami_plugin.model.processes import ProcessListing
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.schedulers.api import SchedulerKeys
 from hami_plugin.vendors.canary import Canary
@@ -213,6 +214,16 @@ class ReadsShareSizes(Protocol):
 class MeasuresUsage(Protocol):
     async def usage(self, allocations: Sequence[Allocation]) -> Sequence[Use]:
         """Returns what these containers use at present, where that can be measured."""
+
+
+@runtime_checkable
+class ListsProcesses(Protocol):
+    async def processes(self, since: float) -> ProcessListing:
+        """Returns the processes on each device, as the driver listed them no earlier than `since` on `clock.now`.
+
+        A probe's output is reused if it is that young, so pass the present time for a fresh listing. A device whose
+        processes could not be read has no entry. Raises CommandError or ParseError if none could be read.
+        """
 
 
 @runtime_checkable

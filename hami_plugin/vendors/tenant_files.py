@@ -44,17 +44,21 @@ def _find(path: str, ending: str, sizes: Collection[int], mode: int) -> TenantFi
     try:
         with os.scandir(folder) as entries:
             names = sorted(entry.name for entry in itertools.islice(entries, _MOST_ENTRIES))
-        opened = (_open_regular(folder, name, sizes, mode) for name in names if name.endswith(ending))
-        return next(filter(None, opened), None)
+        if not (names := [name for name in names if name.endswith(ending)]):
+            raise FileNotFoundError(f"{path} has no {ending}")
+        return next(filter(None, (_open_regular(folder, name, sizes, mode) for name in names)), None)
     finally:
         os.close(folder)
 
 
 @contextlib.contextmanager
 def open_in(folder: str, ending: str, sizes: Collection[int], mode: int = os.O_RDONLY) -> Iterator[TenantFile]:
-    """Opens the folder's regular file of this name and one of these sizes. Raises OSError."""
+    """Opens the folder's regular file of this name and one of these sizes.
+
+    Raises FileNotFoundError only if nothing has the name, which shows that no limiter has started. Raises OSError.
+    """
     if (file := _find(folder, ending, sizes, mode)) is None:
-        raise FileNotFoundError(f"{folder} has no {ending}")
+        raise OSError(f"the {ending} in {folder} has an unknown layout")
     try:
         yield file
     finally:

@@ -85,6 +85,8 @@ def _raise_refusal(text: str) -> None:
 
 
 def raise_known_failure(text: str) -> None:
+    """Raises if npu-smi printed one of its known complaints."""
+    text = text.partition("Process id")[0]  # a tenant can give a process a name that reads as a complaint
     _raise_refusal(text)
     if "no NPU card" in text:
         raise NotFound("npu-smi finds no NPU card")

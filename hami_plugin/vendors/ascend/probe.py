@@ -1,9 +1,11 @@
 """The queries that find out about the chips."""
 
 import asyncio
+import math
 import re
 from functools import partial
 
+from hami_plugin import clock
 from hami_plugin.errors import ParseError
 from hami_plugin.host.system import Host
 from hami_plugin.vendors.ascend import commands, npu_smi
@@ -18,11 +20,11 @@ class ChipProbe:
         self._host = host
         self._queries = queries
         self._answers = Answers()
+        self._info = -math.inf, ""
         self._die_owners: dict[str, str] = {}  # keys of listed chips, by die id
 
     async def run(self, known: Chips, reloaded: bool) -> Chips:
-        answer = await self._host.run(npu_smi.TOOL, "info")
-        found = known.after_listing(npu_smi.parse_info(answer.stdout or answer.stderr), reloaded)
+        found = known.after_listing(npu_smi.parse_info(await self._read_info()), reloaded)
         for key in known.rows.keys() - found.rows.keys():
             self._queries.drop(f"board {key}")
         if reloaded:
@@ -33,6 +35,18 @@ class ChipProbe:
             await self._read_fixed_facts(arrived, several=len(found.by_key) > 1)
         answers, self._answers = self._answers, Answers()
         return found.after_answers(answers, self._device_files())
+
+    async def _read_info(self) -> str:
+        began = clock.now()
+        answer = await self._host.run(npu_smi.TOOL, "info")
+        self._info = began, answer.stdout
+        return answer.stdout or answer.stderr
+
+    async def info_since(self, since: float) -> tuple[float, str]:
+        """Returns when `npu-smi info` was asked and what it printed. It asks only if its last answer is older."""
+        if self._info[0] < since:
+            await self._read_info()
+        return self._info
 
     async def _read_fixed_facts(self, arrived: list[Chip], several: bool) -> None:
         ask = self._queries.ask

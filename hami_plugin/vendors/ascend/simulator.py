@@ -38,7 +38,30 @@ def _info(chips: list[State]) -> str:
         memory = f"{'' if inference else '0 / 0   '}1024 / {chip['memory']}"
         rows.append((f"{chip['card']:<5} {chip['name']}", chip["fault"] or "OK", "90.0   40   0 / 0"))
         rows.append((f"{chip['chip']:<5} {second}", chip["bus"], f"0   {memory}"))
-    return _table(rows) + _table([("NPU   Chip", "Process id", "Process name", "Process memory(MB)")])
+    return _table(rows) + _process_table(chips)
+
+
+def _process_table(chips: list[State]) -> str:
+    """Lists at most 8 of each chip's `processes`, which have a `pid` and `mib`, and may have a `name`."""
+    rows: list[Sequence[object]] = [("NPU   Chip", "Process id", "Process name", "Process memory(MB)")]
+    for card in dict.fromkeys(chip["card"] for chip in chips):
+        listed: list[Sequence[object]] = [
+            (f"{card:<7} {chip['chip']}", process["pid"], process.get("name", "python")[:15], process["mib"])
+            for chip in chips
+            if chip["card"] == card
+            for process in chip.get("processes", [])[:8]
+        ]
+        rows += listed or [(f"No running processes found in NPU {card}",)]
+    return _table(rows)
+
+
+def _process_memory(chip: State) -> str:
+    rows = [
+        f"\tProcess id:{process['pid']:<7} Process name:{process.get('name', 'python')[:15]:<17} "
+        f"Process memory(MB):{process['mib']}\n"
+        for process in chip.get("processes", [])[:64]
+    ]
+    return _fields(NPU_ID=chip["card"], Chip_ID=chip["chip"]) + ("".join(rows) or "\tNo process in device.\n")
 
 
 def _map(chips: list[State]) -> str:
@@ -94,6 +117,8 @@ def _about_chip(kind: str, verb: str, chip: State, given: dict[str, str], stdin:
     if kind == "board":
         die = {"Die_ID" if chip["name"].startswith("310") else "VDie_ID": chip["die"]}
         return Answer(0, _fields(NPU_ID=chip["card"], Chip_Name=chip["name"], **die, PCIe_Bus_Info=chip["bus"]))
+    if kind == "proc-mem":
+        return Answer(0, _process_memory(chip))
     if kind == "template-info":
         sizes = _TEMPLATES.get(chip["name"], _USUAL_TEMPLATES)
         scale = 2 if chip["name"] == "310P3" and chip["memory"] > 32768 else 1

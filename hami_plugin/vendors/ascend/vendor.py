@@ -23,11 +23,12 @@ from hami_plugin.model.allocation import (
 )
 from hami_plugin.model.devices import Device, Inventory, Link, Resource, Shape, Slice, Unit
 from hami_plugin.model.problems import Problem
+from hami_plugin.model.processes import ProcessListing
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.text import excerpt
 from hami_plugin.vendors import runtimes
 from hami_plugin.vendors.api import Context, Monitor, PciMatch, PodLister, Vendor
-from hami_plugin.vendors.ascend import dra, scheduling, slices, table, variables
+from hami_plugin.vendors.ascend import dra, processes, scheduling, slices, table, variables
 from hami_plugin.vendors.ascend.canary import NpuCanary
 from hami_plugin.vendors.ascend.chips import Chip, Chips
 from hami_plugin.vendors.ascend.config import SOFT_SHARES, ChipSpec, read_chips, read_settings
@@ -358,6 +359,11 @@ class Ascend(Vendor):
 
     async def usage(self, allocations: Sequence[Allocation]) -> Sequence[Use]:
         return await asyncio.to_thread(self._soft.usage, allocations)
+
+    async def processes(self, since: float) -> ProcessListing:
+        taken_at, info = await self._probe.info_since(since)
+        chips = {device.id: self._chips.by_key[device.slot] for device in self.devices() if device.listed}
+        return ProcessListing(taken_at=taken_at, by_device=await processes.list_all(self.host, info, chips))
 
     async def clean_up(self, pods: PodLister) -> None:
         await self._soft.caches.clean_up(pods)

@@ -46,8 +46,8 @@ def _text(value: object) -> str | None:
     return value if isinstance(value, str) and re.fullmatch(r"[\w.:-]{1,40}", value, re.ASCII) else None
 
 
-def parse_listing(text: str) -> list[Entry]:
-    """Parses the JSON of neuron-ls, which is a list of devices or an object that holds one."""
+def device_items(text: str) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Returns each device's object and the keys that they share. The JSON is a list, or an object that holds one."""
     document = load_json(text, "the output of neuron-ls")
     shared: dict[str, Any] = {}
     if isinstance(document, dict):
@@ -56,8 +56,15 @@ def parse_listing(text: str) -> list[Entry]:
         document = document.get("devices", document.get("neuron_devices"))
     if not isinstance(document, list) or not all(isinstance(item, dict) for item in document):
         raise ParseError(f"neuron-ls printed no list of devices: {excerpt(text)}")
+    return document, shared
+
+
+def parse_listing(text: str) -> list[Entry]:
+    """Parses the devices in the JSON of neuron-ls."""
+    items, shared = device_items(text)
     entries = []
-    for item in document:
+    for item in items:
+        item.pop("neuron_processes", None)  # an error quotes the item, and must show no command line
         index = _number(item.get("neuron_device"))
         cores = _number(item.get("nc_count"))
         if index is None or cores is None or max(index, cores) > _LARGEST:

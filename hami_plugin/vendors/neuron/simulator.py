@@ -21,6 +21,10 @@ def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
             "nc_count": device["cores"],
             "memory_size": device["memory"],
             "neuroncore_ids": [device["index"] * device["cores"] + core for core in range(device["cores"])],
+            "neuron_processes": [
+                {"pid": process["pid"], "command": process.get("name", "python"), "neuron_runtime_version": "2.34.10"}
+                for process in device.get("processes", ())
+            ],
             **({"logical_neuroncore_config": state["logical"]} if state["logical"] else {}),
         }
         for device in state["devices"]

@@ -1,11 +1,13 @@
 """Neuron devices and their cores, as two resources over one set of hardware."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
+from hami_plugin import clock
 from hami_plugin.config.flags import Option, one_of
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import ConfigError, NotFound, Refusal
@@ -21,10 +23,11 @@ from hami_plugin.model.allocation import (
 )
 from hami_plugin.model.devices import FABRIC_SCORE, Device, Inventory, Link, Resource, Unit, UnitKind
 from hami_plugin.model.problems import Problem
+from hami_plugin.model.processes import ProcessListing
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.vendors.api import Context, PciMatch, PodLister, Vendor
 from hami_plugin.vendors.names import resource_name
-from hami_plugin.vendors.neuron import cores, dra, faults, geometry, neuron_ls, scheduling
+from hami_plugin.vendors.neuron import cores, dra, faults, geometry, neuron_ls, processes, scheduling
 from hami_plugin.vendors.neuron.canary import NeuronCanary
 from hami_plugin.vendors.neuron.neuron_ls import SYSFS, Entry
 
@@ -71,6 +74,7 @@ class Neuron(Vendor):
         self._invalid: list[Entry] = []
         self._flaw: str | None = None
         self._json_flags = list(neuron_ls.JSON_FLAGS)
+        self._answered = -math.inf, ""  # when neuron-ls was last asked, and its JSON
         self._heartbeats = faults.Heartbeats(self.host)
         self._errors = faults.ErrorLog(self.host, conform(faults.ErrorMemory, facts.get("errors", {})))
         self.kernel_log = self._errors.log
@@ -113,17 +117,23 @@ class Neuron(Vendor):
             return [Problem("KernelLogUnread", f"{cause}, so hardware errors go unnoticed; run privileged", self.name)]
         return []
 
+    async def _ask(self) -> str:
+        """Returns the JSON of neuron-ls, and keeps it for `processes`."""
+        began = clock.now()
+        failures = []
+        for flags in list(self._json_flags):
+            answer = await self.host.run(neuron_ls.TOOL, *flags)
+            if answer.status == 0 and answer.stdout.lstrip().startswith(("[", "{")):
+                self._json_flags.sort(key=lambda other: other != flags)
+                self._answered = began, answer.stdout
+                return answer.stdout
+            failures.append(answer)
+        # One of the two answers only complains of the flag that this release lacks.
+        raise neuron_ls.failure_of(min(failures, key=lambda failure: "flag" in failure.stderr))
+
     async def _list(self) -> list[Entry]:
         try:
-            failures = []
-            for flags in list(self._json_flags):
-                answer = await self.host.run(neuron_ls.TOOL, *flags)
-                if answer.status == 0 and answer.stdout.lstrip().startswith(("[", "{")):
-                    self._json_flags.sort(key=lambda other: other != flags)
-                    return neuron_ls.parse_listing(answer.stdout)
-                failures.append(answer)
-            # One of the two answers only complains of the flag that this release lacks.
-            raise neuron_ls.failure_of(min(failures, key=lambda failure: "flag" in failure.stderr))
+            return neuron_ls.parse_listing(await self._ask())
         except NotFound:
             if entries := neuron_ls.read_sysfs(self.host):
                 return entries
@@ -292,3 +302,20 @@ class Neuron(Vendor):
                     memory = neuron_ls.memory_in_use(self.host, entry, cores.bits(share.cores))
                     uses.append(Use(allocation, position, memory))
         return uses
+
+    async def processes(self, since: float) -> ProcessListing:
+        if self._answered[0] < since:
+            await self._ask()
+        taken_at, text = self._answered
+        listed = processes.parse(text)
+        return ProcessListing(
+            taken_at=taken_at,
+            by_device={self._id(index): found for index, found in listed.items()},
+            memory_by_core={
+                self._id(entry.index): {
+                    core: neuron_ls.memory_in_use(self.host, entry, [core]) or 0 for core in range(entry.cores)
+                }
+                for entry in self._entries
+                if listed.get(entry.index)
+            },
+        )

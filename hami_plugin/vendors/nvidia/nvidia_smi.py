@@ -117,14 +117,19 @@ def parse_list(text: str) -> list[ListedGpu]:
     return gpus
 
 
-def parse_details(text: str) -> dict[str, Detail]:
-    """Parses `nvidia-smi -q -x`, by GPU UUID. No other query has minor numbers."""
+def parse_xml(text: str) -> ElementTree.Element:
+    """Returns the root of `nvidia-smi -q -x`. Raises ParseError."""
     try:
         if "<!ENTITY" in text:
             raise ValueError("it declares entities")
-        root = ElementTree.fromstring(text.strip())
+        return ElementTree.fromstring(text.strip())
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise ParseError(f"`nvidia-smi -q -x` printed no usable XML ({error}): {excerpt(text)}") from None
+
+
+def parse_details(text: str) -> dict[str, Detail]:
+    """Parses `nvidia-smi -q -x`, by GPU UUID. No other query has minor numbers."""
+    root = parse_xml(text)
     return {
         (gpu.findtext("uuid") or "").strip(): Detail(
             amount(gpu.findtext("minor_number")),

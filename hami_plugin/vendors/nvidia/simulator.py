@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from hami_plugin.host.processes import Answer
 from hami_plugin.host.system import pci_address
 from hami_plugin.vendors.nvidia import simulator_mig as mig
+from hami_plugin.vendors.nvidia import simulator_processes as processes
 from hami_plugin.vendors.simulator import Links, Simulator, State, link_matrix, uuid_of
 
 _SINCE_DRIVER = {"reset_status.reset_required": 520, "gpu_recovery_action": 570, "remapped_rows.failure": 570}
@@ -77,7 +78,7 @@ def _xml(gpus: dict[int, State], driver: int) -> str:
         identity = f"<uuid>{gpu['uuid']}</uuid><minor_number>{gpu['minor']}</minor_number>"
         product = "<product_brand>NVIDIA</product_brand>"
         product += f"<product_architecture>{_generation(gpu)[0]}</product_architecture>"
-        parts.append(f"<gpu>{product}<mig_devices>{instances}</mig_devices>{identity}</gpu>")
+        parts.append(f"<gpu>{product}<mig_devices>{instances}</mig_devices>{identity}{processes.xml(gpu)}</gpu>")
     return f'<?xml version="1.0" ?>\n<nvidia_smi_log>{"".join(parts)}</nvidia_smi_log>\n'
 
 
@@ -99,8 +100,8 @@ def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
         for number, gpu in enumerate(state["devices"])
         if wanted is None or wanted & {str(number), gpu["uuid"], pci_address(gpu["bus"])}
     }
-    if "--query-compute-apps=pid" in given:
-        return Answer(0, "".join(f"{pid}\n" for gpu in gpus.values() for pid in gpu["processes"]))
+    if query := next((word for word in arguments if word.startswith("--query-compute-apps=")), None):
+        return processes.compute_apps(gpus, query.partition("=")[2], with_header="--format=csv" in given)
     if gpus and (query := next((word for word in arguments if word.startswith("--query-")), None)):
         return _query(state, gpus, query)
     if not (gpus := {number: gpu for number, gpu in gpus.items() if gpu["fault"] != "lost"}):
@@ -111,6 +112,8 @@ def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
         for gpu in gpus.values():
             gpu["mig"] = given["-mig"] == "1"
         return Answer(0, "All done.\n")
+    if list(arguments) == ["pmon", "-c", "1", "-s", "um"]:
+        return processes.pmon(gpus, state["driver"])
     if "topo" in given:
         rows = [f"GPU{a}\t" + "\t".join(state["links"][a][b] for b in gpus) + "\t0-31\n" for a in gpus]
         return Answer(0, "\t\x1b[4m" + "\t".join(f"GPU{b}" for b in gpus) + "\tCPU Affinity\x1b[0m\n" + "".join(rows))

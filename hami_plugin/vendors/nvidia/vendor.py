@@ -23,6 +23,7 @@ from hami_plugin.model.allocation import (
 )
 from hami_plugin.model.devices import Device, Inventory, Resource, Unit
 from hami_plugin.model.problems import Problem
+from hami_plugin.model.processes import ProcessListing
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.vendors.api import Context, Monitor, PciMatch, PodLister, Vendor
 from hami_plugin.vendors.nvidia import dra, feedback, flags, mig_profiles, scheduling, variables
@@ -36,6 +37,7 @@ from hami_plugin.vendors.nvidia.inventory import WORD, InventoryBuilder, as_devi
 from hami_plugin.vendors.nvidia.limits import Limits, is_partial
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice, MigDevices
 from hami_plugin.vendors.nvidia.probe import GpuProbe
+from hami_plugin.vendors.nvidia.processes import ProcessLister
 from hami_plugin.vendors.nvidia.traits import Traits
 from hami_plugin.vendors.nvidia.xids import RECOVERY_CHANGED, XidLog, XidMemory
 
@@ -79,6 +81,7 @@ class Nvidia(Vendor):
         self._instances = MigDevices(self.host, self._driver, stored.mig_devices)
         self._dynamic = DynamicMig(self.name, context, self._driver, self._instances, stored.mig_profiles)
         self._traits = Traits(self.host, self._driver, stored.traits)
+        self._lister = ProcessLister(self.host, self._driver)
         self._probe = GpuProbe(self.host, self._driver, context.queries)
         self._exposed: Exposure | None = None
         self._limits = Limits(self.name, context)
@@ -321,6 +324,9 @@ class Nvidia(Vendor):
 
     async def usage(self, allocations: Sequence[Allocation]) -> Sequence[Use]:
         return [*await asyncio.to_thread(self._limits.usage, allocations), *self._instances.uses(allocations)]
+
+    async def processes(self, since: float) -> ProcessListing:
+        return await self._lister.list_all(self._gpus, self._instances.known, any(self._faults.values()))
 
     async def regulate(self, allocations: Sequence[Allocation]) -> None:
         containers = self._limits.caches.of(allocations)

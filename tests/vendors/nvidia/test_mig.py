@@ -120,7 +120,7 @@ def test_the_template_form_is_refused_by_name(bench, settings):
 
 def test_mig_is_not_switched_on_under_a_process(bench):
     gpu = bench("a100-single", node=MIG_NODE)
-    change_card(gpu.machine, processes=[4242])
+    change_card(gpu.machine, processes=[{"pid": 4242, "mib": 500}])
     gpu.tidy()
     assert not card(gpu.machine)["mig"]
     assert "may be using the card" in gpu.problems["PartitionLeft"]
