@@ -55,9 +55,9 @@ class DraScene(Scene):
             d["name"]: d for each in slices if each["spec"]["driver"] == self.driver for d in each["spec"]["devices"]
         }
 
-    def book(self, name, *results, containers=(), parameters=None, requests=()):
+    def book(self, name, *results, containers=(), init=(), parameters=None, requests=()):
         """Writes an allocated claim, and its pod."""
-        bound = self.bind(claiming_pod(name, *containers))
+        bound = self.bind(claiming_pod(name, *containers, init=init))
         (self.kubelet.folder / "pods" / bound.uid).mkdir(parents=True)
         devices = {"results": [{"driver": self.driver, "pool": "node-1", **each} for each in results]}
         devices |= {"config": [{"opaque": {"driver": self.driver, "parameters": parameters}}]} if parameters else {}

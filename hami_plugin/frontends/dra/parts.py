@@ -12,6 +12,7 @@ from hami_plugin.frontends.dra.records import JOINED_BY, WHOLE_CLAIM, AllocatedD
 from hami_plugin.model import topology
 from hami_plugin.model.allocation import Allocation, AllocationRequest, ContainerEdits, Share
 from hami_plugin.model.claims import Result
+from hami_plugin.model.devices import Device
 from hami_plugin.model.pods import Json
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.api import Vendor
@@ -89,7 +90,8 @@ def parts_of(
     combined = sharing.combined_groups({group: edits for group, (_, edits) in groups.items()}, users)
     made = []
     for group, (request, edits) in groups.items():
-        booked = tuple(_allocated_device(share, by_booking[share.booking]) for share in request.shares)
+        pairs = zip(request.shares, request.devices, strict=True)
+        booked = tuple(_allocated_device(share, device, by_booking[share.booking]) for share, device in pairs)
         # A container that gets several groups would find only one group's devices in the usual variable.
         suffix = f"_{booked[0].position}" if group in combined else ""
         cdi = _cdi_edits(edits, {DEVICES_VARIABLE + suffix: ",".join(device.id for device in request.devices)})
@@ -98,7 +100,7 @@ def parts_of(
     return tuple(made)
 
 
-def _allocated_device(share: Share, result: Result) -> AllocatedDevice:
+def _allocated_device(share: Share, device: Device, result: Result) -> AllocatedDevice:
     return AllocatedDevice(
         position=result.position,
         name=result.device,
@@ -108,6 +110,7 @@ def _allocated_device(share: Share, result: Result) -> AllocatedDevice:
         cores=share.cores,
         slots=tuple(sorted(share.slots)),
         details=dict(share.details),
+        minor=device.minor,
     )
 
 

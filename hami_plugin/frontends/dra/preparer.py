@@ -83,8 +83,8 @@ class Preparer:
     async def misused(self, vendor: str) -> list[tuple[PreparedClaim, str]]:
         """Returns the vendor's claims that their present pods cannot share, each with the reason.
 
-        The kubelet makes no call for a pod that joins a prepared claim, so the claim is prepared again here. That also
-        puts the values that must beat the new pod's own into the spec.
+        The kubelet makes no call for a pod that joins a prepared claim, or after a driver reload, so such a claim is
+        prepared again here. That renews its spec, with the values that must beat a new pod's own.
         """
         users = users_by_claim(self._cluster.pods.items.values())
         records = {each.name: each for each in self._records.all()}
@@ -95,7 +95,8 @@ class Preparer:
                 continue
             pods = frozenset(pod.uid for pod, _ in users.get(record.key, ())).intersection(record.pod_uids)
             judged, reason = self._verdicts.get(name, (frozenset(sorted(pods)[:1]), None))
-            if pods != judged and (reason or not pods <= judged):
+            needs_minors = name not in self._verdicts and any(each.minor is None for each in record.devices())
+            if record.outdated or needs_minors or (pods != judged and (reason or not pods <= judged)):
                 reason = await self._judge(record, pods) if pods else None
             found += [(record, reason)] if reason else []
         return found
@@ -103,6 +104,8 @@ class Preparer:
     async def _judge(self, record: PreparedClaim, pods: frozenset[str]) -> str | None:
         """Prepares a stored claim again, and returns why that is refused. Trouble on the node puts the verdict off."""
         reason = None
+        if record.vendor not in self._core.state.probed:
+            return None
         try:
             await self._prepare(self._drivers[record.driver], ClaimRef(record.key, record.uid), clock.now(), record)
         except (Conflict, FaultyDevice):
@@ -206,6 +209,7 @@ class Preparer:
         self, driver: DraProfile, claim: ResourceClaim, results: Sequence[Result], users: list[User]
     ) -> dict[str, AllocationRequest]:
         """Makes an allocation request for each group of a claim's requests, and one for the claim as a whole."""
+        self._records.mend(driver.vendor)
         others = {each.name: each for each in self._records.all() if each.vendor == driver.vendor}
         earlier = others.pop(record_name(claim.uid, driver.name), None)
         pool = self._pool(driver, is_new=earlier is None)

@@ -39,6 +39,7 @@ class AllocatedDevice:
     cores: int
     slots: tuple[int, ...]
     details: dict[str, Any]
+    minor: int | None = None  # the driver's number for the device when the edits were made
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class PreparedClaim:
     vendor: str
     pod_uids: tuple[str, ...]  # those that use it, as far as is known
     parts: tuple[PreparedRequest, ...]
+    outdated: bool = False  # its edits may name another device now, so the runtime must start no container with them
 
     @property
     def name(self) -> str:
@@ -91,6 +93,8 @@ class PreparedClaim:
 
     def spec(self) -> bytes:
         devices = [{"name": name, "containerEdits": part.edits} for name, part, _ in self.cdi_devices()]
+        if self.outdated:
+            devices = [{"name": f"{self.uid}-outdated", "containerEdits": {"env": ["OUTDATED=true"]}}]
         copy = json.dumps(asdict(self), sort_keys=True)
         spec = {"cdiVersion": "0.6.0", "kind": CDI_KIND, "annotations": {_COPY: copy}, "devices": devices}
         return json.dumps(spec, sort_keys=True).encode()

@@ -65,11 +65,11 @@ def combined_groups(groups: Mapping[str, ContainerEdits], users: Sequence[User])
     for (_, container), named in _mentions(users).items():
         got = [group for group in groups if group != WHOLE_CLAIM and not named.isdisjoint(group.split(JOINED_BY))]
         for first, second in itertools.combinations(got, 2):
-            ours, theirs = (groups[each].env | groups[each].forced_env for each in (first, second))
-            if clash := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
+            # Limits go by a device's position in the container, which a group's own edits cannot know.
+            if groups[first].env != groups[second].env or groups[first].mounts or groups[second].mounts:
                 raise Refusal(
                     f"the container {container} names its requests {first} and {second}, which others name apart, "
-                    f"and each would set {clash[0]}; give that container a claim of its own"
+                    "so their settings would collide; give that container a claim of its own"
                 )
             combined |= {first, second}
     return combined

@@ -106,8 +106,9 @@ def test_requests_containers_plain_limits_and_mig_instances_each_get_their_own(d
     assert (instance["SIMULATED_CDI_DEVICE"][:4], LIMIT in instance) == ("MIG-", False)
 
     wishes = request(GPUS, name="x", memory="30000Mi", cores=0), request(GPUS, name="y", memory="20000Mi", cores=0)
-    containers = user("two/x", name="x"), user("two/y", name="y"), user("two"), user(name="none")
-    both = dra.run("two", *wishes, containers=containers).env
+    containers = user("two/x", name="x"), user("two/y", name="y"), user(name="none")
+    dra.submit("two", *wishes, containers=containers, spec={"init": [user("two", ends=True)]})
+    both = node.seen("two").env
     assert (both[LIMIT], both["CUDA_DEVICE_MEMORY_LIMIT_1"]) == ("30000m", "20000m")
     assert [node.seen("two", name).env.get(LIMIT) for name in ("x", "y", "none")] == ["30000m", "20000m", None]
     node.create(claiming_pod("guest", user("two/y")))
