@@ -272,7 +272,8 @@ class Nvidia(Vendor):
         instances = [known.get(device.id) for device in request.devices]
         cards = [self._cards[known[device.id].gpu] if device.id in known else device for device in request.devices]
         edits = self._exposure.container_edits(cards, instances)
-        if not any(instances) and self._needs_limiter():
+        # A claim keeps the size that it booked, whatever the settings have become since.
+        if not any(instances) and (self._needs_limiter() or (request.reusable and is_partial(request))):
             self._limits.add_to(edits, request, self._settings)
         return edits
 

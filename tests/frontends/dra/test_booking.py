@@ -50,6 +50,13 @@ def test_a_claim_that_names_only_memory_books_no_cores_and_one_that_names_nothin
     assert "MiB where it has" in node.prepare("small", gpu(0, "it", memory="1Mi", cores=0)).error
 
 
+def test_a_claim_keeps_its_limits_when_the_split_count_becomes_one(node):
+    before = node.served("p", gpu(0, "it", memory="1000Mi", cores=10))
+    node.daemon.stop()
+    node.serve("--device-split-count=1")
+    assert node.served("p") == before
+
+
 def test_a_container_that_names_several_requests_gets_one_set_of_limits_for_them(node):
     containers = user("p/a", "p/b"), user("p/c", name="other")
     answer = node.prepare("p", *TWO_SHARES, gpu(2, "c", memory="3000Mi"), containers=containers)
