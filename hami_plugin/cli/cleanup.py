@@ -134,10 +134,8 @@ def _clean_claims(flags: Flags, api: Api, current: Node, records: PreparedClaims
 def _belongs(key: str, scheduler: Scheduler, vendors: set[str], resources: list[Resource]) -> bool:
     for vendor in vendors & scheduler.rows.keys():
         row = scheduler.rows[vendor]
-        for template in filter(None, (row.register, row.handshake, *row.extras)):
-            offered = [template.format(word=resource.word) for resource in resources if resource.vendor == vendor]
-            if key in offered or scheduler.key_pattern(vendor, template).fullmatch(key):
-                return True
+        if scheduler.has_key(vendor, key, filter(None, (row.register, row.handshake, *row.extras)), resources):
+            return True
     return False
 
 

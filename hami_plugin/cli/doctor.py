@@ -15,7 +15,7 @@ from hami_plugin.errors import PluginError
 from hami_plugin.frontends.device_plugin import widening
 from hami_plugin.frontends.device_plugin.first_install import new_vendors
 from hami_plugin.frontends.dra.publisher import discover_features
-from hami_plugin.frontends.dra.rivals import Neighbours, obstacle
+from hami_plugin.frontends.dra.rivals import DevicePlugins, Neighbours, PluginResources, obstacle, other_driver
 from hami_plugin.frontends.dra.slices import NO_SHARING
 from hami_plugin.host.system import CDI_FOLDER, Host
 from hami_plugin.kube.api import Api, CommandApi, node_path
@@ -41,7 +41,7 @@ _PERMISSIONS = {
     "events": ("create",),
 }
 _DRA_PERMISSIONS = {
-    **{name: verbs for name, verbs in _PERMISSIONS.items() if name != "nodes/status"},
+    **_PERMISSIONS,
     "resourceclaims.resource.k8s.io": ("get",),
     "resourceslices.resource.k8s.io": ("list", "watch", "create", "update", "delete"),
 }
@@ -121,9 +121,17 @@ def _kubelet(flags: Flags, found: machine.Survey) -> Iterator[Check]:
         return rivals
 
     rivals = asyncio.run(find_rivals()).current
-    yield from (Check("rival", "fault", rival.problem.message) for rival in rivals.values() if rival.problem)
-    if not rivals and found.resources:
+    drivers = asyncio.run(_neighbours(flags)).drivers
+    vendors = sorted({resource.vendor for resource in found.resources})
+    by_dra = list(filter(None, (other_driver(dra_profiles(vendor), drivers) for vendor in vendors)))
+    for problem in filter(None, [*(rival.problem for rival in rivals.values()), *by_dra]):
+        yield Check("rival", "fault", problem.message)
+    if not rivals and not by_dra and found.resources:
         yield Check("rival", "ok", "no other plugin serves these resources")
+
+
+async def _neighbours(flags: Flags) -> Neighbours:
+    return await Neighbours.look(Registry(registry_folder(flags), -1), DevicePlugins(flags).listening())
 
 
 def _dra(flags: Flags, host: Host, found: machine.Survey) -> Iterator[Check]:
@@ -141,9 +149,10 @@ def _dra(flags: Flags, host: Host, found: machine.Survey) -> Iterator[Check]:
         yield Check("DRA", "fault", str(error))
         return
     yield Check("DRA", *(("ok", "devices can be shared") if features.sharing else ("warning", NO_SHARING)))
-    around = asyncio.run(Neighbours.look(Registry(registry_folder(flags), -1), plugin_folder(flags)))
+    around = asyncio.run(_neighbours(flags))
     for vendor, inventory in found.inventories.items():
-        if inventory.resources and (problem := obstacle(dra_profiles(vendor), inventory.resources, around, node, pods)):
+        served = PluginResources(dra_profiles(vendor), inventory.resources)
+        if inventory.resources and (problem := obstacle(served, around, DevicePlugins(flags), node, pods)):
             yield Check(f"{vendor} {problem.code}", "fault" if problem.blocking else "warning", problem.message)
 
 

@@ -10,9 +10,9 @@ from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.daemon import gauges, http, usage_gauges
 from hami_plugin.frontends.device_plugin.front_end import DevicePlugin
-from hami_plugin.frontends.dra.allocations import claim_holders
 from hami_plugin.frontends.dra.front_end import DraDriver
 from hami_plugin.frontends.dra.records import PreparedClaims
+from hami_plugin.frontends.dra.releaser import ClaimReleaser
 from hami_plugin.host.state import StateDirectory
 from hami_plugin.host.system import CDI_FOLDER, Host
 from hami_plugin.kube.api import Api
@@ -47,25 +47,30 @@ class Daemon:
             cordon_keys=registry.CORDON_KEYS,
             handshake=handshake,
         )
-        self._front_end = self._make_front_end(flags, state, PreparedClaims(state, host.path(CDI_FOLDER)))
+        records = PreparedClaims(state, host.path(CDI_FOLDER))
+        self._front_end: DevicePlugin | DraDriver
+        self._releaser: ClaimReleaser | None = None
+        if self._scheduler.uses_dra:
+            self._front_end = DraDriver(flags, records, self._core, self._tasks)
+        else:
+            self._releaser = ClaimReleaser(flags, records, self._core, self._tasks)
+            self._front_end = DevicePlugin(flags, state, self._core, self._scheduler, self._tasks)
         self._meter = meter.Meter(self._core, flags[options.POLL_INTERVAL])
         self._legacy_metrics = flags[options.LEGACY_METRICS]
-
-    def _make_front_end(self, flags: Flags, state: StateDirectory, records: PreparedClaims) -> DevicePlugin | DraDriver:
-        if self._scheduler.uses_dra:
-            return DraDriver(flags, records, self._core, self._tasks)
-        self._core.ownership.finders.append(functools.partial(claim_holders, records, self._core.ledger))
-        return DevicePlugin(flags, state, self._core, self._scheduler, self._tasks)
 
     async def run(self, stop: asyncio.Event) -> None:
         log.info("hami-plugin %s on %s, scheduler %s", __version__, self._cluster.node_name, self._scheduler.name)
         self._core.start(self._tasks)
         self._front_end.start()
+        if self._releaser:
+            self._releaser.start()
         self._cluster.start()
         self._tasks.start("sending events", self._cluster.events.run)
         self._start_http()
         await stop.wait()
         await self._front_end.stop()
+        if self._releaser:
+            await self._releaser.stop()
         await self._tasks.stop()
         await self._core.stop()
         log.info("stopped")

@@ -132,6 +132,7 @@ class Pod:
     annotations: Mapping[str, str]
     containers: tuple[Container, ...]  # those with extended resources, in the kubelet's call order
     claims: tuple[ClaimUse, ...] = ()
+    claimed_resources: frozenset[str] = frozenset()  # the limits that the scheduler has turned into a claim
     awaits_claims: bool = False  # it has some, and the kubelet has not got as far as its sandbox
 
     @property
@@ -156,6 +157,7 @@ class Pod:
         status = raw.get("status") or {}
         annotations = dict(metadata.get("annotations") or {})
         annotations.pop(_LAST_APPLIED, None)
+        mappings = (status.get("extendedResourceClaimStatus") or {}).get("requestMappings") or ()
         containers = []
         claims = []
         for section in ("initContainers", "containers"):
@@ -184,6 +186,7 @@ class Pod:
             annotations=annotations,
             containers=tuple(containers),
             claims=tuple(claims),
+            claimed_resources=frozenset(mapping.get("resourceName") or "" for mapping in mappings),
             awaits_claims=bool(claims) and not _has_sandbox(status),
         )
 

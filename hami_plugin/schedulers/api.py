@@ -87,6 +87,14 @@ class Scheduler:
     def key_pattern(self, vendor: str, template: str) -> re.Pattern[str]:
         return re.compile(re.escape(template).replace(r"\{word\}", f"(?P<word>{self.word_pattern(vendor)})"))
 
+    def has_key(self, vendor: str, key: str, templates: Iterable[str], resources: Iterable[Resource]) -> bool:
+        """Tells whether a Node annotation is the vendor's by one of the templates, with a usual or a present word."""
+        words = [resource.word for resource in resources if resource.vendor == vendor]
+        return any(
+            self.key_pattern(vendor, template).fullmatch(key) or key in [template.format(word=word) for word in words]
+            for template in templates
+        )
+
     def capabilities(self, vendor: str) -> SchedulerCapabilities:
         return self.rows[vendor].capabilities if vendor in self.rows else self.default_capabilities
 

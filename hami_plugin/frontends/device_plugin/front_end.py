@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 
 from hami_plugin import clock
 from hami_plugin.config import options
@@ -56,7 +57,7 @@ class DevicePlugin:
         self._checkpoint = CheckpointReader(folder)
         self._allocations = CheckpointAllocations(scheduler, vendors, cluster.pods, self._checkpoint)
         self._endpoints = Endpoints(folder, tasks)
-        self._rivals = PluginRivals(core, self._kubelet, self._endpoints)
+        self._rivals = PluginRivals(core, self._kubelet, self._endpoints, self._allocations.kubelet_ids)
         self._locks = Locks(scheduler, self._rivals, cluster)
         self._outcomes = Outcomes(
             scheduler, self._rivals, cluster, self._allocations, self._locks, state.file("outcomes")
@@ -138,7 +139,9 @@ class DevicePlugin:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._core.writer.until_tried(), _ANNOTATION_HEAD_START)
             self._endpoints.keep_open(listed, self._allocator, self._rivals.may_register)
-            self._endpoints.show(listed, held_ids, state.devices, self._ids_without_room(listed, held_ids))
+            self._endpoints.yield_only(self._rivals.yielded)
+            unavailable = self._ids_without_room(listed, held_ids) | self._ids_left_to_dra(listed, held_ids)
+            self._endpoints.show(listed, held_ids, state.devices, unavailable)
             problems = [*obstacles, *self._first_install.problems.values()]
             self._core.reporter.update("device plugin", [*problems, *ownership.problems()])
             self._locks.look_again()
@@ -161,6 +164,31 @@ class DevicePlugin:
             for resource in filter(capacity.applies_to, resources)
         }
 
+    def _ids_left_to_dra(
+        self, resources: list[Resource], held_ids: dict[str, frozenset[str]]
+    ) -> dict[str, frozenset[str]]:
+        """Returns the free ids of the resources whose devices DRA has. An amount alone gives a pod no device."""
+        names = self._rivals.left_to_dra
+        return {
+            resource.name: frozenset(resource.units_by_id).difference(held_ids.get(resource.name, ()))
+            for resource in resources
+            if resource.name in names and resource.unit_kind is not UnitKind.TALLY
+        }
+
+    def _advertised(self, state: NodeState) -> list[Resource]:
+        """Returns the resources to write on the Node. A register of devices that DRA has is left without a share."""
+        yielded, left_to_dra = self._rivals.yielded, self._rivals.left_to_dra
+        on_node = self._cluster.node.annotations if self._cluster.node else {}
+        resources = []
+        for resource in self._shown(state):
+            if resource.name in left_to_dra and resource.scheduled:
+                if resource.name not in yielded or self._scheduler.register_keys([resource]) <= on_node.keys():
+                    emptied = tuple(replace(device, shares=0) for device in resource.devices)
+                    resources.append(replace(resource, devices=emptied))
+            elif resource.name not in yielded:
+                resources.append(resource)
+        return resources
+
     def _shown(self, state: NodeState) -> list[Resource]:
         hidden = state.withheld | self._first_install.problems.keys()
         return [resource for resource in state.resources.values() if resource.vendor not in hidden]
@@ -171,7 +199,7 @@ class DevicePlugin:
     def _desired(self, state: NodeState, amounts: list[Resource], obstacles: list[Problem]) -> DesiredNode:
         self._cost_a_pod &= {device.id for device in state.devices if device.fault}
         blocked = {problem.vendor for problem in obstacles}
-        ours = [resource for resource in self._shown(state) if resource.name not in self._rivals.yielded]
+        ours = self._advertised(state)
         desired_node = self._scheduler.desired_node(
             [withdrawn(o) if o.vendor in blocked else o for o in ours], self._cost_a_pod
         )

@@ -1,6 +1,7 @@
 """Finds who else serves a resource through the kubelet's device plugin API, and keeps our endpoints silent then."""
 
 import asyncio
+from collections.abc import Callable, Collection
 
 from hami_plugin.errors import ApiError
 from hami_plugin.frontends.device_plugin.endpoints import Endpoints
@@ -16,7 +17,11 @@ _PREPARE_SECONDS = 0.1  # enough for files; a slow CLI must not keep a restarted
 class PluginRivals:
     """Reports other plugins' sockets to the node core, and says which resources are left to this daemon."""
 
-    def __init__(self, core: NodeCore, kubelet: PodResources, endpoints: Endpoints) -> None:
+    def __init__(
+        self, core: NodeCore, kubelet: PodResources, endpoints: Endpoints, held: Callable[[], Collection[str]]
+    ) -> None:
+        """`held` returns the names of the resources that pods hold."""
+        self._held = held
         self._core = core
         self._ownership = core.ownership
         self._endpoints = endpoints
@@ -38,7 +43,24 @@ class PluginRivals:
     def yielded(self) -> set[str]:
         """Returns the names of the resources that someone else serves."""
         resources = self._core.state.resources
-        return {name for name, resource in resources.items() if self._ownership.kinds(resource.vendor, name)}
+        contested = {name for name, resource in resources.items() if self._ownership.kinds(resource.vendor, name)}
+        return contested - self.closed
+
+    @property
+    def left_to_dra(self) -> set[str]:
+        """Returns the names of the resources whose devices DRA has, and that no other device plugin serves."""
+        rivals = self._ownership.rivals
+        vendors = {rival.vendor for rival in rivals if not rival.resource}
+        names = {name for name, resource in self._core.state.resources.items() if resource.vendor in vendors}
+        return names.difference(rival.resource for rival in rivals)
+
+    @property
+    def closed(self) -> set[str]:
+        """Returns the names of the resources that are left to DRA but stay registered, with no free id.
+
+        Falling silent would leave the last list in force, and pods that hold ids fail at a reboot without a plugin.
+        """
+        return {name for name in self.left_to_dra if self._endpoints.has_served(name) or name in self._held()}
 
     def scheduled(self) -> list[Resource]:
         """Returns the resources whose annotations are ours to write."""
@@ -50,10 +72,12 @@ class PluginRivals:
 
         Those of another daemon of ours are among them, since a call may be under way as that one takes over.
         """
+        closed = self.closed
         return [
             resource
             for name, resource in self._core.state.resources.items()
-            if resource.scheduled and RivalKind.OTHER_PLUGIN not in self._ownership.kinds(resource.vendor, name)
+            if resource.scheduled
+            and (name in closed or RivalKind.OTHER_PLUGIN not in self._ownership.kinds(resource.vendor, name))
         ]
 
     async def watch(self) -> None:

@@ -9,8 +9,6 @@ from hami_plugin.kube.informer import Informer
 from hami_plugin.model.allocation import Allocation
 from hami_plugin.model.devices import Resource
 from hami_plugin.model.pods import ClaimUse, Pod
-from hami_plugin.model.problems import Problem, Rival, RivalKind
-from hami_plugin.node.ledger import Ledger
 
 User = tuple[Pod, ClaimUse]
 
@@ -65,14 +63,3 @@ class ClaimAllocations:
 
     def ids_in_use(self, resources: Mapping[str, Resource]) -> set[str]:
         return {each.device for record in self._records.all() for each in record.devices()}
-
-
-async def claim_holders(records: PreparedClaims, ledger: Ledger) -> list[Rival]:
-    """Reports the vendors whose devices pods still hold through claims, for a daemon that serves as a device plugin."""
-    prepared = records.all()
-    admitted = ledger.admitted_uids() if prepared else frozenset()
-    message = "its devices are not offered while pods hold them through DRA claims; drain the node"
-    return [
-        Rival(vendor, RivalKind.OTHER_PLUGIN, problem=Problem("ServedByClaims", message, vendor, blocking=True))
-        for vendor in sorted({record.vendor for record in prepared if not admitted.isdisjoint(record.pod_uids)})
-    ]

@@ -11,16 +11,16 @@ from hami_plugin.config.flags import Flags
 from hami_plugin.errors import ApiError, StateError
 from hami_plugin.frontends.dra import slices, upkeep
 from hami_plugin.frontends.dra.allocations import ClaimAllocations
+from hami_plugin.frontends.dra.leftovers import Leftovers, with_description
 from hami_plugin.frontends.dra.pools import Pool
 from hami_plugin.frontends.dra.preparer import Preparer
 from hami_plugin.frontends.dra.publisher import SlicePublisher
 from hami_plugin.frontends.dra.records import PreparedClaims
-from hami_plugin.frontends.dra.rivals import Neighbours, obstacle
+from hami_plugin.frontends.dra.rivals import DevicePlugins, Neighbours, PluginResources, obstacle
 from hami_plugin.frontends.dra.waker import Waker
 from hami_plugin.kube.kubelet.dra_socket import DraSocket, Registry
-from hami_plugin.kube.kubelet.folders import plugin_folder, registry_folder
+from hami_plugin.kube.kubelet.folders import registry_folder
 from hami_plugin.model import description
-from hami_plugin.model.description import DesiredNode
 from hami_plugin.model.pods import Json
 from hami_plugin.model.problems import Problem, Rival, RivalKind
 from hami_plugin.node.core import NodeCore
@@ -42,7 +42,8 @@ class DraDriver:
         self._tasks = tasks
         self._records = records
         self._instance = time.time_ns() // 1000
-        self._plugin_folder = plugin_folder(flags)
+        self._plugins = DevicePlugins(flags)
+        self._leftovers = Leftovers(flags, records.state, self._plugins)
         self._registry = Registry(registry_folder(flags), self._instance)
         self._by_vendor = {vendor: dra_profiles(vendor) for vendor in core.runners}
         self._drivers = {driver.name: driver for each in self._by_vendor.values() for driver in each}
@@ -78,13 +79,15 @@ class DraDriver:
         return list(filter(None, map(self._preparer.pools.of, drivers)))
 
     async def _find_rivals(self) -> list[Rival]:
-        self._around = await Neighbours.look(self._registry, self._plugin_folder)
+        self._around = await Neighbours.look(self._registry, self._plugins.listening())
         self._core.write_trouble = self._publisher.trouble
         found = []
         for vendor, drivers in self._by_vendor.items():
-            resources = self._core.state.resources_of(vendor)
+            served = PluginResources(drivers, self._core.state.resources_of(vendor))
             pods = self._cluster.pods.items.values()
-            if resources and (problem := obstacle(drivers, resources, self._around, self._cluster.node, pods)):
+            if served.resources and (
+                problem := obstacle(served, self._around, self._plugins, self._cluster.node, pods)
+            ):
                 found.append(Rival(vendor, RivalKind.OTHER_PLUGIN, problem=problem))
             instances = self._around.instances(drivers)
             listens = any(self._sockets[driver.name].is_open for driver in drivers)
@@ -136,7 +139,14 @@ class DraDriver:
             for name in self._by_vendor
             if not self._has_rival(name, *daemons) and name not in self._core.starting()
         ]
-        basis = serving, ours, rivals, features, node.labels, state.inventories
+        uncontested = len(ours) == len(self._by_vendor) and not rivals
+        free = {
+            name: PluginResources(self._by_vendor[name], state.resources_of(name))
+            for name in ours
+            if state.resources_of(name) and not self._core.ownership.kinds(name)
+        }
+        removal = self._leftovers.removal(node, free, uncontested)
+        basis = serving, ours, rivals, features, node.labels, state.inventories, removal
         if basis == self._derived_from:
             return
         self._derived_from = basis
@@ -151,9 +161,8 @@ class DraDriver:
             self._preparer.has_refused = False
             self._waker.wake()
         devices = slices.summaries(state.devices, serving, features.sharing)
-        uncontested = len(ours) == len(self._by_vendor) and not rivals
         metadata = description.metadata(state.inventories.values(), devices) if uncontested else {}
-        self._core.writer.want(DesiredNode(description=metadata))
+        self._core.writer.want(with_description(removal, metadata))
 
     def _problems(self, serving: list[Pool]) -> list[Problem]:
         problems = self._core.ownership.problems()

@@ -7,6 +7,7 @@ import grpc
 import pytest
 
 from hami_plugin.frontends.dra import slices
+from hami_plugin.frontends.dra.pools import Pool
 from hami_plugin.frontends.dra.slices import ClusterFeatures
 from hami_plugin.kube.kubelet.stubs import pluginregistration_pb2, pluginregistration_pb2_grpc
 from hami_plugin.model.allocation import Share
@@ -23,10 +24,16 @@ from tests.support.stage import patched
 MODERN = ClusterFeatures(sharing=True, taints=True, needs_padding=False)
 
 
+def pool_of(driver, resources):
+    devices = [device for resource in resources for device in resource.devices if driver.serves(device)]
+    names = {device.id: driver.device_name(device, driver.device_number(device)) for device in devices}
+    return Pool(driver, driver.resource(resources, names), names)
+
+
 def published(node, features=MODERN, driver=0):
     found = node.scan()
     driver = dra_profiles(found.vendor)[driver]
-    return slices.devices_by_slice(driver, driver.resource(found.resources), NodeFacts({}, found.driver), features)
+    return slices.devices_by_slice(pool_of(driver, found.resources), NodeFacts({}, found.driver), features)
 
 
 def attribute(entries, name):
@@ -57,7 +64,7 @@ def test_a_gpu_has_upstreams_attributes_and_they_are_remembered(bench):
     }
     assert {name: each["requestPolicy"]["default"] for name, each in first["capacity"].items()} == {
         "memory": "40960Mi",
-        "cores": "100",
+        "cores": "0",
         "shares": "1",
     }
     node.host.calls.clear()
@@ -208,7 +215,9 @@ def test_nothing_is_published_while_a_device_plugin_or_its_pods_have_the_devices
     node.api.patch("nodes", "node-1", {"status": {"allocatable": {"volcano.sh/vgpu-number": "10"}}})
     blocked_by("volcano.sh/vgpu-number")
     node.api.patch("nodes", "node-1", {"status": {"allocatable": {"volcano.sh/vgpu-number": "0"}}})
-    node.set_phase(node.bind(pod("holder", {GPU: 1})), "Running")
+    with contextlib.closing(OtherPlugin(node.kubelet.folder / "device-plugins", "nvidia-gpu.sock", GPU, ["a"])):
+        node.wait_healthy(GPU, 1)
+        node.run(pod("holder", {GPU: 1}))
     blocked_by("default/holder")
     node.delete("holder")
     wait_for(node.published, "the slice")
@@ -258,8 +267,8 @@ def test_doctor_names_a_runtime_without_cdi_and_a_plugin_in_the_way(dra, cli):
 def test_a_vendor_without_a_driver_of_its_own_is_shared_by_memory():
     device = Device("toy", "serial", 3, "Toy", 2, offered_memory_mib=1024)
     (driver,) = dra_profiles("toy")
-    resource = driver.resource([Resource("toy", "example.com/toy", "Toy", (device,), True)])
-    ((entry,),) = slices.devices_by_slice(driver, resource, NodeFacts({}, ""), MODERN)
+    pool = pool_of(driver, [Resource("toy", "example.com/toy", "Toy", (device,), True)])
+    ((entry,),) = slices.devices_by_slice(pool, NodeFacts({}, ""), MODERN)
     assert (driver.name, entry["name"], list(entry["capacity"])) == (
         "toy.hami-plugin.io",
         "device-3",
