@@ -19,6 +19,13 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  # A device plugin needs these two after a move from DRA, to release the old claims and take back the slices.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, watch, delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

@@ -17,10 +17,10 @@ deviceClasses: true
 # Under hami a new node offers nothing while those named here are missing, so say [] where there is none.
 configMaps:
   # Those with a device-config.yaml; for each vendor the first that has its block is used.
-  # Failing that: hami-scheduler-device under hami, volcano-vgpu-device-config under volcano, none otherwise.
+  # Failing that: hami-scheduler-device under hami, volcano-vgpu-device-config under volcano, both under dra.
   device: null
   # Those with a config.json or node-config.yaml.
-  # Failing that: hami-device-plugin (volcano-vgpu-node-config under volcano) and hami-device-node-config,
+  # Failing that: hami-device-plugin (volcano-vgpu-node-config under volcano, both under dra) and hami-device-node-config,
   # and RELEASE-device-plugin where `device` has RELEASE-scheduler-device.
   node: null
 

@@ -44,14 +44,16 @@ template:
 {{/*
 The ConfigMaps to mount, as JSON with the lists `device` and `node`.
 `lookup` finds nothing without a cluster, as under `helm template`; a new node then waits while a mount is empty.
+Under DRA they are HAMi's and Volcano's, so that a node which moves there from either keeps its filters.
 */}}
 {{- define "hami-plugin.configMaps" -}}
 {{- $scheduler := .Values.scheduler }}
-{{- $device := get (dict "hami" (list "hami-scheduler-device") "volcano" (list "volcano-vgpu-device-config") "none" (list) "dra" (list)) $scheduler }}
+{{- $device := get (dict "hami" (list "hami-scheduler-device") "volcano" (list "volcano-vgpu-device-config") "none" (list) "dra" (list "hami-scheduler-device" "volcano-vgpu-device-config")) $scheduler }}
 {{- $maps := dict "device" $device "node" (list (ternary "volcano-vgpu-node-config" "hami-device-plugin" (eq $scheduler "volcano"))) }}
 {{- $existing := list }}
-{{- if and (eq $scheduler "hami") (or (kindIs "invalid" .Values.configMaps.device) (kindIs "invalid" .Values.configMaps.node)) }}
-{{- $existing = (lookup "v1" "ConfigMap" "" "").items | default list }}
+{{- $followsHami := has $scheduler (list "hami" "dra") }}
+{{- if and $followsHami (or (kindIs "invalid" .Values.configMaps.device) (kindIs "invalid" .Values.configMaps.node)) }}
+{{- $existing = (lookup "v1" "ConfigMap" (ternary "" .Release.Namespace (eq $scheduler "hami")) "").items | default list }}
 {{- end }}
 {{- range $kind, $sign := dict "device" (list "-scheduler-device" "device-config.yaml") "node" (list "-device-plugin" "config.json") }}
 {{- $given := get $.Values.configMaps $kind }}
@@ -78,10 +80,11 @@ The ConfigMaps to mount, as JSON with the lists `device` and `node`.
 {{- if eq $kind "node" }}
 {{- $names := $maps.node }}
 {{- range $maps.device }}
-{{- if and (eq $scheduler "hami") (hasSuffix "-scheduler-device" .) }}
+{{- if and $followsHami (hasSuffix "-scheduler-device" .) }}
 {{- $names = append $names (printf "%s-device-plugin" (trimSuffix "-scheduler-device" .)) }}
 {{- end }}
 {{- end }}
+{{- if eq $scheduler "dra" }}{{ $names = append $names "volcano-vgpu-node-config" }}{{ end }}
 {{- $_ := set $maps $kind (append $names "hami-device-node-config" | uniq) }}
 {{- end }}
 {{- end }}

@@ -11,18 +11,16 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [get, list, watch, patch]
-  {{- if eq .Values.scheduler "dra" }}
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  # A device plugin needs these two after a move from DRA, to release the old claims and take back the slices.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get]
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
-    verbs: [list, watch, create, update, delete]
-  {{- else }}
-  - apiGroups: [""]
-    resources: [nodes/status]
-    verbs: [patch]
-  {{- end }}
+    verbs: [list, watch, {{ if eq .Values.scheduler "dra" }}create, update, {{ end }}delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
