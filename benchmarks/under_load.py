@@ -16,12 +16,15 @@ from benchmarks.on_cluster import allocate_samples, clear, metric, milliseconds
 from benchmarks.report import row, size
 from hami_plugin.simulation.stage import DaemonProcess, wait_for
 from tests.cluster import upstream
+from tests.cluster.outside_use import container_pids
 from tests.support.pods import ascend_pod, cards, chips, gpu_pod
 from tests.support.regions import Region
 from tests.support.stage import patched
 
 PODS = size(110, 3)
 UPSTREAM_MIB = 47 + 58  # HAMi 2.10.0's plugin and its monitor
+# The cluster's PID namespace stands for the host's, so that processes are listed as under hostPID.
+WITH_HOST_PID = "import hami_plugin.host.system as system; system.Host.sees_all_processes = lambda host: True"
 
 
 def install_three_vendors(node):
@@ -58,6 +61,18 @@ def add_region(node, name, card):
     Region(folder, [card], [(1, [50], 10), (1, [20], 5)]).put(4, "<2I", 1, 2)
 
 
+def list_processes(node):
+    """Puts each running container's process in the driver's listing, on the card that its pod was assigned."""
+    pids = container_pids()
+    with node.machine.edit() as state:
+        by_uuid = {card["uuid"]: card for card in state["nvidia"]["devices"]}
+        for pod in node.api.request("GET", "/api/v1/pods", timeout=30)["items"]:
+            card = by_uuid[pod["metadata"]["annotations"]["hami.io/vgpu-devices-allocated"].partition(",")[0]]
+            for status in pod["status"].get("containerStatuses", ()):
+                if pid := pids.get(status.get("containerID", "").rpartition("/")[2]):
+                    card["processes"].append({"pid": pid, "mib": 70, "busy": 5})
+
+
 def fetch_seconds(*urls):
     """The addresses take turns, so that all meet the same machine."""
     samples = [[] for _ in urls]
@@ -91,7 +106,7 @@ def beside_the_monitor(node, daemon):
 
 def loaded(node):
     install_three_vendors(node)
-    daemon = start(node)
+    daemon = start(node, WITH_HOST_PID)
     process, ids = psutil.Process(daemon.process.pid), cards(node.machine)
     alone = allocate_samples(node, ids[7], daemon)
     for number in range(PODS - 1):
@@ -110,6 +125,7 @@ def loaded(node):
         row(f"Preference and Allocate to lock released, {pods}", value, "2x", both <= 2 * patches)
     node.run(gpu_pod("last", (ids[7], 100, 0)))
     add_region(node, "last", ids[7])
+    list_processes(node)
     share, requests = idle(node, daemon)
     row("API requests a minute when idle", f"{requests:.1f}")
     beside_the_monitor(node, daemon)
@@ -156,6 +172,7 @@ def lifetimes(node):
     install_three_vendors(node)
     daemon = start(
         node,
+        WITH_HOST_PID,
         "import gc, pathlib, signal",
         f"def count(*_): gc.collect(); pathlib.Path({str(counted)!r}).write_text(str(len(gc.get_objects())))",
         "signal.signal(signal.SIGUSR1, count)",

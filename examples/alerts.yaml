@@ -41,3 +41,27 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} has left {{ $labels.device }} idle for {{ $value | humanizeDuration }}"
+      - alert: ContainerExceedsDeviceShare
+        expr: hami_plugin_container_share_exceeded == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} stays above its share of {{ $labels.device }}"
+      - alert: ContainerUsesUnallocatedDevice
+        expr: hami_plugin_container_unallocated_use == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} uses {{ $labels.device }}, which it was not given"
+      - alert: HostProcessUsesDevice
+        expr: hami_plugin_device_host_processes > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A process outside any pod uses {{ $labels.device }} on {{ $labels.node }}"
+      - alert: DeviceProcessesUnlisted
+        expr: hami_plugin_device_processes_listed == 0 and hami_plugin_device_healthy == 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "Use outside a share goes unnoticed on {{ $labels.device }} of {{ $labels.node }}; see the daemon's log"

@@ -16,6 +16,7 @@ from hami_plugin.model.pods import Json
 from hami_plugin.text import excerpt, natural, printable
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_MOST_NAMED = 5
 
 
 def _seconds(value: object) -> int:
@@ -82,12 +83,23 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
             if flags[fleet.NAMESPACE] in ("", container["namespace"])
             if idle is None or (container["idle_seconds"] is not None and container["idle_seconds"] >= idle)
         ]
+        node["outside_use"] = [
+            use for use in node["outside_use"] if idle is None and flags[fleet.NAMESPACE] in ("", use["namespace"])
+        ]
+    totals = usage.by_namespace(nodes)
     if flags[OUTPUT] == "json":
-        print_json({"nodes": nodes, "errors": errors})
+        print_json({"nodes": nodes, "namespaces": totals, "errors": errors})
     else:
         wide = flags[OUTPUT] == "wide"
         with_devices = idle is None and not flags[fleet.NAMESPACE] and (len(nodes) == 1 or bool(given.nodes) or wide)
-        print("\n\n".join([*([_draw_devices(nodes, wide)] if with_devices else []), draw_containers(nodes, wide)]))
+        parts = [
+            _draw_devices(nodes, wide) if with_devices else "",
+            draw_containers(nodes, wide),
+            _draw_namespaces(totals, wide),
+            _draw_outside_use(nodes, wide),
+            _draw_unlisted(nodes),
+        ]
+        print("\n\n".join(filter(None, parts)))
         for error in errors:
             print(printable(f"not shown: {error}"), file=sys.stderr)
     return 1 if errors else 0
@@ -127,7 +139,8 @@ def draw_containers(nodes: list[Json], wide: bool = False) -> str:
         for container in node["containers"]:
             busy = "-" if container["busy_percent"] is None else container["busy_percent"]
             where = f"{node['name']}:{indexes.get(container['device'], '?')}"
-            cores = f"{busy}/{container['cores'] or '-'}"
+            # An earlier release's daemon gives only the vendor's unit.
+            cores = f"{busy}/{container['cores_percent'] or container['cores'] or '-'}"
             rows.append(
                 (
                     f"{container['namespace']}/{container['pod']}",
@@ -143,3 +156,37 @@ def draw_containers(nodes: list[Json], wide: bool = False) -> str:
         if rows
         else "No such holders."
     )
+
+
+def _draw_namespaces(totals: list[Json], wide: bool) -> str:
+    rows = [
+        (
+            total["namespace"],
+            total["pods"],
+            None if total["devices"] is None else f"{total['devices']:.2f}",
+            *_memory(total),
+        )
+        for total in totals
+    ]
+    return table(("NAMESPACE", "PODS", "DEVICES", "MEMORY", ""), rows, wide=wide) if rows else ""
+
+
+def _draw_outside_use(nodes: list[Json], wide: bool) -> str:
+    rows = []
+    for node in nodes:
+        indexes = {device["id"]: device["index"] for device in node["devices"]}
+        for use in node["outside_use"]:
+            who = f"{use['namespace']}/{use['pod']}" if use["pod"] else f"PID {','.join(map(str, use['pids']))}"
+            where = f"{node['name']}:{indexes.get(use['device'], '?')}"
+            rows.append((use["kind"], who, use["container"] or None, where, _memory(use)[0]))
+    return table(("OUTSIDE A SHARE", "POD", "CONTAINER", "DEVICE", "MEMORY"), rows, wide=wide) if rows else ""
+
+
+def _draw_unlisted(nodes: list[Json]) -> str:
+    """Names the nodes on which use outside a share could not be seen."""
+    names = [node["name"] for node in nodes if not all(device["processes_listed"] for device in node["devices"])]
+    if not names:
+        return ""
+    more = f" and {len(names) - _MOST_NAMED} more nodes" if len(names) > _MOST_NAMED else ""
+    where = printable(", ".join(names[:_MOST_NAMED]) + more)
+    return f"Some devices' processes were not listed on {where}.\nUse outside a share was not checked on them."

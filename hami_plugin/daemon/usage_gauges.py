@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from hami_plugin.model.devices import MIB, Device
+from hami_plugin.model.usage import OutsideUse
 from hami_plugin.node.usage import Reading
 from hami_plugin.telemetry.metrics import Gauges, Labels
 from hami_plugin.text import printable
@@ -58,6 +59,28 @@ def add_containers(gauges: Gauges, readings: Iterable[Reading]) -> None:
     add("cores_used_ratio", "Share of time that a container keeps a device's cores busy", busy)
     idle = [reading.idle_seconds for reading in firsts]
     add("idle_seconds", "For how long a container has not used a device", idle)
+
+
+def add_outside_use(
+    gauges: Gauges, uses: Sequence[OutsideUse], devices: Sequence[Device], listed: Mapping[str, bool]
+) -> None:
+    """Adds the series of use outside a share, and of the devices on which it can be seen."""
+    for kind, name, help in (
+        ("ShareExceeded", "share_exceeded", "1 while a container stays above its share of a device"),
+        ("UnallocatedUse", "unallocated_use", "1 while a container uses a device that it was not given"),
+    ):
+        labels = [
+            use.model_dump(include={"vendor", "device", "namespace", "pod", "container"})
+            for use in uses
+            if use.kind == kind
+        ]
+        gauges.add(f"hami_plugin_container_{name}", help, labels, [1] * len(labels))
+    labels = [{"vendor": device.vendor, "device": device.id} for device in devices]
+    help = "1 while the driver's list of the device's processes can be read"
+    gauges.add("hami_plugin_device_processes_listed", help, labels, [listed.get(device.id) for device in devices])
+    counts = {use.device: len(use.pids) for use in uses if use.kind == "HostProcess"}
+    on_host = [counts.get(device.id, 0) if listed.get(device.id) and not device.parent else None for device in devices]
+    gauges.add("hami_plugin_device_host_processes", "Processes outside any pod that use the device", labels, on_host)
 
 
 def _total(amounts: Sequence[int | None]) -> int | None:

@@ -19,6 +19,7 @@ from hami_plugin.kube.api import Api
 from hami_plugin.kube.client import NodeClient
 from hami_plugin.node import usage as meter
 from hami_plugin.node.core import NodeCore
+from hami_plugin.node.listings import Listings
 from hami_plugin.schedulers import handshake, registry
 from hami_plugin.tasks import Tasks
 from hami_plugin.telemetry import metrics
@@ -55,7 +56,8 @@ class Daemon:
         else:
             self._releaser = ClaimReleaser(flags, records, self._core, self._tasks)
             self._front_end = DevicePlugin(flags, state, self._core, self._scheduler, self._tasks)
-        self._meter = meter.Meter(self._core, flags[options.POLL_INTERVAL])
+        self._listings = Listings(self._core, flags[options.POLL_INTERVAL])
+        self._meter = meter.Meter(self._core, self._listings, flags[options.POLL_INTERVAL])
         self._legacy_metrics = flags[options.LEGACY_METRICS]
 
     async def run(self, stop: asyncio.Event) -> None:
@@ -66,6 +68,8 @@ class Daemon:
             self._releaser.start()
         self._cluster.start()
         self._tasks.start("sending events", self._cluster.events.run)
+        for vendor in self._listings.vendors:
+            self._tasks.start(f"listing the processes of {vendor}", functools.partial(self._listings.run, vendor))
         self._start_http()
         await stop.wait()
         await self._front_end.stop()
@@ -96,6 +100,7 @@ class Daemon:
         gauges.add_daemon(scrape, not self._unready(), self._front_end.registered(), core.reporter.current)
         gauges.add_devices(scrape, devices, allocations)
         usage_gauges.add_containers(scrape, readings)
+        usage_gauges.add_outside_use(scrape, self._listings.outside_use.current(), devices, self._listings.listed())
         monitors = {name: runner.vendor.monitor for name, runner in core.runners.items() if runner.vendor.monitor}
         upstream = usage_gauges.UpstreamGauges(scrape, monitors, self._legacy_metrics)
         upstream.add_containers(readings)
@@ -103,8 +108,8 @@ class Daemon:
         return metrics.exposition(scrape)
 
     async def _usage(self) -> bytes:
-        """Returns the body of /usage. It takes a new sample first, because a person is asking."""
+        """Returns the body of /usage. It reads the vendors' files anew, because a person is asking, but calls no CLI."""
         await self._meter.sample()
         readings = self._meter.readings(self._core.ledger.allocations())
-        usage = meter.node_usage(self._cluster.node_name, self._core.state.devices, readings)
+        usage = meter.node_usage(self._cluster.node_name, self._core.state.devices, readings, self._listings)
         return json.dumps(usage.model_dump()).encode()

@@ -7,6 +7,7 @@ from datetime import datetime
 from hami_plugin.diagnostics.report import NodeReport, Register
 from hami_plugin.diagnostics.schemes import Scheme, lock_keys
 from hami_plugin.errors import ParseError
+from hami_plugin.model import usage
 from hami_plugin.model.pods import Pod
 from hami_plugin.model.scheduling import Family
 from hami_plugin.schedulers import handshake
@@ -26,6 +27,7 @@ def examine(report: NodeReport, pods: Mapping[str, Pod] | None, schemes: Sequenc
         _check_allocatable(report, register)
         _check_handshake(report, register, now)
         _check_devices(report, register)
+    _check_outside_use(report)
     for key in lock_keys(schemes):
         if key in annotations:
             _check_lock(report, key, pods, now)
@@ -36,6 +38,23 @@ def examine(report: NodeReport, pods: Mapping[str, Pod] | None, schemes: Sequenc
             except ParseError as error:
                 message = f"{error}, so the scheduler ignores the node's {scheme.vendor} devices"
                 report.fault("Unparsable", message, "delete that annotation")
+
+
+def _check_outside_use(report: NodeReport) -> None:
+    """Repeats what the node's daemon has seen in the driver's list of processes."""
+    try:
+        uses = usage.decode(report.node.annotations)
+    except ParseError as error:
+        report.warn("Unparsable", str(error), "delete that annotation; the daemon writes it again")
+        return
+    for use in uses:
+        who = f"{use.namespace}/{use.pod}" + (f" (container {use.container})" if use.container else "")
+        message, remedy = {
+            "ShareExceeded": (f"{who} stays above its share of {use.device}", "give it a larger share, or delete it"),
+            "UnallocatedUse": (f"{who} uses {use.device} without a share", "have it request the device, or delete it"),
+            "HostProcess": (f"a process outside any pod uses {use.device}", "stop it, or cordon or hide the device"),
+        }[use.kind]
+        report.warn(use.kind, message, f"{remedy}; `kubectl hami top {report.node.name}` has the figures")
 
 
 def _check_count(report: NodeReport, register: Register) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import urllib.request
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
@@ -67,3 +67,30 @@ def from_cluster(api: Api, nodes: Collection[str] | None) -> tuple[list[Json], l
     with ThreadPoolExecutor(_AT_ONCE) as threads:
         answers = list(threads.map(ask, paths))
     return [each for each in answers if not isinstance(each, str)], [each for each in answers if isinstance(each, str)]
+
+
+def by_namespace(nodes: Iterable[Json]) -> list[Json]:
+    """Sums the containers of each namespace, largest holder first.
+
+    A total is null unless every container has its figure, since a partial sum would pass for the whole.
+    """
+    grouped: dict[str, list[Json]] = {}
+    for node in nodes:
+        for container in node["containers"]:
+            grouped.setdefault(container["namespace"], []).append(container)
+
+    def total(containers: list[Json], key: str) -> float | None:
+        figures = [container[key] for container in containers]
+        return None if None in figures else round(sum(figures), 4)
+
+    totals: list[Json] = [
+        {
+            "namespace": namespace,
+            "pods": len({container["pod"] for container in containers}),
+            "devices": total(containers, "device_fraction"),
+            "memory_bytes": total(containers, "memory_bytes"),
+            "memory_used_bytes": total(containers, "memory_used_bytes"),
+        }
+        for namespace, containers in grouped.items()
+    ]
+    return sorted(totals, key=lambda entry: (-(entry["devices"] or 0), entry["namespace"]))

@@ -111,6 +111,15 @@ def _container(entry: Json, limits: dict[str, int], role: Role, status: Json) ->
     )
 
 
+def _container_ids(status: Json) -> dict[str, str]:
+    return {
+        entry["containerID"].rpartition("/")[2]: entry.get("name") or ""
+        for section in ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
+        for entry in status.get(section) or ()
+        if entry.get("containerID")
+    }
+
+
 def _has_sandbox(status: Json) -> bool:
     conditions = status.get("conditions") or ()
     by_type = {condition.get("type"): condition.get("status") for condition in conditions}
@@ -134,6 +143,7 @@ class Pod:
     claims: tuple[ClaimUse, ...] = ()
     claimed_resources: frozenset[str] = frozenset()  # the limits that the scheduler has turned into a claim
     awaits_claims: bool = False  # it has some, and the kubelet has not got as far as its sandbox
+    container_ids: Mapping[str, str] = field(default_factory=dict)  # every container's name, by the runtime's id
 
     @property
     def key(self) -> str:
@@ -188,6 +198,7 @@ class Pod:
             claims=tuple(claims),
             claimed_resources=frozenset(mapping.get("resourceName") or "" for mapping in mappings),
             awaits_claims=bool(claims) and not _has_sandbox(status),
+            container_ids=_container_ids(status),
         )
 
 

@@ -1,12 +1,14 @@
 """Computes the part of a device that each container holds, which is what a bill charges for."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from hami_plugin.model.allocation import Allocation, Share
 from hami_plugin.model.devices import Device
 from hami_plugin.model.pods import Role
+
+HeldKey = tuple[tuple[str, str, str], str, int]
 
 
 class HeldShare(NamedTuple):
@@ -19,6 +21,29 @@ class HeldShare(NamedTuple):
     @property
     def share(self) -> Share:
         return self.allocation.shares[self.position]
+
+    @property
+    def key(self) -> HeldKey:
+        return held_key(self.allocation, self.position)
+
+
+def held_key(allocation: Allocation, position: int) -> HeldKey:
+    """Identifies one share. A container with two claims of one resource has two allocations, in different folders."""
+    return allocation.key, allocation.folder, position
+
+
+def is_running(allocation: Allocation) -> bool:
+    return allocation.pod is not None and not (allocation.container and allocation.container.done)
+
+
+def held_shares(allocations: Iterable[Allocation], devices: Mapping[str, Device]) -> list[HeldShare]:
+    """Returns the shares that running containers have of these devices."""
+    return [
+        HeldShare(allocation, position, devices[share.device])
+        for allocation in filter(is_running, allocations)
+        for position, share in enumerate(allocation.shares)
+        if share.device in devices
+    ]
 
 
 def core_fraction(share: Share, device: Device) -> float:

@@ -53,6 +53,7 @@ class VendorRunner:
         self._absent = False
         self._regulating = False
         self.probed = False
+        self.polled = asyncio.Event()  # set after each probe, and cleared by whoever waits for the next
         # Pods fail while a slow CLI is awaited, so remembered devices are offered at once.
         self.offering = bool(self.vendor.devices())
 
@@ -97,6 +98,7 @@ class VendorRunner:
             began = self._polled_at = clock.now()
             await self._tracker.probe()
             self.probed = True
+            self.polled.set()
             self._on_change()
             if self._device_ids and self.configured.sources is not None:
                 await self._prepare_unless_theirs()

@@ -1,18 +1,23 @@
 """Joins what the vendors measure to the ledger, and notes since when each container has been idle."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from hami_plugin import clock
 from hami_plugin.model.allocation import Allocation, Use
 from hami_plugin.model.devices import MIB, Device
 from hami_plugin.model.usage import ContainerUsage, DeviceUsage, NodeUsage
+from hami_plugin.node.attribution import Measured
 from hami_plugin.node.core import NodeCore
-from hami_plugin.node.fractions import HeldShare, core_fraction, held_fractions
+from hami_plugin.node.fractions import HeldKey, core_fraction, held_fractions, held_key, held_shares, is_running
+from hami_plugin.node.listings import Listings
 from hami_plugin.vendors.api import MeasuresUsage
 
+log = logging.getLogger(__name__)
 _LONGEST_PERIOD = 10
 _OLDEST_SECONDS = 60  # should sampling fail, its last figures must not pass for current ones
 
@@ -43,11 +48,14 @@ class _Sample(NamedTuple):
 class Meter:
     """Samples use on a timer, as the devices are polled, so that a scrape never waits for a tenant's files."""
 
-    def __init__(self, core: NodeCore, poll_interval: float) -> None:
+    def __init__(self, core: NodeCore, listings: Listings, poll_interval: float) -> None:
         self._core = core
+        self._listings = listings
         self._period = min(poll_interval, _LONGEST_PERIOD)
-        self._samples: dict[tuple[object, ...], _Sample] = {}
+        self._samples: dict[HeldKey, _Sample] = {}
+        self._driver_active_at: dict[HeldKey, float] = {}  # Unix time; 0 where it has shown no activity
         self._sampled_at = clock.now()
+        self._failing: set[str] = set()
 
     async def run(self) -> None:
         while True:
@@ -55,40 +63,53 @@ class Meter:
             await self.sample()
 
     async def sample(self) -> None:
-        """Asks each vendor what its running containers use, and replaces the previous sample."""
-        allocations = list(filter(_is_running, self._core.ledger.allocations()))
-        uses = {
-            _key(allocation, position): Use(allocation, position)
-            for allocation in allocations
-            for position in range(len(allocation.shares))
-        }
-        for name, runner in self._core.runners.items():
-            its_allocations = [allocation for allocation in allocations if allocation.vendor == name]
-            if its_allocations and isinstance(runner.vendor, MeasuresUsage):
-                uses |= {_key(use.allocation, use.position): use for use in await runner.vendor.usage(its_allocations)}
+        """Joins the vendors' files to the drivers' latest listings, and replaces the previous sample."""
+        allocations = list(filter(is_running, self._core.ledger.allocations()))
+        uses: dict[HeldKey, Use] = {}
+        for vendor in self._core.runners:
+            its_allocations = [allocation for allocation in allocations if allocation.vendor == vendor]
+            uses |= {held_key(use.allocation, use.position): use for use in await self._ask(vendor, its_allocations)}
         devices = {device.id: device for device in self._core.state.devices}
+        measured = self._listings.measured()
         now = time.time()
+        samples = {}
+        active_at = {}
+        for entry in held_shares(allocations, devices):
+            key = entry.key
+            use = uses.get(key) or Use(entry.allocation, entry.position)
+            driver = measured.get(key)
+            active_at[key] = now if driver and shows_activity(use, driver) else self._driver_active_at.get(key, 0)
+            if driver:
+                use = with_driver_figures(use, driver, active_at[key])
+            samples[key] = _timed(use, entry.device, self._samples.get(key), now)
+        self._samples = samples
+        self._driver_active_at = active_at
         self._sampled_at = clock.now()
-        self._samples = {
-            key: _timed(use, device, self._samples.get(key), now)
-            for key, use in uses.items()
-            if (device := devices.get(use.allocation.shares[use.position].device))
-        }
+
+    async def _ask(self, name: str, allocations: Sequence[Allocation]) -> Sequence[Use]:
+        """Returns what a vendor reads from files. Its failure costs no other vendor's figures."""
+        vendor = self._core.runners[name].vendor
+        if not allocations or not isinstance(vendor, MeasuresUsage):
+            return []
+        try:
+            uses = await vendor.usage(allocations)
+        except Exception:
+            if name not in self._failing:
+                log.exception("measuring the use of %s failed", name)
+            self._failing.add(name)
+            return []
+        self._failing.discard(name)
+        return uses
 
     def readings(self, allocations: Iterable[Allocation]) -> list[Reading]:
         """Returns a reading for each share of the running containers. One that is newer than the sample has no use."""
-        devices = {device.id: device for device in self._core.state.devices}
         samples = self._samples if clock.now() - self._sampled_at < _OLDEST_SECONDS else {}
-        held = [
-            HeldShare(allocation, position, devices[share.device])
-            for allocation in filter(_is_running, allocations)
-            for position, share in enumerate(allocation.shares)
-            if share.device in devices
-        ]
+        held = held_shares(allocations, {device.id: device for device in self._core.state.devices})
         readings = []
-        for (allocation, position, device), fraction in zip(held, held_fractions(held), strict=True):
-            share = allocation.shares[position]
-            use, _, idle = samples.get(_key(allocation, position)) or (Use(allocation, position), None, None)
+        for entry, fraction in zip(held, held_fractions(held), strict=True):
+            allocation, position, device = entry
+            share = entry.share
+            use, _, idle = samples.get(entry.key) or (Use(allocation, position), None, None)
             mib = share.memory_mib or device.offered_memory_mib * len(share.slots) // (device.cores or 1)
             if pod := allocation.pod:
                 reading = Reading(
@@ -107,9 +128,27 @@ class Meter:
         return readings
 
 
-def _key(allocation: Allocation, position: int) -> tuple[object, ...]:
-    """Identifies one share. A container with two claims of one resource has two allocations, in different folders."""
-    return allocation.key, allocation.folder, position
+def shows_activity(use: Use, driver: Measured) -> bool:
+    """Tells whether the driver shows work that the limiter's clock may have missed.
+
+    Processes that bypass the limiter leave that clock standing, so they count as active unless shown to be idle.
+    """
+    if driver.busy_percent is None:
+        return bool(driver.processes) and not use.memory_bytes
+    return driver.busy_percent > 0
+
+
+def with_driver_figures(use: Use, driver: Measured, driver_active_at: float) -> Use:
+    """Returns a use with the driver's figures in place of the limiter's, which only fill in what the driver lacks."""
+    use = replace(use, active_at=use.active_at and max(use.active_at, driver_active_at))
+    if not driver.processes:  # the limiter's file still shows a process that was killed
+        parts = dict.fromkeys(use.memory_parts, 0)
+        return replace(use, memory_bytes=0, busy_percent=use.busy_percent and 0, memory_parts=parts)
+    return replace(
+        use,
+        memory_bytes=use.memory_bytes if driver.memory_bytes is None else driver.memory_bytes,
+        busy_percent=use.busy_percent if driver.busy_percent is None else driver.busy_percent,
+    )
 
 
 def _timed(use: Use, device: Device, before: _Sample | None, now: float) -> _Sample:
@@ -118,10 +157,6 @@ def _timed(use: Use, device: Device, before: _Sample | None, now: float) -> _Sam
     idle_since = ((before and before.idle_since) or now) if is_idle else None
     since = use.active_at or (None if is_idle is None else idle_since or now)
     return _Sample(use, idle_since, None if since is None else max(0, now - since))
-
-
-def _is_running(allocation: Allocation) -> bool:
-    return allocation.pod is not None and not (allocation.container and allocation.container.done)
 
 
 def _is_idle(use: Use, device: Device) -> bool | None:
@@ -133,8 +168,9 @@ def _is_idle(use: Use, device: Device) -> bool | None:
     return None
 
 
-def node_usage(node_name: str, devices: list[Device], readings: list[Reading]) -> NodeUsage:
+def node_usage(node_name: str, devices: list[Device], readings: list[Reading], listings: Listings) -> NodeUsage:
     """Builds the answer to /usage."""
+    listed = listings.listed()
     return NodeUsage(
         name=node_name,
         devices=[
@@ -146,6 +182,7 @@ def node_usage(node_name: str, devices: list[Device], readings: list[Reading]) -
                 memory_bytes=device.memory_mib and device.memory_mib * MIB,
                 memory_used_bytes=device.usage.memory_mib and device.usage.memory_mib * MIB,
                 busy_percent=device.usage.busy_percent,
+                processes_listed=listed.get(device.id),
             )
             for device in devices
         ],
@@ -160,7 +197,10 @@ def node_usage(node_name: str, devices: list[Device], readings: list[Reading]) -
                 memory_used_bytes=reading.use.memory_bytes,
                 busy_percent=reading.use.busy_percent,
                 idle_seconds=None if reading.idle_seconds is None else round(reading.idle_seconds),
+                cores_percent=round(100 * reading.core_fraction),
+                device_fraction=reading.fraction,
             )
             for reading in readings
         ],
+        outside_use=listings.outside_use.current(),
     )

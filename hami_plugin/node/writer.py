@@ -53,6 +53,7 @@ class NodeWriter:
         self._handshake = handshake
         self._on_problems = on_problems
         self._desired = DesiredNode()
+        self._added: dict[str, str | None] = {}
         self._answer_at: float | None = 0  # a request found at start may be old already
         self._syncing = asyncio.Lock()
         self._wake = asyncio.Event()
@@ -68,6 +69,12 @@ class NodeWriter:
         if changed:
             self._wake.set()
         return changed
+
+    def add_optional(self, annotations: Mapping[str, str | None]) -> None:
+        """Sets the annotations that the core adds to the front end's description. None is one that must be absent."""
+        if annotations != self._added:
+            self._added = dict(annotations)
+            self._wake.set()
 
     def shows(self, registers: set[str]) -> bool:
         """Tells whether these registers are desired, and every annotation that must be on the Node is there."""
@@ -143,7 +150,10 @@ class NodeWriter:
     def _description_changes(self, node: Node) -> Json:
         annotations = {**node.annotations, **self._desired.annotations}
         needed = {key: value for key, value in annotations.items() if key not in self._desired.optional}
-        return {} if self._denial() or not fits(needed) else description.changes(node, self._desired.description)
+        wanted = self._desired.description | {
+            "annotations": self._desired.description.get("annotations", {}) | self._added
+        }
+        return {} if self._denial() or not fits(needed) else description.changes(node, wanted)
 
     async def _annotate(self, changes: Mapping[str, str | None], own: Json) -> bool:
         if changes or own:

@@ -13,6 +13,7 @@ import yaml
 
 from hami_plugin.simulation.stage import wait_for
 from tests.cluster.conftest import peer
+from tests.cluster.outside_use import list_process
 from tests.cluster.schedulers import Hami, device_config
 from tests.support.pods import CORE, ascend_pod, cards, chips, gpu_pod, neuron_pod
 from tests.support.regions import Region
@@ -54,6 +55,7 @@ def serve(node, *more_targets):
         node.run(made)
     (cache,) = Path("/usr/local/vgpu/containers").iterdir()
     Region(cache, [card], [(1, [990], 0)], idle=8000)
+    list_process(node, "nvidia", "gpu", 990)
     (shared,) = (node.folder / "vnpu/containers").iterdir()
     (shared / "vnpu_local_shmem").write_bytes(
         (bytes(1080) + struct.pack("<2i8QI4x", 1, 1, *[9] * 8, 1)).ljust(6200, b"\0")

@@ -53,6 +53,8 @@ def rate(name, seconds=4):
 
 
 def test_an_allocation_past_the_limit_fails_and_the_metrics_show_what_is_held(gpu):
+    with gpu.machine.edit() as state:
+        state["own_pid_namespace"] = True  # with no listing, the figure is the real limiter's own
     daemon = gpu.start()
     start_probe(gpu, "p", "d0 a2000 a1000 a500 i h")
     said = wait_for(lambda: "cuMemGetInfo" in printed("p") and printed("p"), "the probe", 90)

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hami_plugin.simulation.stage import wait_for
-from tests.daemon.test_usage import cache
+from tests.daemon.test_usage import cache, without_listings
 from tests.support.pods import GPU, cards, container, gpu_assignment, gpu_pod, pod, segment
 from tests.support.regions import MIB, Region
 from tests.support.stage import UNHURRIED, patched
@@ -141,7 +141,7 @@ def gated_sampling(folder):
 
 
 def test_twenty_clients_share_one_sample_of_500_containers(scene, connect):
-    node = scene("a100")
+    node = without_listings(scene("a100"))
     daemon = node.start(node.limiters, "--device-split-count=100", launcher=gated_sampling(node.folder))
     caches = cache(node, gpu_pod("first", (cards(node.machine)[2], 100, 0))).parent
     for number, card in enumerate(cards(node.machine)[3:] * 20):

@@ -25,8 +25,15 @@ def cache(node, made, mounted_at="/usr/local/vgpu"):
     return node.folder / "host" / path.lstrip("/")
 
 
+def without_listings(node):
+    """Leaves the limiters' files as the only source, as on a node where the daemon lacks hostPID."""
+    with node.machine.edit() as state:
+        state["own_pid_namespace"] = True
+    return node
+
+
 def test_all_three_vendors_under_our_names_and_upstreams(scene, cli):
-    node = scene("mixed")
+    node = without_listings(scene("mixed"))
     soft = node.write("nodes.yaml", "nodes: [{name: node-1, hami-vnpu-core: true}]")
     daemon = node.start(node.limiters, f"--node-config-file={soft}", "--legacy-metrics")
     card = cards(node.machine)[1]
@@ -74,7 +81,7 @@ def test_all_three_vendors_under_our_names_and_upstreams(scene, cli):
 
 @pytest.mark.parametrize("scheduler", ["volcano", "none"])
 def test_the_other_schedulers_folders_are_found(scene, scheduler):
-    node = scene("t4")
+    node = without_listings(scene("t4"))
     daemon = node.start(node.limiters, f"--scheduler={scheduler}", "--device-split-count=4")
     (card,) = cards(node.machine)
     made = volcano_pod("p", (card, 3840, 0)) if scheduler == "volcano" else pod("p", {GPU: 1})

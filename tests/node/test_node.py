@@ -163,9 +163,10 @@ def test_metrics_and_json_logs(scene):
     assert values["command_seconds_count", None] > 0 < values["api_requests_total", None]
     root = Path(__file__).parents[2]
     alerted = set(re.findall(r"hami_plugin_\w+", (root / "examples/alerts.yaml").read_text()))
-    wait_for(lambda: "container_idle_seconds" in daemon.get("/metrics")[1], "the next sample")
+    wait_for(lambda: "container_memory_used_bytes" in daemon.get("/metrics")[1], "the next listing and sample")
     exported = set(re.findall(r"^# TYPE (hami_plugin_\w+)(?<!_created) ", daemon.get("/metrics")[1], re.MULTILINE))
-    assert alerted - exported == {"hami_plugin_container_memory_used_bytes"}  # no container has made a region
+    # No container is outside its share.
+    assert alerted - exported == {"hami_plugin_container_share_exceeded", "hami_plugin_container_unallocated_use"}
     assert [
         name for name in exported if name.removeprefix("hami_plugin_") not in (root / "docs/metrics.md").read_text()
     ] == []

@@ -11,6 +11,8 @@ from hami_plugin.daemon.usage_gauges import add_containers
 from hami_plugin.model.allocation import Allocation, Share, Use
 from hami_plugin.model.devices import MIB, Device
 from hami_plugin.model.pods import Pod
+from hami_plugin.node.attribution import Measured
+from hami_plugin.node.fractions import held_key
 from hami_plugin.node.usage import Meter
 from hami_plugin.telemetry.metrics import Gauges, exposition
 from tests.support.clocked import clocked
@@ -36,12 +38,13 @@ class Node:
 
     def __init__(self, *allocations, poll_interval=10):
         self.allocations, self.figures = list(allocations), {"": {"memory_bytes": 5}}
-        core = SimpleNamespace(
+        self.measured = {}
+        self.core = core = SimpleNamespace(
             ledger=SimpleNamespace(allocations=lambda: self.allocations),
             runners={"nvidia": SimpleNamespace(vendor=self)},
             state=SimpleNamespace(devices=[Device("nvidia", "card", 0, "", 4)]),
         )
-        self.meter = Meter(core, poll_interval)
+        self.meter = Meter(core, SimpleNamespace(measured=lambda: self.measured), poll_interval)
 
     async def usage(self, allocations):
         return [Use(each, 0, **self.figures[each.folder]) for each in allocations]
@@ -115,3 +118,26 @@ async def test_two_claims_of_one_container_on_one_device_are_summed():
     add_containers(gauges := Gauges(), node.readings)
     lines = exposition(gauges).decode().splitlines()
     assert [line.split()[-1] for line in lines if line.startswith("hami_plugin_container_memory_used")] == ["75.0"]
+
+
+@clocked
+async def test_one_vendors_failure_costs_no_other_its_figures():
+    async def fail(allocations):
+        raise OSError("unreadable")
+
+    node = Node(replace(allocation("b"), vendor="ascend"), allocation("a"))
+    node.core.runners = {"ascend": SimpleNamespace(vendor=SimpleNamespace(usage=fail)), **node.core.runners}
+    await node.meter.sample()
+    assert node.used == [None, 5]
+
+
+@clocked
+async def test_work_that_the_driver_saw_outranks_the_limiters_older_clock(monkeypatch):
+    node, seen = Node(allocation("a")), []
+    node.figures[""]["active_at"] = 100
+    for moment, percent in ((1000, 0), (1010, 50), (1020, 0)):
+        monkeypatch.setattr(time, "time", lambda moment=moment: moment)
+        node.measured = {held_key(node.allocations[0], 0): Measured(1, 5, percent)}
+        await node.meter.sample()
+        seen.append(node.readings[0].idle_seconds)
+    assert seen == [900, 0, 10]
