@@ -108,7 +108,7 @@ class Daemon:
         return metrics.exposition(scrape)
 
     async def _usage(self) -> bytes:
-        """Returns the body of /usage. It reads the vendors' files anew, because a person is asking, but calls no CLI."""
+        """Returns the body of /usage. It reads the vendors' files anew for whoever asks, but calls no CLI."""
         await self._meter.sample()
         readings = self._meter.readings(self._core.ledger.allocations())
         usage = meter.node_usage(self._cluster.node_name, self._core.state.devices, readings, self._listings)
