@@ -35,8 +35,8 @@ class Caches:
         self._ended_since: dict[str, float] = {}
         self._cleaned_at = -math.inf
 
-    def fresh_folder(self, request: AllocationRequest) -> str:
-        """Makes the container's folder. An earlier one is only renamed, since it may hold any number of files.
+    def fresh_path(self, request: AllocationRequest) -> str:
+        """Returns the path for a container's folder. An earlier one is only renamed, as it may hold countless files.
 
         A reusable request keeps its folder, because running containers must share one limit with later ones.
         """
@@ -45,8 +45,17 @@ class Caches:
             with contextlib.suppress(OSError):
                 (parent / request.folder).rename(parent / f"{_SET_ASIDE}{os.urandom(8).hex()}")
         self._made_at[request.folder] = clock.now()
-        make_shared_folder(self._host, path := f"{self._place.path}/{request.folder}")
+        return f"{self._place.path}/{request.folder}"
+
+    def fresh_folder(self, request: AllocationRequest) -> str:
+        """Makes a folder at `fresh_path` that the container can write."""
+        make_shared_folder(self._host, path := self.fresh_path(request))
         return path
+
+    def is_shared(self, request: AllocationRequest) -> bool:
+        """Whether the request would keep a folder that containers can write."""
+        folder = self._host.path(self._place.path) / request.folder
+        return request.reusable and folder.exists() and bool(folder.stat().st_mode & 0o002)
 
     def _by_name(self, *more: str) -> list[tuple[str, str]]:
         parents = [self._host.path(parent) for parent in (*more, self._place.spare, self._place.usual)]

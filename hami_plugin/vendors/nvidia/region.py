@@ -8,8 +8,8 @@ from typing import NamedTuple
 from hami_plugin.vendors import tenant_files
 from hami_plugin.vendors.tenant_files import TenantFile
 
-_MAGIC = struct.pack("<i", 19920718)
-_MOST_DEVICES = 16
+MAGIC = struct.pack("<i", 19920718)
+MOST_DEVICES = 16
 _MOST_SLOTS = 1024
 _UUID_SIZE = 96
 _INT = struct.Struct("<i")
@@ -69,7 +69,7 @@ def opened(folder: str, writable: bool = False) -> AbstractContextManager[Tenant
 def controls(file: TenantFile) -> Controls:
     """Reads the control fields. Raises OSError, also for a file that the library has not finished making."""
     layout = LAYOUTS[file.size]
-    if file.read(0, len(_MAGIC)) != _MAGIC:
+    if file.read(0, len(MAGIC)) != MAGIC:
         raise OSError("the region is not made yet")
     count, switch, recent = struct.unpack("<3i", file.read(layout.tail, 12))
     last = int.from_bytes(file.read(layout.tail + 16, 8), "little") if layout.has_kernel_time else None
@@ -87,7 +87,7 @@ def set_recent_kernel(file: TenantFile, value: int) -> None:
 def card_uses(file: TenantFile, slot_count: int, wanted: set[str]) -> dict[str, CardUse]:
     """Returns the use by UUID, for those of the `wanted` cards that the region names."""
     layout = LAYOUTS[file.size]
-    names = file.read(layout.uuids, _MOST_DEVICES * _UUID_SIZE)
+    names = file.read(layout.uuids, MOST_DEVICES * _UUID_SIZE)
     slots = file.read(layout.slots, slot_count * layout.slot_size)
     live = [at for at in range(0, len(slots), layout.slot_size) if _INT.unpack_from(slots, at + layout.status)[0]]
     # The library measures no utilisation for a process whose PID on the host it could not find.

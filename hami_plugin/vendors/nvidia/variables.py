@@ -23,14 +23,14 @@ def core_limit(position: int) -> str:
     return f"CUDA_DEVICE_SM_LIMIT_{position}"
 
 
-def _amount(value: str) -> int:
+def amount(value: str) -> int:
     """Reads a limit. Anything but a plain amount is 0, which the limiter takes for no limit."""
     match = re.fullmatch(r"([1-9][0-9]{0,14})([kmg]?)", value.lower())
     return int(match[1]) * _SCALES[match[2]] if match else 0
 
 
 def _is_within(limit: int, value: str) -> bool:
-    return 0 < _amount(value) <= limit
+    return 0 < amount(value) <= limit
 
 
 def protected(
@@ -62,7 +62,7 @@ def protected(
 
 def share_in(unit: Unit, position: int, edits: ContainerEdits) -> Share:
     """Reads the size of a share back from its edits. A time-sliced id has no size, and any other is a whole card."""
-    if memory := _amount(edits.env.get(memory_limit(position), "")):
+    if memory := amount(edits.env.get(memory_limit(position), "")):
         return Share(unit.device.id, memory // MIB, integer(edits.env.get("CUDA_DEVICE_SM_LIMIT")) or 0)
     return Share(unit.device.id) if "::" in unit.id else Share(unit.device.id, unit.device.offered_memory_mib, 100)
 

@@ -288,6 +288,7 @@ class Nvidia(Vendor):
     async def check_restart(self, request: AllocationRequest, edits: ContainerEdits) -> None:
         await self._refresh_cdi()
         variables.check_replay(edits, [self._cards.get(device.parent or "", device) for device in request.devices])
+        self._limits.fill_region(edits, request)
 
     async def _refresh_cdi(self) -> None:
         if self._exposure.cdi and self._cards:
@@ -317,7 +318,7 @@ class Nvidia(Vendor):
         if cause := self._xids.log.error:
             problems.append(Problem("XidsUnwatched", f"{cause}, so XID errors go unnoticed; run privileged", self.name))
         if self._needs_limiter():
-            problems += self._limits.folder_problems()
+            problems += self._limits.problems()
         if self._needs_limiter() and not has_limiter:
             message = f"partial shares are refused, because {self._limits.limiter.why_missing()}"
             problems.append(Problem("LimiterMissing", message, self.name, blocking=True))
