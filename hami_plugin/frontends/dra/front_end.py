@@ -187,6 +187,7 @@ class DraDriver:
         """Follows the pods that use a vendor's claims, and reports the claims that they cannot share."""
         changed = asyncio.Event()
         self._cluster.pods.listeners.append(changed.set)
+        self._core.store.listeners.append(changed.set)
         while True:
             with contextlib.suppress(ApiError, StateError):  # `_problems` and the client report those
                 await upkeep.tidy(self._core, self._records, vendor)
