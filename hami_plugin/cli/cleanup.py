@@ -21,7 +21,7 @@ from hami_plugin.kube.kubelet import sockets
 from hami_plugin.kube.kubelet.checkpoint import CheckpointReader
 from hami_plugin.kube.kubelet.folders import plugin_folder, registry_folder
 from hami_plugin.kube.kubelet.pod_resources import PodResources
-from hami_plugin.model import description, usage
+from hami_plugin.model import description, foreign_labels, usage
 from hami_plugin.model.claims import ResourceSlice
 from hami_plugin.model.devices import Resource
 from hami_plugin.model.pods import Json, Node, Pod
@@ -54,8 +54,14 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     schedulers = all_schedulers(flags)
     rows = [row for scheduler in schedulers for vendor, row in scheduler.rows.items() if vendor in vendors]
     keys = [key for key in current.annotations if any(_belongs(key, each, vendors, resources) for each in schedulers)]
-    keys += current.annotations.keys() & {description.DEVICES, description.CORDON, usage.OUTSIDE_USE}
+    keys += current.annotations.keys() & {
+        description.DEVICES,
+        description.CORDON,
+        usage.OUTSIDE_USE,
+        foreign_labels.RECORD,
+    }
     labels = [key for vendor in sorted(vendors) for key in description.label_keys(vendor) if key in current.labels]
+    labels += foreign_labels.ours(current)
     removed = [*_clean_node(flags, api, current, rows, keys, labels), *_clean_status(flags, api, current, rows)]
     removed += _clean_claims(flags, api, current, records, vendors)
     verb = "Would remove" if flags[DRY_RUN] else "Removed"

@@ -2,14 +2,13 @@
 
 import argparse
 import os
-import re
 import sys
 from dataclasses import replace
 
 from hami_plugin.cli import fleet
 from hami_plugin.cli.output import OUTPUT, bar, of_total, print_json, short_model, table
 from hami_plugin.config import options, selectors
-from hami_plugin.config.flags import Flags, Option, text
+from hami_plugin.config.flags import Flags, Option, duration, text
 from hami_plugin.diagnostics import sources, usage
 from hami_plugin.errors import ConfigError
 from hami_plugin.model.pods import Json
@@ -19,13 +18,7 @@ _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _MOST_NAMED = 5
 
 
-def _seconds(value: object) -> int:
-    if not re.fullmatch(r"([0-9]{1,6}[dhms])+", text(value)):
-        raise ValueError("a time such as 30m or 1h30m")
-    return sum(int(count) * _UNITS[unit] for count, unit in re.findall(r"([0-9]+)([dhms])", text(value)))
-
-
-IDLE: Option[int | None] = Option("idle", _seconds, None, "only holders that have been idle for this long, such as 30m")
+IDLE: Option[int | None] = Option("idle", duration, None, "only holders that have been idle for this long, such as 30m")
 URL = Option("url", text, "", "ask one daemon at this address, not all of them through the API server")
 FILE = replace(fleet.FILE, help="saved output of `top -o json`, or -; repeatable")
 OPTIONS = (IDLE, fleet.NAMESPACE, fleet.SELECTOR, OUTPUT, URL, FILE, options.KUBECONFIG, fleet.CONTEXT)
