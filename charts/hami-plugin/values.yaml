@@ -9,7 +9,7 @@ imagePullSecrets: []
 scheduler: hami  # hami, volcano, none or dra
 vendors: []  # all that are found
 
-# Under dra. Switch it off where another release or driver has made classes of the same names.
+# Under dra. A class that another release or driver has made is left alone, unless the chart is only rendered.
 deviceClasses: true
 
 # Existing ConfigMaps in the release's namespace: one name, a list, or [] for none.

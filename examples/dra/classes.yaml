@@ -13,6 +13,15 @@ spec:
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
+  name: gpu.nvidia.com
+spec:
+  selectors:
+    - cel:
+        expression: device.driver in ['gpu.nvidia.com', 'hami-core-gpu.project-hami.io'] && 'type' in device.attributes['gpu.nvidia.com'] && device.attributes['gpu.nvidia.com'].type == 'gpu'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
   name: mig.nvidia.com
 spec:
   selectors:
@@ -27,6 +36,15 @@ spec:
   selectors:
     - cel:
         expression: device.driver == 'ascend.project-hami.io' && device.attributes['ascend.project-hami.io'].type in ['NPU', 'HAMivNPUCore']
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: npu.huawei.com
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == 'npu.huawei.com' || device.driver == 'ascend.project-hami.io' && device.attributes['ascend.project-hami.io'].type in ['NPU', 'HAMivNPUCore']
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass

@@ -61,6 +61,9 @@ class Explainer:
         for report in reports:
             for register in report.registers:
                 self._by_resource.setdefault(register.family.resource, []).append((report, register))
+        # Where no node offers ours, a class such as gpu.nvidia.com is served by the driver that it is named after.
+        served = [driver for driver in self._classes.values() if driver.device_class in self._by_resource]
+        self._classes |= {alias: driver for driver in served for alias in driver.aliases}
         offered = [pairs[0][1].family for pairs in self._by_resource.values()]
         self._families = {
             family.resource: family
@@ -321,8 +324,8 @@ def _miss(trials: Sequence[_NodeFit], annotations: Mapping[str, str]) -> Reason:
         case Obstacle.CORES:
             left = max(0, fitting.free_cores(register, use))
             message = f"it asks for {request.cores} cores, and {where} has {left} free; it is held by {holders}"
-            note = "a claim that names none asks for all" if register.uses_dra else "100 needs a device to itself"
-            return Reason("CoresFull", message, f"ask for fewer ({note}), {wait}")
+            note = "" if register.uses_dra else " (100 needs a device to itself)"
+            return Reason("CoresFull", message, f"ask for fewer{note}, {wait}")
         case Obstacle.SHARES:
             message = f"{where} has room, but all its {device.count} shares are held by {holders}"
             return Reason("SharesFull", message, f"raise the node's {register.family.shares_setting}, {wait}")

@@ -50,6 +50,7 @@ class DraProfile:
     name: str
     device_class: str
     kind_attribute: str = "type"  # the class selects by it, and so leaves out the padding
+    aliases: tuple[str, ...] = ()  # upstream drivers whose DeviceClass, of their name, and parameters it serves too
     rivals: tuple[str, ...] = ()  # other drivers that hand out the same hardware
     plugin_resources: tuple[str, ...] = ()  # glob patterns of what device plugins call it
     linked: bool = True
@@ -97,6 +98,11 @@ class DraProfile:
     def honours(self, parameters: Json, devices: Sequence[Device]) -> bool:
         """Whether a claim's opaque parameters are understood. Raises Refusal where they cannot be met."""
         return False
+
+
+def for_selectors(total: int) -> Capacity:
+    """Returns a capacity that selectors can read and that no claim consumes, so that it never prevents sharing."""
+    return Capacity(total, [0])
 
 
 def any_memory(device: Device) -> Capacity:

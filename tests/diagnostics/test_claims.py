@@ -146,3 +146,9 @@ def test_no_device_is_blamed_that_a_selector_may_leave_out(ask):
 )
 def test_a_class_that_is_missing_or_another_drivers_is_named(ask, known, cause):
     assert verdict(ask, node(), resource_slice(), known, *waiting(request(GPUS)))[0] == cause
+
+
+def test_nvidias_class_is_explained_only_where_our_cards_are_offered(ask):
+    asked = waiting(request("gpu.nvidia.com", 3))
+    assert verdict(ask, node(), resource_slice(), *asked)[0] == "TooManyDevices"
+    assert ask("why", node(NEURONS), resource_slice(NEURONS), *asked)["pods"] == []

@@ -244,7 +244,7 @@ class Preparer:
     ) -> None:
         devices = [device for each in requests.values() for device in each.devices]
         for name, parameters in claim.parameters:
-            if name == driver.name and not driver.honours(parameters, devices):
+            if name in (driver.name, *driver.aliases) and not driver.honours(parameters, devices):
                 for pod, _ in users[:1]:
                     message = f"the parameters {excerpt(parameters.get('kind'))} of {claim.key} are not honoured"
                     self._cluster.events.on_pod(pod, "ConfigWarning", message)

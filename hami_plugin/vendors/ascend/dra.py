@@ -1,4 +1,4 @@
-"""Ascend chips under DRA, with the names and attributes of HAMi's driver."""
+"""Ascend chips under DRA, with the names and attributes of HAMi's and Huawei's drivers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,7 +6,8 @@ from dataclasses import replace
 from hami_plugin.errors import Refusal
 from hami_plugin.model.allocation import Share
 from hami_plugin.model.devices import MIB, Device
-from hami_plugin.model.pods import Container
+from hami_plugin.model.pods import Container, Json
+from hami_plugin.text import excerpt
 from hami_plugin.vendors.dra import (
     MEMORY,
     Attributes,
@@ -20,6 +21,7 @@ from hami_plugin.vendors.dra import (
 _MOST_CHOICES = 10  # the API server's limit
 _RUNTIME_VARIABLES = ("ASCEND_VISIBLE_DEVICES", "ASCEND_VNPU_SPECS", "ASCEND_RUNTIME_OPTIONS")
 _NPUS = "ascend.project-hami.io"
+_HUAWEI = "npu.huawei.com"
 
 
 class NpuSlices(DraProfile):
@@ -40,6 +42,7 @@ class NpuSlices(DraProfile):
             "model": device.model,
             "productName": device.model,
             "brand": "Huawei",
+            f"{_HUAWEI}/physicId": device.minor or 0,
         }
 
     def is_shareable(self, device: Device) -> bool:
@@ -71,13 +74,23 @@ class NpuSlices(DraProfile):
         for name in (name for user in users for name in _RUNTIME_VARIABLES if name in user.env):
             raise Refusal(f"its container sets {name}, by which it would pick its own vNPU; remove that variable")
 
+    def honours(self, parameters: Json, devices: Sequence[Device]) -> bool:
+        spec = parameters.get("vnpuSpec")
+        if isinstance(spec, dict) and (template := spec.get("templateName")):
+            raise Refusal(
+                f"its parameters or its class name the template {excerpt(template)}, which the scheduler has not "
+                f"booked; use the class {_NPUS}, and ask for the template's memory as a capacity"
+            )
+        return parameters.get("kind") == "NpuConfig" and not parameters.get("sharing")
+
 
 PROFILES = (
     NpuSlices(
         "ascend",
         _NPUS,
         _NPUS,
-        rivals=("npu.huawei.com",),
+        aliases=(_HUAWEI,),
+        rivals=(_HUAWEI,),
         plugin_resources=("huawei.com/Ascend*", "huawei.com/npu"),
     ),
 )

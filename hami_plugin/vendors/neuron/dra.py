@@ -10,6 +10,8 @@ from hami_plugin.model.pods import Json
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.dra import CORES, Attributes, Capacity, DraProfile, NodeFacts
 
+_NETWORK_LABEL = "topology.k8s.aws/network-node-layer-"
+
 
 class NeuronCores(DraProfile):
     """Publishes devices that claims take whole or by single cores, which never fragment a device."""
@@ -30,6 +32,7 @@ class NeuronCores(DraProfile):
             "topology4_id": index // 4,
             "topology8_id": index // 8,
             **{f"resource.aws.com/devicegroup{size}_id": f"{size}-{index // size}" for size in (1, 4, 8, 16)},
+            **{f"networkNodeLayer{layer}": around.labels.get(f"{_NETWORK_LABEL}{layer}", "") for layer in (1, 2, 3)},
         }
 
     def capacities(self, device: Device) -> dict[str, Capacity]:

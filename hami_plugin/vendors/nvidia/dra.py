@@ -1,28 +1,33 @@
 """GPUs and MIG instances under DRA, with the names and attributes of HAMi's and NVIDIA's drivers."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from hami_plugin.errors import Refusal
 from hami_plugin.host.system import pci_address
 from hami_plugin.model.allocation import Share
-from hami_plugin.model.devices import Device
+from hami_plugin.model.devices import MIB, Device
+from hami_plugin.model.pods import Json
 from hami_plugin.vendors.dra import (
+    MEMORY,
     Attributes,
     Capacity,
     DraProfile,
     NodeFacts,
     Version,
+    for_selectors,
     memory_and_percent,
     with_percent,
 )
 
 _GPU_PLUGINS = ("nvidia.com/gpu", "nvidia.com/gpu.shared", "nvidia.com/mig-*", "volcano.sh/vgpu-number")
 _SHARES = "hami-core-gpu.project-hami.io"
+_NVIDIA = "gpu.nvidia.com"
+_SLICING = "TimeSlicing"
 
 
 def _gpu_attributes(device: Device, around: NodeFacts) -> Attributes:
     traits = device.traits
-    root = traits.get("pcie_root")
     return {
         "uuid": device.id,
         "productName": traits.get("parent_model", device.model),
@@ -32,12 +37,38 @@ def _gpu_attributes(device: Device, around: NodeFacts) -> Attributes:
         "driverVersion": Version.of(around.driver_version),
         "cudaDriverVersion": Version.of(traits.get("cuda_version", "")),
         "pcieBusID": pci_address(device.bus_id or ""),
-        # Other drivers' devices are matched by it, so a blank would pass for a common root.
-        **({"resource.kubernetes.io/pcieRoot": root} if root else {}),
     }
 
 
-class GpuShares(DraProfile):
+def _standard_attributes(device: Device) -> Attributes:
+    """Returns those that are known. Other drivers' devices are matched by them, so a blank would pass for a match."""
+    known = {
+        "pciBusID": pci_address(device.bus_id) if device.bus_id else None,
+        "pcieRoot": device.traits.get("pcie_root") or None,
+        "numaNode": device.numa_node,
+    }
+    return {f"resource.kubernetes.io/{name}": value for name, value in known.items() if value is not None}
+
+
+class _NvidiaProfile(DraProfile):
+    """Reads the parameters of NVIDIA's driver."""
+
+    def honours(self, parameters: Json, devices: Sequence[Device]) -> bool:
+        """Accepts plain time slicing, which is what a GPU does by itself. Refuses what would give another device."""
+        if parameters.get("kind") == "VfioDeviceConfig":
+            raise Refusal("it asks for VFIO passthrough, which this driver does not do; use a node of NVIDIA's driver")
+        if parameters.get("kind") not in ("GpuConfig", "MigDeviceConfig"):
+            return False
+        sharing = parameters.get("sharing") or {}
+        if not isinstance(sharing, dict) or sharing.get("strategy", _SLICING) != _SLICING or sharing.get("mpsConfig"):
+            raise Refusal(
+                f"it asks for another sharing than {_SLICING}, and this driver runs no MPS, so no limit in it would "
+                "hold; remove the parameters, and give each container a claim with memory and cores"
+            )
+        return sharing.get("timeSlicingConfig") in (None, {}, {"interval": "Default"})
+
+
+class GpuShares(_NvidiaProfile):
     """Publishes cards, which claims share by memory and cores."""
 
     def serves(self, device: Device) -> bool:
@@ -50,16 +81,20 @@ class GpuShares(DraProfile):
         return f"hami-gpu-{number}"
 
     def attributes(self, device: Device, around: NodeFacts) -> Attributes:
-        return {"type": "hami-gpu", "minor": device.minor or 0, **_gpu_attributes(device, around)}
+        """Returns the attributes in HAMi's domain, and again in NVIDIA's. One entry lets a card be booked only once."""
+        common = _gpu_attributes(device, around)
+        in_nvidias_words = {"type": "gpu", "index": device.index, **common}
+        nvidias = {f"{_NVIDIA}/{name}": value for name, value in in_nvidias_words.items()}
+        return {"type": "hami-gpu", "minor": device.minor or 0, **common, **nvidias, **_standard_attributes(device)}
 
     def capacities(self, device: Device) -> dict[str, Capacity]:
-        return memory_and_percent(device)
+        return memory_and_percent(device) | {f"{_NVIDIA}/{MEMORY}": for_selectors(device.offered_memory_mib * MIB)}
 
     def share(self, device: Device, consumed: Mapping[str, int], taken: frozenset[int]) -> Share:
         return with_percent(super().share(device, consumed, taken), device, consumed)
 
 
-class MigInstances(DraProfile):
+class MigInstances(_NvidiaProfile):
     """Publishes the MIG instances that exist, each whole."""
 
     def serves(self, device: Device) -> bool:
@@ -78,10 +113,14 @@ class MigInstances(DraProfile):
 
     def attributes(self, device: Device, around: NodeFacts) -> Attributes:
         own = {"type": "mig", "profile": device.traits["profile"], "parentUUID": device.parent or ""}
-        return {**own, **_gpu_attributes(device, around)}
+        return {**own, **_gpu_attributes(device, around), **_standard_attributes(device)}
+
+    def capacities(self, device: Device) -> dict[str, Capacity]:
+        multiprocessors = for_selectors(int(device.traits.get("multiprocessors", 0)))
+        return super().capacities(device) | {"multiprocessors": multiprocessors}
 
 
 PROFILES = (
-    GpuShares("nvidia", _SHARES, _SHARES, plugin_resources=_GPU_PLUGINS),
-    MigInstances("nvidia", "gpu.nvidia.com", "mig.nvidia.com", linked=False),
+    GpuShares("nvidia", _SHARES, _SHARES, aliases=(_NVIDIA,), plugin_resources=_GPU_PLUGINS),
+    MigInstances("nvidia", _NVIDIA, "mig.nvidia.com", linked=False),
 )

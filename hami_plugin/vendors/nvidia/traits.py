@@ -1,13 +1,18 @@
 """What only claims select a card or a MIG instance by. It is slow to read, so it is read once and remembered."""
 
+import logging
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from hami_plugin.errors import CommandError, ParseError
 from hami_plugin.host.system import Host
 from hami_plugin.vendors.nvidia import mig_cli, nvidia_smi
 from hami_plugin.vendors.nvidia.driver import Driver
 from hami_plugin.vendors.nvidia.gpus import Gpu
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice
+
+log = logging.getLogger(__name__)
 
 
 class Traits:
@@ -50,9 +55,21 @@ class Traits:
         instances = {instance.id: instance for instance in mig_cli.parse_instances(answer.stdout + answer.stderr)}
         for device in devices:
             if instance := instances.get(device.gpu_instance):
-                self.by_uuid[device.uuid] = {
+                self.by_uuid[device.uuid] = self.by_uuid.get(device.uuid, {}) | {
                     "profile": device.profile,
                     "profile_id": str(instance.profile_id),
                     "start": str(instance.start),
                     "compute_instance": str(device.compute_instance),
                 }
+        try:
+            await self._read_multiprocessors(gpu, devices)
+        except (CommandError, ParseError) as error:  # the instances can be offered without it
+            log.warning("claims cannot select MIG instances of %s by multiprocessors: %s", gpu, error)
+
+    async def _read_multiprocessors(self, gpu: str, devices: Sequence[MigDevice]) -> None:
+        """Reads the size of each device's GPU instance, also for a compute instance such as 1c.3g.20gb within it."""
+        profiles = mig_cli.parse_profiles(await self._host.output(self._driver.tool, "mig", "-i", gpu, "-lgip"))
+        counts = {profile.name: profile.multiprocessors for profile in profiles}
+        for device in devices:
+            if count := counts.get(re.sub(r"^[0-9]+c\.", "", device.profile)):
+                self.by_uuid[device.uuid] = self.by_uuid.get(device.uuid, {}) | {"multiprocessors": str(count)}

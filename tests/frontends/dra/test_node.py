@@ -46,9 +46,7 @@ def test_a_gpu_has_upstreams_attributes_and_they_are_remembered(bench):
     (root := node.machine.root / "sys/devices/pci0000:80").mkdir(parents=True)
     (node.machine.root / address).symlink_to((node.machine.root / address).rename(root / "0000:81:00.0"))
     first = published(node)[0][0]
-    assert {name: next(iter(value.values())) for name, value in first["attributes"].items()} == {
-        "type": "hami-gpu",
-        "minor": 2,
+    common = {
         "uuid": cards(node.machine)[0],
         "productName": "NVIDIA A100-SXM4-40GB",
         "brand": "NVIDIA",
@@ -57,7 +55,15 @@ def test_a_gpu_has_upstreams_attributes_and_they_are_remembered(bench):
         "driverVersion": "535.86.15",
         "cudaDriverVersion": "12.2.0",
         "pcieBusID": "0000:81:00.0",
+    }
+    assert {name: next(iter(value.values())) for name, value in first["attributes"].items()} == {
+        "type": "hami-gpu",
+        "minor": 2,
+        **common,
+        **{f"gpu.nvidia.com/{name}": value for name, value in {"type": "gpu", "index": 0, **common}.items()},
+        "resource.kubernetes.io/pciBusID": "0000:81:00.0",
         "resource.kubernetes.io/pcieRoot": "pci0000:80",
+        "resource.kubernetes.io/numaNode": 0,
         "linkGroup2": 0,
         "linkGroup4": 0,
         "linkGroup8": 0,
@@ -65,6 +71,7 @@ def test_a_gpu_has_upstreams_attributes_and_they_are_remembered(bench):
     assert {name: each["requestPolicy"]["default"] for name, each in first["capacity"].items()} == {
         "memory": "40960Mi",
         "cores": "0",
+        "gpu.nvidia.com/memory": "0",
         "shares": "1",
     }
     node.host.calls.clear()
