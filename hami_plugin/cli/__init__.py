@@ -23,6 +23,7 @@ COMMANDS = {
     "verify": "run canary pods on a node, and check what they really get",
     "cordon": "close one device to new pods",
     "uncordon": "open a cordoned device again",
+    "drain": "cordon one device, and evict only its pods",
     "doctor": "check this node's prerequisites",
     "config": "show each effective setting and where it came from",
     "cleanup": "remove what the daemon wrote on the Node, or retire a device",

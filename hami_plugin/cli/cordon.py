@@ -32,7 +32,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     return change(flags, given, close=True)
 
 
-def _device(node: Node, name: str, close: bool) -> tuple[str, str]:
+def find_device(node: Node, name: str, close: bool = True) -> tuple[str, str]:
     """Returns the id and vendor of the named device. One that has left the node can still be uncordoned."""
     if not close and name in description.cordoned_ids(node.annotations, registry.CORDON_KEYS):
         return name, ""
@@ -90,18 +90,25 @@ def _write(api: Api, node: Node, device: str, close: bool) -> bool:
     return bool(changes)
 
 
-def change(flags: Flags, given: argparse.Namespace, close: bool) -> int:
-    """Cordons or uncordons the device, and retries if the Node changes meanwhile."""
-    api = fleet.connect(flags)
+def set_cordon(api: Api, node_name: str, name: str, close: bool) -> tuple[Node, str, str, bool]:
+    """Cordons or uncordons the named device, and retries if the Node changes meanwhile.
+
+    Returns the Node as it was, the device's id and vendor, and whether anything changed.
+    """
     for attempts_left in reversed(range(_ATTEMPTS)):
-        node = Node.parse(api.request("GET", node_path(given.node)))
-        device, vendor = _device(node, given.device, close)
+        node = Node.parse(api.request("GET", node_path(node_name)))
+        device, vendor = find_device(node, name, close)
         try:
             changed = _write(api, node, device, close)
             break
         except ApiError as error:
             if error.status != 409 or not attempts_left:
                 raise
+    return node, device, vendor, changed
+
+
+def change(flags: Flags, given: argparse.Namespace, close: bool) -> int:
+    node, device, vendor, changed = set_cordon(fleet.connect(flags), given.node, given.device, close)
     if flags[OUTPUT] == "json":
         print_json({"node": node.name, "device": device, "cordoned": close, "changed": changed})
         return 0

@@ -210,6 +210,8 @@ class Api:
                     if status < 300:
                         yield response
                         return
+                    if status == 429 and (budget := _budget_message(response.data)):
+                        raise ApiError(budget, status)  # about one pod, so it holds back no other request
                     throttled = status == 429 or "Retry-After" in response.headers
                     if throttled:
                         pause = min(integer(response.headers.get("Retry-After")) or 1, _LONGEST_RETRY_AFTER)
@@ -300,6 +302,15 @@ class CommandApi(Api):
                 if pause > _NOTICEABLE_SECONDS:
                     log.warning("the API server is busy; trying again in %.0f s", pause)
         return super()._send(method, path, body, kind, timeout)
+
+
+def _budget_message(body: bytes) -> str | None:
+    """Returns what a refused eviction says of the PodDisruptionBudget in its way, or None for any other answer."""
+    try:
+        causes = json.loads(body)["details"]["causes"]
+        return next(printable(cause["message"], 400) for cause in causes if cause["reason"] == "DisruptionBudget")
+    except (ValueError, TypeError, KeyError, StopIteration):
+        return None
 
 
 def _error_message(body: bytes) -> str:

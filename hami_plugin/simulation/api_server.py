@@ -13,7 +13,7 @@ from urllib.parse import SplitResult, parse_qs, urlsplit
 
 from hami_plugin.model.pods import Json
 
-_KINDS = ("nodes", "pods", "resourceclaims", "resourceslices")
+_KINDS = ("nodes", "pods", "resourceclaims", "resourceslices", "leases")
 
 
 def merge(target: Json, patch: Json) -> None:
@@ -56,6 +56,7 @@ class Objects:
         self.minor_version = "35"
         self.dropped_fields: tuple[str, ...] = ()  # of a slice's devices, as by a server whose gates are off
         self.events: list[Json] = []
+        self.budgets: dict[str, str] = {}  # by pod name: the PodDisruptionBudget that forbids its eviction
         self.changes: list[tuple[str, str, Json]] = []
         self.lock = threading.Condition()
         self.put("nodes", {"metadata": {"name": node_name, "annotations": {}, "labels": {}}, "spec": {}, "status": {}})
@@ -89,6 +90,9 @@ class Objects:
             for device in body["spec"]["devices"]:
                 merge(device, dict.fromkeys(self.dropped_fields))
             return 201, body if "dryRun" in url.query else self.put(kind, body)
+        if kind == "leases" and method == "POST":
+            exists = body["metadata"]["name"] in self.objects[kind]
+            return (409, {"message": "it already exists"}) if exists else (201, self.put(kind, body))
         if kind == "selfsubjectaccessreviews":
             return 201, {"status": {"allowed": True}}
         if kind == "events" and method != "GET":
@@ -101,6 +105,8 @@ class Objects:
             }
         if not (item := self.objects[kind].get(name)):
             return 404, {"message": f"{name} not found"}
+        if url.path.endswith("/eviction"):
+            return self._evict(item, body["deleteOptions"]["preconditions"]["uid"])
         if method == "DELETE":
             return 200, self.put(kind, item, "DELETED")
         if isinstance(body, list) and (body := _as_merge_patch(item, body)) is None:
@@ -110,6 +116,17 @@ class Objects:
         if any(given.get(key, actual[key]) != actual[key] for key in ("uid", "resourceVersion")):
             return 409, {"message": "the object has been modified"}
         return 200, self.patch(kind, name, body) if method == "PATCH" and "dryRun" not in url.query else item
+
+    def _evict(self, pod: Json, uid: str) -> tuple[int, Json]:
+        """Marks a pod as terminating. It stays until it is deleted, as a kubelet would do."""
+        name = pod["metadata"]["name"]
+        if name in self.budgets:
+            cause = {"reason": "DisruptionBudget", "message": f"The disruption budget {self.budgets[name]} is used up"}
+            return 429, {"message": "Cannot evict pod", "details": {"causes": [cause]}}
+        if uid != pod["metadata"]["uid"]:
+            return 409, {"message": "the UID in the precondition does not match"}
+        self.patch("pods", name, {"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}})
+        return 201, {"status": "Success"}
 
 
 def _subject(url: SplitResult) -> tuple[str, str]:

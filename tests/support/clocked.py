@@ -7,6 +7,7 @@ import selectors
 from urllib.parse import urlsplit
 
 from hami_plugin.errors import ApiError
+from hami_plugin.kube.api import Api
 from hami_plugin.kube.client import NodeClient
 from hami_plugin.model.pods import Pod
 from hami_plugin.simulation.api_server import Objects
@@ -69,6 +70,8 @@ class Cluster(NodeClient):
         if status >= 300:
             raise ApiError(f"status {status}", status)
         return answer
+
+    call_unless_absent = Api.call_unless_absent
 
     def deliver(self):
         for kind, change, item in self.store.changes[self._delivered :]:
