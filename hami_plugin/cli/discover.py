@@ -52,7 +52,8 @@ def _as_json(device: Device) -> Json:
     identity = ("vendor", "id", "index", "model")
     plain = (*identity, "memory_mib", "cores", "shares", "healthy", "fault", "bus_id", "numa_node")
     links = {peer: link.name for peer, link in device.links.items()}
-    return {name: getattr(device, name) for name in plain} | {"minor": device.minor, "links": links}
+    fault = {"fault": device.fault.evidence, "remedy": device.fault.remedy.value} if device.fault else {"remedy": None}
+    return {name: getattr(device, name) for name in plain} | {"minor": device.minor, "links": links} | fault
 
 
 def _row(device: Device, wide: bool) -> list[object]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hami_plugin.model.faults import Fault
 from hami_plugin.model.problems import Problem
 
 
@@ -57,7 +58,7 @@ class Device:
     shares: int  # how many containers may use it at once; 0 when it is not offered
     memory_mib: int | None = None  # measured
     cores: int | None = None
-    fault: str | None = None
+    fault: Fault | None = None
     bus_id: str | None = None
     numa_node: int | None = None
     minor: int | None = None  # N in the name of its device file

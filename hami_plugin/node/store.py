@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from hami_plugin.model.devices import Device, Inventory, Resource
+from hami_plugin.model.faults import Fault, Remedy
 
 
 def withdrawn(resource: Resource) -> Resource:
     """Returns the resource with its devices unusable. Schedulers would keep their old view of an empty list."""
-    devices = tuple(replace(device, shares=0, fault="it is no longer offered") for device in resource.devices)
+    fault = Fault("it is no longer offered", Remedy.NONE, from_device=False)
+    devices = tuple(replace(device, shares=0, fault=fault) for device in resource.devices)
     return replace(resource, devices=devices, tallies=(0,) * len(resource.tallies))
 
 

@@ -11,6 +11,7 @@ from hami_plugin.errors import CommandError, NotFound, ParseError
 from hami_plugin.host.files import signature
 from hami_plugin.model.allocation import IdsInUse
 from hami_plugin.model.devices import Device, Inventory
+from hami_plugin.model.faults import Fault, Remedy
 from hami_plugin.model.problems import Problem
 from hami_plugin.node.health import Health
 from hami_plugin.node.hiding import HiddenDevices
@@ -25,7 +26,15 @@ class _Stored:
 
     facts: dict[str, Any] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)  # by device id; earlier releases used the device's slot
+    remedies: dict[str, Remedy] = field(default_factory=dict)  # of those faults; earlier releases stored none
     driver_load: int | None = None  # the one in which the facts were read
+
+    def remembered_faults(self) -> dict[str, Fault]:
+        """Returns the stored faults. A reboot may have ended them, so none is the device's word until it is probed."""
+        return {
+            key: Fault(evidence, self.remedies.get(key, Remedy.NONE), from_device=False)
+            for key, evidence in self.faults.items()
+        }
 
 
 class DeviceTracker:
@@ -41,7 +50,7 @@ class DeviceTracker:
         except ValueError as error:
             log.warning("what was remembered of %s has an unknown form and is dropped: %s", self._name, error)
             self.vendor = vendor_class(context, {})
-        self.health = Health(stored.faults)
+        self.health = Health(stored.remembered_faults())
         self._hidden = HiddenDevices(context.state.file(f"{self._name}-pins"))
         self._probed_load = stored.driver_load
         self._failure: CommandError | ParseError | None = None
@@ -78,13 +87,22 @@ class DeviceTracker:
         hidden, warnings = self._hidden.resolve(self.vendor.device_filter, devices)
         found = self.vendor.inventory([self._with_policy(device, hidden) for device in devices], in_use)
         if found.devices or self._failure is None:
-            faults = self.health.faults
-            self._file.save({"facts": self.vendor.facts(), "faults": faults, "driver_load": self._probed_load})
+            self._save()
         if isinstance(self._failure, NotFound) and not found.devices and not self._has_hardware():
             return Inventory(self._name, absence=f"{self._failure}, and the PCI bus shows no such device")
         problems = [Problem("ConfigWarning", warning, self._name) for warning in warnings]
         problems += self._probe_problems(found.devices)
         return replace(found, problems=(*found.problems, *problems), driver=self._driver_version)
+
+    def _save(self) -> None:
+        faults = self.health.faults
+        stored = {
+            "facts": self.vendor.facts(),
+            "faults": {key: fault.evidence for key, fault in faults.items()},
+            "remedies": {key: fault.remedy.value for key, fault in faults.items()},
+            "driver_load": self._probed_load,
+        }
+        self._file.save(stored)
 
     def _with_policy(self, device: Device, hidden: frozenset[str]) -> Device:
         """Adds a device's fault and whether it is hidden. A fixed partition has both from its card."""

@@ -27,6 +27,7 @@ from hami_plugin.model.allocation import (
     Use,
 )
 from hami_plugin.model.devices import Device, Inventory, Resource, Unit
+from hami_plugin.model.faults import Fault
 from hami_plugin.model.problems import Problem
 from hami_plugin.model.processes import ProcessListing
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
@@ -173,7 +174,7 @@ class ForgetsDevices(Protocol):
 class WatchesKernelLog(Protocol):
     kernel_log: KernelLog
 
-    def logged_faults(self) -> Mapping[str, str]:
+    def logged_faults(self) -> Mapping[str, Fault]:
         """Returns the faults in the kernel log by device id. It is called whenever the log grows."""
 
     def clear_fault(self, device_id: str) -> None:

@@ -4,6 +4,7 @@ import pytest
 
 from hami_plugin.errors import Conflict, Refusal, TemporaryConflict
 from hami_plugin.model.devices import Shape
+from hami_plugin.model.faults import Fault, Remedy
 from hami_plugin.node import checks
 from tests.support.values import INIT, SIDECAR, allocation, box, claim, device, made, resource
 
@@ -101,7 +102,10 @@ GAPPED = resource(device(0), device(1), device(2), scheduled=False, shape=Shape.
 ENDS = replace(claim(ME, of=GAPPED), shares=claim(ME).shares * 2, devices=GAPPED.devices[::2])
 DEVICES = {
     "all of a sound device": (claim(ME, 100, cores=100), None),
-    "an unhealthy one": (claim(ME, 1, of=resource(device(fault="it smokes"))), r"unhealthy \(it smokes\)"),
+    "an unhealthy one": (
+        claim(ME, 1, of=resource(device(fault=Fault("it smokes", Remedy.RESET)))),
+        r"unhealthy \(it smokes\)",
+    ),
     "more than it holds": (claim(ME, 101), "which holds 100"),
     "more than all cores": (claim(ME, cores=101), "101% of the cores"),
     "unless they are scaled": (claim(ME, cores=150, of=resource(device(offered_cores=150))), None),

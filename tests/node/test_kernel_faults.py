@@ -86,7 +86,7 @@ def test_a_neuron_error_is_held_across_restarts_until_it_is_cleared(bench, end):
     neuron = bench("inf2.24xlarge")
     neuron.scan()
     neuron.machine.log_fault("neuron", 2, "DMA_ERROR")
-    assert "NEURON_HW_ERR=DMA_ERROR" in neuron.scan().devices[2].fault
+    assert "NEURON_HW_ERR=DMA_ERROR" in neuron.scan().devices[2].fault.evidence
     assert [device.index for device in neuron.restart().scan().devices if device.fault] == [2]
     if end == "reload":
         neuron.machine.log("neuron:neuron_module_init: Neuron Driver Started with Version:2.31")

@@ -7,6 +7,7 @@ import pytest
 
 from hami_plugin.errors import CommandError
 from hami_plugin.model.allocation import IdsInUse
+from hami_plugin.model.faults import Fault, Remedy
 from hami_plugin.node.ownership import Owner
 from hami_plugin.node.runner import VendorRunner
 from tests.support.clocked import clocked
@@ -108,6 +109,6 @@ async def test_a_recovery_is_confirmed_without_waiting_for_three_polls(bench):
     node = bench("t4", poll_interval=60)
     tracker = node.configured.tracker
     await tracker.probe()
-    tracker.health.add_faults({node.vendor.devices()[0].id: "it smokes"})
+    tracker.health.add_faults({node.vendor.devices()[0].id: Fault("it smokes", Remedy.RESET)})
     await run_for(5, runner_of(node).poll())
     assert tracker.health.faults == {}

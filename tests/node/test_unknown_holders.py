@@ -7,6 +7,7 @@ import pytest
 
 from hami_plugin.errors import TemporaryConflict
 from hami_plugin.model.allocation import Share
+from hami_plugin.model.faults import Fault, Remedy
 from hami_plugin.node import checks
 from hami_plugin.node.problems import Reporter
 from tests.support.values import allocation, claim, device, made, resource
@@ -39,5 +40,8 @@ def test_only_known_pods_are_warned_of_a_fault_and_only_once():
     events = mock.Mock()
     reporter = Reporter(events)
     for _ in range(2):
-        reporter.warn_holders({"d0": device(fault="it smokes")}, [replace(allocation(OTHER), pod=None), allocation(ME)])
+        reporter.warn_holders(
+            {"d0": device(fault=Fault("it smokes", Remedy.RESET))},
+            [replace(allocation(OTHER), pod=None), allocation(ME)],
+        )
     assert [call.args[0] for call in events.on_pod.call_args_list] == [ME]

@@ -157,7 +157,7 @@ def test_repairable_ecc_errors(bench):
     neuron = keep(bench("inf2.24xlarge"), 2)
     write_sysfs(neuron, "neuron-sysfs-repairable-ecc.json")
     sound, faulty = neuron.scan().devices
-    assert (sound.fault, "reload the driver" in faulty.fault) == (None, True)
+    assert (sound.fault, "reload the driver" in faulty.fault.evidence) == (None, True)
 
 
 def test_links_at_their_new_place(bench):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from hami_plugin import clock
 from hami_plugin.errors import PluginError
 from hami_plugin.kube.kubelet.stubs import dra_pb2, drahealth_pb2, pluginregistration_pb2
+from hami_plugin.model.faults import Fault
 from hami_plugin.text import printable
 
 PLUGIN_TYPE = "DRAPlugin"
@@ -49,11 +50,11 @@ class DraService:
         self._pool = pool
         self._handler = handler
         self._on_status = on_status
-        self._faults: Mapping[str, str | None] = {}
+        self._faults: Mapping[str, Fault | None] = {}
         self._streams: set[asyncio.Event] = set()
 
-    def show_health(self, faults: Mapping[str, str | None]) -> None:
-        """Sends device device's fault, or None for a healthy device, to the kubelet's health streams."""
+    def show_health(self, faults: Mapping[str, Fault | None]) -> None:
+        """Sends each device's fault, or None for a healthy device, to the kubelet's health streams."""
         if faults != self._faults:
             self._faults = faults
             for changed in self._streams:

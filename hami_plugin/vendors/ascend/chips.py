@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from hami_plugin.model.devices import Usage
+from hami_plugin.model.faults import Fault, Remedy
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.ascend.npu_smi import Mapped, Row
 
 Templates = Mapping[str, tuple[int, ...]]  # AI cores, GB and AI CPUs by name
 LinkMatrix = tuple[bool, dict[int, dict[int, str]]]  # whether its labels are physical ids, and the links
+_REMEDIES = {"Warning": Remedy.NONE, "Alarm": Remedy.RESET, "Critical": Remedy.RESET}  # by health
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,13 @@ class Chips:
     def usage(self, key: str) -> Usage:
         return Usage(self.rows[key].used_mib, self.rows[key].busy_percent) if key in self.rows else Usage()
 
-    def fault(self, key: str) -> str | None:
+    def fault(self, key: str) -> Fault | None:
         if key not in self.rows:
-            return "npu-smi no longer lists it"
+            return Fault("npu-smi no longer lists it", Remedy.REBOOT)
         if (health := self.rows[key].health) == "OK":
             return None
         ask = f"see `npu-smi info -t health {' '.join(self.by_key[key].address)}`"
-        return f"npu-smi reports its health as {excerpt(health)}; {ask}"
+        return Fault(f"npu-smi reports its health as {excerpt(health)}; {ask}", _REMEDIES.get(health, Remedy.REBOOT))
 
     def without(self, key: str) -> "Chips":
         by_key = {other: chip for other, chip in self.by_key.items() if other != key}

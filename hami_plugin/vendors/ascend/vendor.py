@@ -22,6 +22,7 @@ from hami_plugin.model.allocation import (
     Use,
 )
 from hami_plugin.model.devices import Device, Inventory, Link, Resource, Shape, Slice, Unit
+from hami_plugin.model.faults import Fault, Remedy
 from hami_plugin.model.problems import Problem
 from hami_plugin.model.processes import ProcessListing
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
@@ -215,7 +216,8 @@ class Ascend(Vendor):
         spec = self._spec_of(chip.name)
         physical = device.minor
         refusal = self._soft.refusals.get(chip.key) if settings.soft else None
-        device = replace(device, cores=spec.ai_cores if spec else None, fault=device.fault or refusal)
+        unshareable = Fault(refusal, Remedy.NONE, from_device=False) if refusal else None
+        device = replace(device, cores=spec.ai_cores if spec else None, fault=device.fault or unshareable)
         if device.hidden:
             code = "DeviceFiltered"
             reason = "filterDevices hides it"

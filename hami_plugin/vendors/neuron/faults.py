@@ -8,15 +8,17 @@ from typing import Any
 from hami_plugin import clock
 from hami_plugin.host.kernel_log import Cursor, KernelLog
 from hami_plugin.host.system import Host
+from hami_plugin.model.faults import Fault, Remedy
 from hami_plugin.text import excerpt, integer
 from hami_plugin.vendors.neuron.neuron_ls import SYSFS
 
 _REPLACE = "stop and start the instance to move it to other hardware"
 _RELOAD = "reload the driver or reboot, which repairs the memory"
+_REBOOT = f"reboot, and if that fails {_REPLACE}"
 _COUNTERS = {
-    "mem_ecc_uncorrected": _REPLACE,
-    "sram_ecc_uncorrected": _REPLACE,
-    "mem_ecc_repairable_uncorrected": _RELOAD,
+    "mem_ecc_uncorrected": (Remedy.SERVICE, _REPLACE),
+    "sram_ecc_uncorrected": (Remedy.SERVICE, _REPLACE),
+    "mem_ecc_repairable_uncorrected": (Remedy.REBOOT, _RELOAD),
 }
 _HEALTH_FOLDERS = ("health_status", "stats/hardware/health_status")
 EVERY_DEVICE = "all"
@@ -33,14 +35,14 @@ def _health_file(host: Host, folders: Sequence[str], name: str) -> str | None:
     return next(filter(None, (host.read(f"{folder}/{name}") for folder in folders)), None)
 
 
-def in_sysfs(host: Host, index: int, folders: Sequence[str]) -> str | None:
+def in_sysfs(host: Host, index: int, folders: Sequence[str]) -> Fault | None:
     """Returns the fault that a device's ECC counters or health files show, with its remedy."""
     counter_folders = f"{SYSFS}/neuron{index}/stats/hardware", *(f"{folder}/ecc_counters" for folder in folders)
-    for counter, remedy in _COUNTERS.items():
+    for counter, (remedy, advice) in _COUNTERS.items():
         if any(integer(host.read(f"{folder}/{counter}")) for folder in counter_folders):
-            return f"its {counter} counter is above zero; {remedy}"
+            return Fault(f"its {counter} counter is above zero; {advice}", remedy)
     if components := _health_file(host, folders, "unhealthy_components"):
-        return f"the driver lists the unhealthy components {excerpt(components)}; reboot, and if that fails {_REPLACE}"
+        return Fault(f"the driver lists the unhealthy components {excerpt(components)}; {_REBOOT}", Remedy.REBOOT)
     return None
 
 
@@ -53,7 +55,7 @@ class Heartbeats:
         self._moved_at: dict[int, float] = {}
         self._still: dict[int, int] = {}  # reads in a row; one alone may have met the 8-bit counter's next round
 
-    def fault(self, index: int, folders: Sequence[str]) -> str | None:
+    def fault(self, index: int, folders: Sequence[str]) -> Fault | None:
         beat = _health_file(self._host, folders, "healthcheck_heartbeat")
         moved = beat != self._last.get(index, beat)
         self._last[index] = beat
@@ -61,7 +63,7 @@ class Heartbeats:
         if moved:
             self._moved_at[index] = clock.now()
         if self._still[index] >= 3 and clock.now() - self._moved_at.get(index, clock.now()) > _SILENT_SECONDS:
-            return f"its firmware's heartbeat has stopped; reboot, and if that fails {_REPLACE}"
+            return Fault(f"its firmware's heartbeat has stopped; {_REBOOT}", Remedy.REBOOT)
         return None
 
 
@@ -81,6 +83,15 @@ class ErrorLog:
 
     def facts(self) -> dict[str, Any]:
         return self.log.cursor() | {"held": self.held}
+
+    def fault(self, index: int, device_id: str) -> Fault | None:
+        """Returns a device's logged fault. A line that names no device does not prove that this one is at fault."""
+        named = self.held.get(str(index))
+        if not (kind := named or self.held.get(EVERY_DEVICE)):
+            return None
+        advice = f"reboot or replace the instance, or run `hami-plugin clear-fault {device_id}`"
+        remedy = Remedy.SERVICE if "UNCORRECTABLE" in kind and "REPAIRABLE" not in kind else Remedy.REBOOT
+        return Fault(f"the kernel logged NEURON_HW_ERR={kind}; {advice}", remedy, from_device=bool(named))
 
     def read(self) -> None:
         """Takes in the log's new errors. A line that names no device counts for all of them."""

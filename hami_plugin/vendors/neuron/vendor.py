@@ -22,6 +22,7 @@ from hami_plugin.model.allocation import (
     Use,
 )
 from hami_plugin.model.devices import FABRIC_SCORE, Device, Inventory, Link, Resource, Unit, UnitKind
+from hami_plugin.model.faults import Fault, Remedy, worst
 from hami_plugin.model.problems import Problem
 from hami_plugin.model.processes import ProcessListing
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
@@ -69,7 +70,7 @@ class Neuron(Vendor):
 
     def __init__(self, context: Context, facts: Mapping[str, Any]) -> None:
         super().__init__(context, facts)
-        self._faults: dict[int, str | None] = {}  # as of the last probe
+        self._faults: dict[int, Fault | None] = {}  # as of the last probe
         self._entries = conform(list[Entry], facts.get("devices", []))  # always a valid geometry
         self._invalid: list[Entry] = []
         self._flaw: str | None = None
@@ -102,13 +103,10 @@ class Neuron(Vendor):
                 self._errors.held.pop(str(entry.index), None)
                 self._errors.held.pop(faults.EVERY_DEVICE, None)
 
-    def _logged_fault(self, index: int) -> str | None:
-        if kind := self._errors.held.get(str(index)) or self._errors.held.get(faults.EVERY_DEVICE):
-            remedy = f"reboot or replace the instance, or run `hami-plugin clear-fault {self._id(index)}`"
-            return f"the kernel logged NEURON_HW_ERR={kind}; {remedy}"
-        return None
+    def _logged_fault(self, index: int) -> Fault | None:
+        return self._errors.fault(index, self._id(index))
 
-    def logged_faults(self) -> Mapping[str, str]:
+    def logged_faults(self) -> Mapping[str, Fault]:
         self._errors.read()
         return {self._id(entry.index): fault for entry in self._entries if (fault := self._logged_fault(entry.index))}
 
@@ -160,18 +158,20 @@ class Neuron(Vendor):
         self._faults = {entry.index: self._fault(entry, present.get(entry.index)) for entry in entries}
         return self.devices()
 
-    def _fault(self, entry: Entry, listed: Entry | None) -> str | None:
+    def _fault(self, entry: Entry, listed: Entry | None) -> Fault | None:
         if listed is None:
-            return "it is no longer listed"
+            return Fault("it is no longer listed", Remedy.REBOOT)
         if listed.cores != entry.cores:
-            return f"it now reports {listed.cores} cores instead of {entry.cores}"
+            return Fault(
+                f"it now reports {listed.cores} cores instead of {entry.cores}", Remedy.REBOOT, from_device=False
+            )
         if not self.host.exists(f"/dev/neuron{entry.index}"):
-            return f"/dev/neuron{entry.index} is missing"
+            return Fault(f"/dev/neuron{entry.index} is missing", Remedy.REBOOT, from_device=False)
         folders = faults.health_folders(self.host, entry.index)
-        return (
-            faults.in_sysfs(self.host, entry.index, folders)
-            or self._logged_fault(entry.index)
-            or self._heartbeats.fault(entry.index, folders)
+        return worst(
+            faults.in_sysfs(self.host, entry.index, folders),
+            self._logged_fault(entry.index),
+            self._heartbeats.fault(entry.index, folders),
         )
 
     def _id(self, index: int) -> str:

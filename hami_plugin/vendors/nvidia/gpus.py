@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from hami_plugin.errors import ParseError
 from hami_plugin.host.system import pci_address
 from hami_plugin.model.devices import Usage
+from hami_plugin.model.faults import Fault, Remedy, worst
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.nvidia import nvidia_smi
 from hami_plugin.vendors.nvidia.nvidia_smi import Table, amount
@@ -15,6 +16,7 @@ REMAP = "remapped_rows.failure"
 _ECC = "ecc.errors.uncorrected.volatile.total"
 _RESET = "reset_status.reset_required"
 _RECOVERY = "gpu_recovery_action"
+_RESET_ACTIONS = ("Reset", "GPU Reset", "GPU Reset Required", "Drain and Reset", "Drain P2P")
 _MIG = "mig.mode.current"
 _PERSISTENCE = "persistence_mode"
 OPTIONAL_FIELDS = (
@@ -57,7 +59,7 @@ class Gpus:
 
     by_uuid: Mapping[str, Gpu] = field(default_factory=dict)
     rows: Mapping[str, Row] = field(default_factory=dict)  # of the cards that answered
-    faults: Mapping[str, str | None] = field(default_factory=dict)
+    faults: Mapping[str, Fault | None] = field(default_factory=dict)
     remap_failed: frozenset[str | None] = frozenset()
     unidentified: tuple[str, ...] = ()  # addresses of cards that were lost before we ever saw them
 
@@ -71,9 +73,9 @@ class Gpus:
     def memory_busy_percent(self, uuid: str) -> int | None:
         return amount(self.rows.get(uuid, {}).get("utilization.memory"))
 
-    def fault(self, uuid: str) -> str | None:
-        remap = "row remapping has failed; replace the card" if uuid in self.remap_failed else None
-        return self.faults.get(uuid) or remap
+    def fault(self, uuid: str) -> Fault | None:
+        remap = Fault("row remapping has failed; replace the card", Remedy.SERVICE)
+        return worst(self.faults.get(uuid), remap if uuid in self.remap_failed else None)
 
     def needs_no_recovery(self, uuid: str) -> bool:
         """Tells whether the driver says that the card needs no recovery. Only newer drivers say so."""
@@ -109,7 +111,7 @@ class Gpus:
                 by_uuid = {key: other for key, other in by_uuid.items() if not gpu.bus_id or other.bus_id != gpu.bus_id}
                 by_uuid[gpu.uuid] = gpu
                 rows[gpu.uuid] = row
-                faults[gpu.uuid] = table.flagged.get(position) or reset_fault(row, gpu.address in contained)
+                faults[gpu.uuid] = worst(table.flagged.get(position), reset_fault(row, gpu.address in contained))
         if table.rows and not rows:
             raise ParseError(f"nvidia-smi printed no GPU with an index and a UUID: {excerpt(table.rows[0])}")
         faults = {uuid: faults.get(uuid, nvidia_smi.LOST) for uuid in by_uuid}
@@ -140,13 +142,20 @@ def _updated(known: Mapping[str, Gpu], row: Row) -> Gpu | None:
     )
 
 
-def reset_fault(row: Row, contained: bool = False) -> str | None:
+def reset_fault(row: Row, contained: bool = False) -> Fault | None:
     """Returns a fault that lasts until a reset, if any. A contained error raises the ECC count but needs none."""
     action = row.get(_RECOVERY)
-    if amount(row.get(_ECC)) and action != "None" and not contained:
-        return "it has uncorrected ECC errors; reset it"
-    if row.get(_RESET) == "Yes":
-        return "the driver asks for a reset"
-    if action not in (None, "None"):
-        return f"the driver asks for the recovery action {excerpt(action)}"
-    return None
+    has_errors = amount(row.get(_ECC)) and action != "None" and not contained
+    return worst(
+        Fault("it has uncorrected ECC errors; reset it", Remedy.RESET) if has_errors else None,
+        nvidia_smi.NEEDS_RESET if row.get(_RESET) == "Yes" else None,
+        _recovery_fault(action) if action and action != "None" else None,
+    )
+
+
+def _recovery_fault(action: str) -> Fault:
+    """Returns the fault that a recovery action stands for. A reset of the card is not trusted to end an unknown one."""
+    evidence = f"the driver asks for the recovery action {excerpt(action)}"
+    if "IMEX" in action:  # the fabric's memory is disabled, which is no fault of this card
+        return Fault(evidence, Remedy.NONE, from_device=False)
+    return Fault(evidence, Remedy.RESET if action in _RESET_ACTIONS else Remedy.REBOOT)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hami_plugin.model.devices import Device, Inventory, Link, Resource, UnitKind, Usage
+from hami_plugin.model.faults import Fault, Remedy
 from hami_plugin.model.problems import Problem
 from hami_plugin.model.scheduling import SchedulerCapabilities
 from hami_plugin.model.topology import PCIE_SCORES
@@ -28,7 +29,7 @@ def link_score(name: str, same_numa_node: bool) -> int:
 def as_devices(
     vendor: str,
     gpus: Gpus,
-    faults: Mapping[str, str | None],
+    faults: Mapping[str, Fault | None],
     instances: Sequence[MigDevice],
     traits: Mapping[str, Mapping[str, str]],
 ) -> list[Device]:
@@ -162,7 +163,8 @@ class InventoryBuilder:
             allowed = settings.allowed_profiles(gpu.name, [row.name for row in rows])
             count, profiles = mig_profiles.offered_profiles(allowed, rows, placements, self.foreign.get(gpu.uuid, ()))
             if count:
-                fault = card.fault or (None if profiles else "instances made by someone else fill it")
+                filled = Fault("instances made by someone else fill it", Remedy.NONE, from_device=False)
+                fault = card.fault or (None if profiles else filled)
                 return replace(
                     card, shares=count, offered_memory_mib=memory, offered_cores=100, profiles=profiles, fault=fault
                 )

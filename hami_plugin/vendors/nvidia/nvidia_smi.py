@@ -7,11 +7,13 @@ from xml.etree import ElementTree
 
 from hami_plugin.errors import CommandError, NotFound, ParseError
 from hami_plugin.host.system import pci_address
+from hami_plugin.model.faults import Fault, Remedy
 from hami_plugin.text import excerpt, integer
 
 UUID = re.compile(r"GPU-[0-9A-Za-z-]{1,50}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")  # a Jetson has no prefix
-LOST = "the driver has lost it; reseat or reset the card, or reboot"
-_PLACEHOLDER_FAULTS = {"[GPU is lost]": LOST, "[GPU requires reset]": "the driver asks for a reset"}
+LOST = Fault("the driver has lost it; reseat or reset the card, or reboot", Remedy.REBOOT)
+NEEDS_RESET = Fault("the driver asks for a reset", Remedy.RESET)
+_PLACEHOLDER_FAULTS = {"[GPU is lost]": LOST, "[GPU requires reset]": NEEDS_RESET}
 _LOST_LINE = re.compile(
     r"Unable to determine the device handle for GPU ?(?:[0-9]{1,3}: )?"
     r"([0-9A-F]{4,8}:[0-9A-F]{2}:[0-9A-F]{2}\.[0-9A-F])",
@@ -26,7 +28,7 @@ class Table(NamedTuple):
 
     rows: list[dict[str, str | None]]  # None where the driver has no value
     lost: list[str]  # PCI addresses
-    flagged: dict[int, str]  # by row position: a fault that shows only as a placeholder in some cells
+    flagged: dict[int, Fault]  # by row position: a fault that shows only as a placeholder in some cells
 
 
 class MigDevice(NamedTuple):

@@ -22,6 +22,7 @@ from hami_plugin.model.allocation import (
     Use,
 )
 from hami_plugin.model.devices import Device, Inventory, Resource, Unit
+from hami_plugin.model.faults import Fault, worst
 from hami_plugin.model.problems import Problem
 from hami_plugin.model.processes import ProcessListing
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
@@ -39,7 +40,7 @@ from hami_plugin.vendors.nvidia.mig_devices import MigDevice, MigDevices
 from hami_plugin.vendors.nvidia.probe import GpuProbe
 from hami_plugin.vendors.nvidia.processes import ProcessLister
 from hami_plugin.vendors.nvidia.traits import Traits
-from hami_plugin.vendors.nvidia.xids import RECOVERY_CHANGED, XidLog, XidMemory
+from hami_plugin.vendors.nvidia.xids import RECOVERY_CHANGED, XidLog, XidMemory, xid_fault
 
 _PATIENCE_WITHOUT_PERSISTENCE = 4
 
@@ -75,7 +76,7 @@ class Nvidia(Vendor):
         stored = conform(_Facts, facts)
         self._driver = Driver(self.host)
         self._gpus = Gpus({gpu.uuid: gpu for gpu in stored.gpus})
-        self._faults: dict[str, str | None] = {}  # as of the last probe
+        self._faults: dict[str, Fault | None] = {}  # as of the last probe
         self._xids = XidLog(self.host, self.flags[flags.IGNORED_XIDS], self.flags[flags.FATAL_XIDS], stored.xids)
         self.kernel_log = self._xids.log
         self._instances = MigDevices(self.host, self._driver, stored.mig_devices)
@@ -134,7 +135,7 @@ class Nvidia(Vendor):
                 self._xids.held.pop(gpu.address, None)
         self._xids.read()
         self._gpus = found
-        self._faults = {uuid: found.fault(uuid) or self._xid_fault(gpu) for uuid, gpu in found.by_uuid.items()}
+        self._faults = {uuid: worst(found.fault(uuid), self._xid_fault(gpu)) for uuid, gpu in found.by_uuid.items()}
         return self.devices()
 
     async def _timed_probe(self, reloaded: bool) -> Gpus:
@@ -157,7 +158,7 @@ class Nvidia(Vendor):
             self._exposed = Exposure(self.host, *basis)
         return self._exposed
 
-    def logged_faults(self) -> Mapping[str, str]:
+    def logged_faults(self) -> Mapping[str, Fault]:
         self._xids.read()
         faults = {}
         for gpu in self._gpus.by_uuid.values():
@@ -166,11 +167,11 @@ class Nvidia(Vendor):
                 faults[gpu.uuid] = fault
         return faults
 
-    def _xid_fault(self, gpu: Gpu) -> str | None:
+    def _xid_fault(self, gpu: Gpu) -> Fault | None:
         xid = self._xids.held.get(gpu.address)
         if not xid or (self._xids.is_doubtful(xid) and self._gpus.needs_no_recovery(gpu.uuid)):
             return None
-        return f"the kernel logged XID {xid}; reset the card, then run `hami-plugin clear-fault {gpu.uuid}`"
+        return xid_fault(xid, gpu.uuid)
 
     async def _read_mig(self, split: Sequence[Gpu]) -> None:
         ask = self.context.queries.ask

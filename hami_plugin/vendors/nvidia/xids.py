@@ -6,6 +6,7 @@ from typing import Any
 
 from hami_plugin.host.kernel_log import Cursor, KernelLog, Record
 from hami_plugin.host.system import Host, pci_address
+from hami_plugin.model.faults import Fault, Remedy, worst
 from hami_plugin.text import integer
 
 RECOVERY_CHANGED = 154
@@ -17,6 +18,11 @@ _RESTART_APPLICATION = {
 # 45 only follows another XID. For 109 the catalogue wants a reset, but cards serve on under upstream's plugins.
 HARMLESS = frozenset({*_IGNORE, *_RESTART_APPLICATION, 45, 109})
 _RESET_OR_WORSE = {46, 48, 54, 62, 64, 78, 79, 95, 110, 119, 120, 136, 140, 142, 143, 151, 155, 156, 158, 159}
+_REMEDIES = {
+    **dict.fromkeys(_RESTART_APPLICATION, Remedy.RESTART_POD),  # they are faults only where the operator says so
+    79: Remedy.REBOOT,
+    **dict.fromkeys((54, 78, 142, 159), Remedy.SERVICE),
+}
 _HARMLESS_IF = {
     94: r"^(?!.*\bRST: Yes)",
     RECOVERY_CHANGED: r"to 0x0 \(",
@@ -45,6 +51,20 @@ def is_fatal(xid: int, ignored: str, fatal: str, line: str = "") -> bool:
         return True
     harmless = xid in HARMLESS or (xid in _HARMLESS_IF and re.search(_HARMLESS_IF[xid], line))
     return not (harmless or _listed(xid, ignored))
+
+
+def _needs_more(xid: int, earlier: int) -> bool:
+    """Tells whether an XID needs a more drastic remedy than the one that is held for its card."""
+    held = xid_fault(earlier, "")
+    return worst(held, xid_fault(xid, "")) != held
+
+
+def xid_fault(xid: int, uuid: str) -> Fault:
+    """Returns the fault that a fatal XID stands for. Most need a reset."""
+    remedy = _REMEDIES.get(xid, Remedy.RESET)
+    advice = "reset the card" if remedy is Remedy.RESET else remedy.advice
+    then = "" if remedy is Remedy.REBOOT else f", then run `hami-plugin clear-fault {uuid}`"
+    return Fault(f"the kernel logged XID {xid}; {advice}{then}", remedy)
 
 
 @dataclass(frozen=True)
@@ -104,7 +124,8 @@ class XidLog:
 
     def _judge(self, address: str, xid: int, line: str) -> None:
         if is_fatal(xid, self._ignored, self._fatal, line):
-            if address not in self.held or self.is_doubtful(self.held[address]):
+            earlier = self.held.get(address)
+            if earlier is None or self.is_doubtful(earlier) or _needs_more(xid, earlier):
                 self.held[address] = xid
             self.contained.discard(address)
         elif xid == RECOVERY_CHANGED and re.search(_HARMLESS_IF[xid], line):

@@ -186,7 +186,7 @@ def test_a_failing_cli_keeps_the_last_health_for_three_polls(bench):
     npu.scan()
     npu.machine.set_mood("npu-smi", "fail")
     assert [npu.scan().devices[0].healthy for _ in range(4)] == [True, True, True, False]
-    assert "refuses this call" in npu.inventory.devices[0].fault
+    assert "refuses this call" in npu.inventory.devices[0].fault.evidence
     npu.machine.set_mood("npu-smi", "ok")
     assert all(device.healthy for device in npu.scan(3).devices)
 
@@ -252,7 +252,7 @@ def test_soft_slicing_opens_each_chip_and_gives_quotas(bench):
 def test_sharing_is_not_switched_on_under_a_vnpu(bench):
     npu = bench("910b3", node=SOFT_NODE)
     edit_chips(npu, vnpus=[[{"id": 100, "container": "f" * 12, "status": 1, "template": "vir05_1c_16g"}]])
-    assert "still has vNPUs" in npu.scan().devices[0].fault
+    assert "still has vNPUs" in npu.scan().devices[0].fault.evidence
     assert not npu.machine.read()["ascend"]["devices"][0]["shared"]
 
 

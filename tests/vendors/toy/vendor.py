@@ -8,6 +8,7 @@ from hami_plugin.errors import ParseError
 from hami_plugin.host.system import Tool
 from hami_plugin.model.allocation import ContainerEdits, Use
 from hami_plugin.model.devices import Device, Inventory, Resource
+from hami_plugin.model.faults import Fault, Remedy
 from hami_plugin.vendors.api import PciMatch, Vendor
 from hami_plugin.vendors.filters import read_filter
 from tests.vendors.toy import scheduling
@@ -51,7 +52,15 @@ class Toy(Vendor):
 
     def devices(self):
         return [
-            Device(self.name, serial, index, self._model, 0, memory, fault=None if state == "ok" else f"it is {state}")
+            Device(
+                self.name,
+                serial,
+                index,
+                self._model,
+                0,
+                memory,
+                fault=None if state == "ok" else Fault(f"it is {state}", Remedy.RESET),
+            )
             for serial, (index, memory, state) in self._known.items()
         ]
 
