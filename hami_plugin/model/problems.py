@@ -4,6 +4,8 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hami_plugin.model.faults import Fault
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -14,9 +16,15 @@ class Problem:
     vendor: str | None = None
     device: str | None = None
     blocking: bool = False  # the node does not do its job, so the daemon is not ready
+    fault: Fault | None = None  # set when `device` is faulty hardware
 
     def __str__(self) -> str:
         return f"{self.vendor}: {self.message}" if self.vendor else self.message
+
+
+def unhealthy(vendor: str, device: str, fault: Fault, name: str) -> Problem:
+    """Returns the problem that reports faulty hardware. `device` is its id, or its PCI address if it has none."""
+    return Problem("DeviceUnhealthy", f"{name}: {fault}", vendor, device, fault=fault)
 
 
 class RivalKind(enum.Enum):

@@ -12,7 +12,7 @@ from hami_plugin.host.files import signature
 from hami_plugin.model.allocation import IdsInUse
 from hami_plugin.model.devices import Device, Inventory
 from hami_plugin.model.faults import Fault, Remedy
-from hami_plugin.model.problems import Problem
+from hami_plugin.model.problems import Problem, unhealthy
 from hami_plugin.node.health import Health
 from hami_plugin.node.hiding import HiddenDevices
 from hami_plugin.vendors.api import Context, ForgetsDevices, Vendor, WatchesKernelLog
@@ -117,7 +117,7 @@ class DeviceTracker:
             problems.append(Problem("DriverUnreachable", f"{self._failure}; {remedy}", self._name, blocking=expected))
         problems += [Problem("QueryFailed", message, self._name) for message in self._context.queries.messages]
         return problems + [
-            Problem("DeviceUnhealthy", f"{device.id} (index {device.index}): {device.fault}", self._name, device.id)
+            unhealthy(self._name, device.id, device.fault, f"{device.id} (index {device.index})")
             for device in devices
             if device.fault
         ]

@@ -7,12 +7,14 @@ from hami_plugin.errors import ParseError
 from hami_plugin.host.system import pci_address
 from hami_plugin.model.devices import Usage
 from hami_plugin.model.faults import Fault, Remedy, worst
+from hami_plugin.model.problems import Problem, unhealthy
 from hami_plugin.text import excerpt
-from hami_plugin.vendors.nvidia import nvidia_smi
+from hami_plugin.vendors.nvidia import fabric, nvidia_smi
 from hami_plugin.vendors.nvidia.nvidia_smi import Table, amount
 
 ESSENTIAL_FIELDS = ("index", "uuid", "name", "memory.total", "pci.bus_id")
 REMAP = "remapped_rows.failure"
+REMAP_PENDING = "remapped_rows.pending"
 _ECC = "ecc.errors.uncorrected.volatile.total"
 _RESET = "reset_status.reset_required"
 _RECOVERY = "gpu_recovery_action"
@@ -28,6 +30,9 @@ OPTIONAL_FIELDS = (
     _RESET,
     _RECOVERY,
     REMAP,
+    REMAP_PENDING,
+    fabric.STATE,
+    fabric.STATUS,
     _PERSISTENCE,
 )
 Row = Mapping[str, str | None]
@@ -60,8 +65,9 @@ class Gpus:
     by_uuid: Mapping[str, Gpu] = field(default_factory=dict)
     rows: Mapping[str, Row] = field(default_factory=dict)  # of the cards that answered
     faults: Mapping[str, Fault | None] = field(default_factory=dict)
-    remap_failed: frozenset[str | None] = frozenset()
+    remapping: Mapping[str | None, Fault | None] = field(default_factory=dict)
     unidentified: tuple[str, ...] = ()  # addresses of cards that were lost before we ever saw them
+    unlisted: tuple[str, ...] = ()  # addresses of further cards that only the PCI bus shows
 
     def in_order(self) -> list[Gpu]:
         return sorted(self.by_uuid.values(), key=lambda gpu: (gpu.index, gpu.uuid))
@@ -74,8 +80,17 @@ class Gpus:
         return amount(self.rows.get(uuid, {}).get("utilization.memory"))
 
     def fault(self, uuid: str) -> Fault | None:
-        remap = Fault("row remapping has failed; replace the card", Remedy.SERVICE)
-        return worst(self.faults.get(uuid), remap if uuid in self.remap_failed else None)
+        return worst(self.faults.get(uuid), self.remapping.get(uuid))
+
+    def problems(self, vendor: str) -> list[Problem]:
+        """Returns a problem for each card that cannot be a device, because the driver has never given its UUID."""
+        lost = Fault("the driver has lost it, and it was never seen working; reboot the node", Remedy.REBOOT)
+        unlisted = Fault(
+            "it is on the PCI bus, but the driver does not list it; see `dmesg | grep NVRM`, and reboot the node",
+            Remedy.REBOOT,
+        )
+        faults = dict.fromkeys(self.unidentified, lost) | dict.fromkeys(self.unlisted, unlisted)
+        return [unhealthy(vendor, address, fault, f"the GPU at {address}") for address, fault in faults.items()]
 
     def needs_no_recovery(self, uuid: str) -> bool:
         """Tells whether the driver says that the card needs no recovery. Only newer drivers say so."""
@@ -119,7 +134,7 @@ class Gpus:
             {uuid: replace(gpu, reset_due=bool(faults[uuid])) for uuid, gpu in by_uuid.items()},
             {uuid: row for uuid, row in rows.items() if uuid in by_uuid},
             faults,
-            self.remap_failed,
+            self.remapping,
             tuple(sorted(set(table.lost) - {gpu.address for gpu in by_uuid.values()})),
         )
 
@@ -140,6 +155,19 @@ def _updated(known: Mapping[str, Gpu], row: Row) -> Gpu | None:
         memory_mib=amount(row["memory.total"]) or gpu.memory_mib,
         mig_enabled=row[_MIG] == "Enabled" if row.get(_MIG) else gpu.mig_enabled,
     )
+
+
+def remapping_fault(row: Row) -> Fault | None:
+    """Returns the fault that a card's remapped rows show. Drivers print these fields as Yes and No, or as numbers."""
+
+    def is_set(name: str) -> bool:
+        return row.get(name) == "Yes" or bool(amount(row.get(name)))
+
+    if is_set(REMAP):
+        return Fault("row remapping has failed; replace the card", Remedy.SERVICE)
+    if is_set(REMAP_PENDING):
+        return Fault("a row of its memory waits to be remapped; reset the card", Remedy.RESET)
+    return None
 
 
 def reset_fault(row: Row, contained: bool = False) -> Fault | None:

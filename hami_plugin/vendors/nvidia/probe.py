@@ -8,15 +8,24 @@ from dataclasses import replace
 
 from hami_plugin.errors import CommandError, ParseError
 from hami_plugin.host.system import Host
+from hami_plugin.model.faults import Fault
 from hami_plugin.vendors.matrix import parse_matrix
 from hami_plugin.vendors.nvidia import nvidia_smi
+from hami_plugin.vendors.nvidia.bus import PROC, Bus
 from hami_plugin.vendors.nvidia.driver import Driver
-from hami_plugin.vendors.nvidia.gpus import ESSENTIAL_FIELDS, OPTIONAL_FIELDS, REMAP, Gpu, Gpus
-from hami_plugin.vendors.nvidia.nvidia_smi import Table, amount
+from hami_plugin.vendors.nvidia.gpus import (
+    ESSENTIAL_FIELDS,
+    OPTIONAL_FIELDS,
+    REMAP,
+    REMAP_PENDING,
+    Gpu,
+    Gpus,
+    remapping_fault,
+)
+from hami_plugin.vendors.nvidia.nvidia_smi import Table
 from hami_plugin.vendors.queries import OptionalQueries
 
 _CSV = "--format=csv,noheader,nounits"
-_PROC = "/proc/driver/nvidia/gpus"
 
 
 class GpuProbe:
@@ -28,6 +37,8 @@ class GpuProbe:
         self._queries = queries
         self._fields = [*ESSENTIAL_FIELDS, *OPTIONAL_FIELDS]
         self._has_remap_query = True
+        self._bus = Bus(host)
+        self._selection: tuple[str, ...] = ()  # names the sound cards while a lost one fails any query of all
         self._numa_nodes: dict[str, int | None] = {}
         self._minors: dict[str, int] = {}
         self._links: dict[str, dict[str, str]] = {}
@@ -40,11 +51,13 @@ class GpuProbe:
             self._minors = {}
             found = found.without_minors()
         reads = [self._read_fixed_facts(found)] if reloaded or found.places() - known.places() else []
-        remap_failed, *_ = await asyncio.gather(self._read_remapping(table), *reads)
+        remapping, *_ = await asyncio.gather(self._read_remapping(table), *reads)
+        named = {*found.unidentified, *(gpu.address for gpu in found.by_uuid.values())}
         return replace(
             found,
             by_uuid={uuid: self._completed(gpu) for uuid, gpu in found.by_uuid.items()},
-            remap_failed=known.remap_failed if remap_failed is None else remap_failed,
+            remapping=known.remapping if remapping is None else remapping,
+            unlisted=self._bus.unlisted(named),
         )
 
     def _completed(self, gpu: Gpu) -> Gpu:
@@ -58,16 +71,29 @@ class GpuProbe:
     async def _read_table(self, known: Gpus) -> Table:
         table = await self._query()
         if table.rows:
+            self._selection = ()
             return table
         # Some drivers give up at the first lost card, so the others are asked for by name.
-        names = {address: address for address in self._host.list(_PROC)}
+        names = {address: address for address in self._host.list(PROC)}
         names |= {gpu.address: gpu.uuid for gpu in known.by_uuid.values()}
         while not table.rows and (others := [names[address] for address in sorted(names.keys() - set(table.lost))]):
             rest = await self._query("-i", ",".join(others))
             if not rest.rows and set(rest.lost) <= set(table.lost):
                 break
             table = rest._replace(lost=table.lost + rest.lost)
+        if not table.rows:
+            table = await self._read_listed(table)
+        self._selection = ("-i", ",".join(str(row["uuid"] or row["index"]) for row in table.rows)) if table.rows else ()
         return table
+
+    async def _read_listed(self, failed: Table) -> Table:
+        """Asks for the cards that `-L` names, which goes on past a lost card although it exits with an error."""
+        try:
+            listed = nvidia_smi.parse_list((await self._host.run(self._driver.tool, "-L")).stdout)
+        except ParseError:
+            return failed
+        rest = await self._query("-i", ",".join(gpu.uuid for gpu in listed))
+        return rest._replace(lost=failed.lost + rest.lost)
 
     async def _query(self, *selection: str) -> Table:
         """Runs `--query-gpu`. One unknown field fails the whole query, so a rejected one is dropped for good."""
@@ -79,20 +105,18 @@ class GpuProbe:
                 return nvidia_smi.parse_table("\n".join([answer.stdout or answer.stderr, *lost]), self._fields)
             self._fields.remove(rejected)
 
-    async def _read_remapping(self, table: Table) -> frozenset[str | None] | None:
-        """Returns the cards on which row remapping has failed, or None if the driver does not say."""
-
-        def failed(answered: Table, key: str) -> frozenset[str | None]:
-            return frozenset(row[key] for row in answered.rows if row[REMAP] == "Yes" or amount(row[REMAP]))
-
+    async def _read_remapping(self, table: Table) -> dict[str | None, Fault | None] | None:
+        """Returns each card's fault from row remapping, or None if the driver does not say."""
         if REMAP in self._fields:
-            return failed(table, "uuid")
+            return {row["uuid"]: remapping_fault(row) for row in table.rows}
         if not self._has_remap_query:
             return None
+        fields = "gpu_uuid", REMAP, REMAP_PENDING
         try:
-            answer = await self._host.run(self._driver.tool, f"--query-remapped-rows=gpu_uuid,{REMAP}", _CSV)
+            query = f"--query-remapped-rows={','.join(fields)}"
+            answer = await self._host.run(self._driver.tool, query, _CSV, *self._selection)
             self._has_remap_query = answer.status != 2  # the status of an option that this driver lacks
-            return failed(nvidia_smi.parse_table(answer.stdout, ("gpu_uuid", REMAP)), "gpu_uuid")
+            return {row["gpu_uuid"]: remapping_fault(row) for row in nvidia_smi.parse_table(answer.stdout, fields).rows}
         except (CommandError, ParseError):
             return None
 
@@ -108,11 +132,11 @@ class GpuProbe:
 
     async def _read_minors(self, listed: Sequence[Gpu]) -> None:
         """Reads minor numbers, from /proc where it can, since the XML takes seconds on a large machine."""
-        texts = {gpu.uuid: self._host.read(f"{_PROC}/{gpu.address}/information") or "" for gpu in listed}
+        texts = {gpu.uuid: self._host.read(f"{PROC}/{gpu.address}/information") or "" for gpu in listed}
         found = {uuid: re.search(r"Device Minor:\s+([0-9]{1,4})", text) for uuid, text in texts.items()}
         self._minors |= {uuid: int(match[1]) for uuid, match in found.items() if match}
         if not all(found.values()):
-            details = nvidia_smi.parse_details(await self._host.output(self._driver.tool, "-q", "-x"))
+            details = nvidia_smi.parse_details(await self._host.output(self._driver.tool, "-q", "-x", *self._selection))
             self._minors |= {uuid: detail.minor for uuid, detail in details.items() if detail.minor is not None}
 
     async def _read_links(self, listed: Sequence[Gpu]) -> None:

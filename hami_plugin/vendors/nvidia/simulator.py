@@ -11,7 +11,7 @@ from hami_plugin.vendors.nvidia import simulator_processes as processes
 from hami_plugin.vendors.simulator import Links, Simulator, State, link_matrix, uuid_of
 
 _SINCE_DRIVER = {"reset_status.reset_required": 520, "gpu_recovery_action": 570, "remapped_rows.failure": 570}
-_SINCE_DRIVER["compute_cap"] = 510
+_SINCE_DRIVER |= {"compute_cap": 510, "remapped_rows.pending": 570, "fabric.state": 525, "fabric.status": 525}
 _GENERATIONS = {
     "V100": ("Volta", "7.0"),
     "T4": ("Turing", "7.5"),
@@ -19,6 +19,8 @@ _GENERATIONS = {
     "A10": ("Ampere", "8.6"),
     "H200": ("Hopper", "9.0"),
 }
+_RECOVERY_ACTIONS = {"reset": "GPU Reset", "ecc": "Drain and Reset", "reboot": "Reboot"}
+_FABRIC = {"fabric": ("In Progress", "[N/A]"), "unregistered": ("Completed", "Insufficient Resources")}
 _TOOLKIT_VERSION = "1.18.0"
 _CUDA_VERSIONS = {470: "11.4", 535: "12.2", 570: "12.8", 580: "13.0"}
 
@@ -28,6 +30,8 @@ def _generation(gpu: State) -> tuple[str, str]:
 
 
 def _values(number: int, gpu: State) -> dict[str, object]:
+    registered = ("Completed", "Success") if "H200" in gpu["name"] else ("[N/A]", "[N/A]")
+    fabric_state, fabric_status = _FABRIC.get(gpu["fault"], registered)
     return {
         "index": number,
         "uuid": gpu["uuid"],
@@ -42,9 +46,12 @@ def _values(number: int, gpu: State) -> dict[str, object]:
         "ecc.errors.uncorrected.volatile.total": int(gpu["fault"] in ("ecc", "contained")),
         "mig.mode.current": {None: "[N/A]", True: "Enabled", False: "Disabled"}[gpu["mig"]],
         "reset_status.reset_required": "Yes" if gpu["fault"] == "reset" else "No",
-        "gpu_recovery_action": {"reset": "GPU Reset", "ecc": "Drain and Reset"}.get(gpu["fault"], "None"),
+        "gpu_recovery_action": _RECOVERY_ACTIONS.get(gpu["fault"], "None"),
         "persistence_mode": gpu.get("persistence", "Enabled"),
         "remapped_rows.failure": int(gpu["fault"] == "remap"),
+        "remapped_rows.pending": int(gpu["fault"] == "pending"),
+        "fabric.state": fabric_state,
+        "fabric.status": fabric_status,
     }
 
 
@@ -97,7 +104,7 @@ def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
     wanted = set(given["-i"].split(",")) if "-i" in given else None
     gpus = {
         number: gpu
-        for number, gpu in enumerate(state["devices"])
+        for number, gpu in enumerate(gpu for gpu in state["devices"] if gpu["fault"] != "unlisted")
         if wanted is None or wanted & {str(number), gpu["uuid"], pci_address(gpu["bus"])}
     }
     if query := next((word for word in arguments if word.startswith("--query-compute-apps=")), None):
@@ -148,6 +155,8 @@ def run_toolkit(state: State, arguments: Sequence[str], stdin: str) -> Answer:
 
 
 def log_line(gpu: State, fault: str) -> str | None:
+    if sxid := re.fullmatch(r"sxid([0-9]{1,5})", fault):
+        return f"nvidia-nvswitch0: SXid (PCI:0000:c4:00.0): {sxid[1]}, Fatal, Link 12 simulated"
     xid = re.fullmatch(r"xid([0-9]{1,5})", fault)
     return f"NVRM: Xid (PCI:{gpu['bus'][4:-2].lower()}): {xid[1]}, pid=1, simulated" if xid else None
 
@@ -159,6 +168,8 @@ def files(state: State) -> dict[str, str]:
     for gpu in state["devices"]:
         folder = f"sys/bus/pci/devices/{pci_address(gpu['bus'])}"
         tree |= {f"{folder}/vendor": "0x10de", f"{folder}/class": "0x030200", f"{folder}/numa_node": str(gpu["numa"])}
+        if gpu["fault"] == "unlisted":  # it was dead when the driver bound, so only the bus shows it
+            continue
         information = f"Device Minor: \t {gpu['minor']}" if state["driver"] >= 570 else ""
         tree[f"proc/driver/nvidia/gpus/{pci_address(gpu['bus'])}/information"] = information
         tree[f"dev/nvidia{gpu['minor']}"] = ""
@@ -218,8 +229,9 @@ SIMULATOR = Simulator(
     usual_profile="a100",
     programs={"nvidia-smi": run, "nvidia-ctk": run_toolkit, "nvidia-container-cli": run_container_cli},
     files=files,
-    faults=("ecc", "remap", "contained", "reset", "lost", "fading"),  # a fading card is lost, but still has its row
+    # A fading card is lost, but still has its row.
+    faults=("ecc", "remap", "pending", "contained", "reset", "reboot", "lost", "fading", "unlisted", *_FABRIC),
     libraries=("libvgpu.so",),
-    logged_faults=("xidN",),
+    logged_faults=("xidN", "sxidN"),
     log_line=log_line,
 )

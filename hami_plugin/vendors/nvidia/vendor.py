@@ -33,6 +33,7 @@ from hami_plugin.vendors.nvidia.config import read_family, read_settings
 from hami_plugin.vendors.nvidia.driver import Driver
 from hami_plugin.vendors.nvidia.dynamic_mig import DynamicMig, MigLayouts
 from hami_plugin.vendors.nvidia.exposure import Exposure
+from hami_plugin.vendors.nvidia.fabric import Registration
 from hami_plugin.vendors.nvidia.gpus import Gpu, Gpus
 from hami_plugin.vendors.nvidia.inventory import WORD, InventoryBuilder, as_devices
 from hami_plugin.vendors.nvidia.limits import Limits, is_partial
@@ -82,6 +83,7 @@ class Nvidia(Vendor):
         self._instances = MigDevices(self.host, self._driver, stored.mig_devices)
         self._dynamic = DynamicMig(self.name, context, self._driver, self._instances, stored.mig_profiles)
         self._traits = Traits(self.host, self._driver, stored.traits)
+        self._registration = Registration()
         self._lister = ProcessLister(self.host, self._driver)
         self._probe = GpuProbe(self.host, self._driver, context.queries)
         self._exposed: Exposure | None = None
@@ -118,6 +120,7 @@ class Nvidia(Vendor):
         if device_id in self._gpus.by_uuid:
             self._xids.read()
             self._xids.held.pop(self._gpus.by_uuid[device_id].address, None)
+            self._xids.switches.held.clear()  # they name no card
 
     async def probe(self, reloaded: bool) -> Sequence[Device]:
         self._locate_driver()
@@ -135,7 +138,11 @@ class Nvidia(Vendor):
                 self._xids.held.pop(gpu.address, None)
         self._xids.read()
         self._gpus = found
-        self._faults = {uuid: worst(found.fault(uuid), self._xid_fault(gpu)) for uuid, gpu in found.by_uuid.items()}
+        self._registration.observe(found.rows)
+        self._faults = {
+            uuid: worst(found.fault(uuid), self._logged_fault(gpu), self._registration.fault(uuid))
+            for uuid, gpu in found.by_uuid.items()
+        }
         return self.devices()
 
     async def _timed_probe(self, reloaded: bool) -> Gpus:
@@ -160,18 +167,14 @@ class Nvidia(Vendor):
 
     def logged_faults(self) -> Mapping[str, Fault]:
         self._xids.read()
-        faults = {}
-        for gpu in self._gpus.by_uuid.values():
-            awaits_driver = not self._gpus.rows and self._xids.is_doubtful(self._xids.held.get(gpu.address, 0))
-            if not awaits_driver and (fault := self._xid_fault(gpu)):
-                faults[gpu.uuid] = fault
-        return faults
+        return {uuid: fault for uuid, gpu in self._gpus.by_uuid.items() if (fault := self._logged_fault(gpu))}
 
-    def _xid_fault(self, gpu: Gpu) -> Fault | None:
+    def _logged_fault(self, gpu: Gpu) -> Fault | None:
+        """Returns a card's fault from the kernel log. For an XID that the catalogue lacks, the driver has a say."""
         xid = self._xids.held.get(gpu.address)
-        if not xid or (self._xids.is_doubtful(xid) and self._gpus.needs_no_recovery(gpu.uuid)):
-            return None
-        return xid_fault(xid, gpu.uuid)
+        if xid and self._xids.is_doubtful(xid) and (not self._gpus.rows or self._gpus.needs_no_recovery(gpu.uuid)):
+            xid = None
+        return worst(xid_fault(xid, gpu.uuid) if xid else None, self._xids.switches.fault_of_every_card())
 
     async def _read_mig(self, split: Sequence[Gpu]) -> None:
         ask = self.context.queries.ask
@@ -215,10 +218,8 @@ class Nvidia(Vendor):
         return replace(found, problems=(*found.problems, *self._other_problems()))
 
     def _other_problems(self) -> list[Problem]:
-        problems = []
-        for address in self._gpus.unidentified:
-            message = f"the driver has lost the GPU at {address}, which was never seen working"
-            problems.append(Problem("DeviceUnhealthy", message, self.name, address))
+        problems = self._gpus.problems(self.name) + self._xids.switches.problems(self.name)
+        problems += self._registration.problems(self.name)
         if self._gpus.unpersisted:
             message = "persistence mode is off, so probes and pods start slowly; run nvidia-persistenced on the host"
             problems.append(Problem("PersistenceModeOff", message, self.name))

@@ -8,6 +8,7 @@ from hami_plugin.host.kernel_log import Cursor, KernelLog, Record
 from hami_plugin.host.system import Host, pci_address
 from hami_plugin.model.faults import Fault, Remedy, worst
 from hami_plugin.text import integer
+from hami_plugin.vendors.nvidia.fabric import SwitchErrors
 
 RECOVERY_CHANGED = 154
 _IGNORE = {37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161, *range(162, 166)}
@@ -73,13 +74,14 @@ class XidMemory(Cursor):
 
     held: dict[str, int] = field(default_factory=dict)
     contained: tuple[str, ...] | None = None  # None: written by the first release, which went by the number alone
+    switches: dict[str, int] | None = None  # None: written by a release that read no SXids
 
 
 class XidLog:
     """Fatal XIDs by PCI address. The log is read from its start, so a restart hides nothing."""
 
     def __init__(self, host: Host, ignored: str, fatal: str, remembered: XidMemory) -> None:
-        self.log = KernelLog(host, b"NVRM", stored=remembered)
+        self.log = KernelLog(host, b"NVRM", b"SXid", stored=remembered)
         self._ignored = ignored
         self._fatal = fatal
         remembered = remembered if self.log.same_boot else XidMemory()
@@ -88,9 +90,12 @@ class XidLog:
         line = "" if remembered.contained is None else "RST: Yes"
         self.held = {address: xid for address, xid in remembered.held.items() if is_fatal(xid, ignored, fatal, line)}
         self.contained = set(remembered.contained or ())  # cards whose ECC count a contained error has raised
+        self.switches = SwitchErrors({} if _names_all(ignored) else remembered.switches or {})
+        self._missed_sxids = remembered.switches is None
 
     def facts(self) -> dict[str, Any]:
-        return self.log.cursor() | {"held": self.held, "contained": sorted(self.contained)}
+        found = {"held": self.held, "contained": sorted(self.contained), "switches": self.switches.held}
+        return self.log.cursor() | found
 
     def is_doubtful(self, xid: int) -> bool:
         """Returns whether the catalogue has no action for an XID. The driver's recovery action then decides."""
@@ -100,10 +105,16 @@ class XidLog:
         for record in self.log.read():
             self._take(record)
         self._to_judge_again = {}
+        self._missed_sxids = False
 
     def _take(self, record: Record) -> None:
         message, is_new = record
-        if message.startswith("NVRM: loading NVIDIA"):
+        is_load = message.startswith("NVRM: loading NVIDIA")
+        if (is_new or self._missed_sxids) and not _names_all(self._ignored):
+            if is_load:
+                self.switches.held.clear()
+            self.switches.take(message)
+        if is_load:
             for address in {*self.held, *self.contained} if is_new else self._to_judge_again:
                 self._after_reload(address, is_new)
         elif match := _XID.match(message):
