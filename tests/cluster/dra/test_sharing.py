@@ -25,7 +25,7 @@ def test_three_claims_share_a_gpu_with_their_own_limits_and_the_commands_know_th
         assert {"/usr/local/vgpu/libvgpu.so", "/etc/ld.so.preload"} <= seen.mounts
     waiting = {
         "MemoryFull": request(GPUS, memory="4000Mi", cores=0),
-        "CoresFull": request(GPUS, memory="100Mi"),
+        "CoresFull": request(GPUS, memory="100Mi", cores=11),
         "LargerThanAnyDevice": request(GPUS, memory="20Gi", cores=0),
         "TooManyDevices": request(GPUS, 2),
         "NoSuchResource": request(NPUS),
