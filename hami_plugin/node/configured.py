@@ -74,7 +74,11 @@ class ConfiguredVendor:
         self.sources = tuple(source.storable() for source in self.view.readable)
 
     def reconfigure(self, labels: Mapping[str, str], read: Callable[[], tuple[Source, ...]] | None = None) -> bool:
-        """Reads the config files again, and returns whether anything has changed."""
+        """Takes in the node's labels, reads the config files again, and returns whether anything has changed."""
+        has_paused_or_resumed = self.tracker.upgrade.follow_labels(labels)
+        return self._reread(labels, read) or has_paused_or_resumed
+
+    def _reread(self, labels: Mapping[str, str], read: Callable[[], tuple[Source, ...]] | None) -> bool:
         before = self.sources, self.view.effective, self.view.warnings, self.error
         tried = self._tried
         self._tried = None

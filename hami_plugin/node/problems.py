@@ -4,9 +4,11 @@ import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from hami_plugin import clock
 from hami_plugin.kube.events import Events
 from hami_plugin.model.allocation import Allocation
 from hami_plugin.model.devices import Device, Inventory
+from hami_plugin.model.faults import Fault
 from hami_plugin.model.problems import Problem
 from hami_plugin.telemetry import metrics
 from hami_plugin.vendors.api import Notice
@@ -14,6 +16,7 @@ from hami_plugin.vendors.api import Notice
 log = logging.getLogger(__name__)
 # Their messages quote whatever a failing CLI prints, which must not count as news each time.
 _KNOWN_BY_CODE = ("DriverUnreachable", "DeviceUnhealthy", "QueryFailed", "TakeoverDelayed")
+OUTAGE_SECONDS = 600  # tenants hear of a fault that their device has not shown only when it has lasted this long
 
 
 def _identity(problem: Problem) -> tuple[object, ...]:
@@ -36,6 +39,7 @@ class Reporter:
         self._events = events
         self._current: dict[str, dict[tuple[object, ...], Problem]] = {}
         self._warned: set[tuple[str, str]] = set()  # pod uid and device id
+        self._outage_since: dict[str, float] = {}  # by device id
 
     @property
     def current(self) -> list[Problem]:
@@ -56,17 +60,26 @@ class Reporter:
 
     def warn_holders(self, faulty: Mapping[str, Device], allocations: Iterable[Allocation]) -> None:
         """Puts an Event on each pod whose device is faulty, since a pod's owner often cannot read the Node's."""
+        faults = self._worth_telling({key: device.fault for key, device in faulty.items() if device.fault})
         affected = {
             (allocation.pod_uid, share.device): allocation.pod
             for allocation in allocations
             for share in allocation.shares
-            if share.device in faulty
+            if share.device in faults
         }
         for (uid, device), pod in affected.items():
             if pod and (uid, device) not in self._warned:
-                message = f"its device {device} is faulty, so its results may be wrong: {faulty[device].fault}"
+                state = "faulty, so its results may be wrong" if faults[device].from_device else "out of service"
+                message = f"its device {device} is {state}: {faults[device]}"
                 self._events.on_pod(pod, "DeviceUnhealthy", f"{message}. Create the pod again to move it")
         self._warned = {key for key, pod in affected.items() if pod}
+
+    def _worth_telling(self, faults: Mapping[str, Fault]) -> dict[str, Fault]:
+        """Leaves out the faults that the device has not shown itself, such as a driver's outage, until they last."""
+        outages = [key for key, fault in faults.items() if not fault.from_device]
+        self._outage_since = {key: self._outage_since.get(key, clock.now()) for key in outages}
+        brief = {key for key, since in self._outage_since.items() if clock.now() - since < OUTAGE_SECONDS}
+        return {key: fault for key, fault in faults.items() if key not in brief}
 
     def tell(self, reason: str, message: str, warning: bool = False) -> None:
         log.log(logging.WARNING if warning else logging.INFO, "%s: %s", reason, message)

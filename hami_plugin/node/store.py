@@ -18,7 +18,9 @@ def with_cordons(found: Inventory, ids: frozenset[str]) -> Inventory:
     """Marks the cordoned devices. A card's cordon closes its fixed partitions too."""
 
     def marked(device: Device) -> Device:
-        return replace(device, cordoned=not ids.isdisjoint((device.id, device.parent, *device.aliases)))
+        return replace(
+            device, cordoned=device.cordoned or not ids.isdisjoint((device.id, device.parent, *device.aliases))
+        )
 
     if not ids:
         return found

@@ -15,6 +15,7 @@ from hami_plugin.model.faults import Fault, Remedy
 from hami_plugin.model.problems import Problem, unhealthy
 from hami_plugin.node.health import Health
 from hami_plugin.node.hiding import HiddenDevices
+from hami_plugin.node.upgrade import DriverUpgrade
 from hami_plugin.vendors.api import Context, ForgetsDevices, Vendor, WatchesKernelLog
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class _Stored:
     faults: dict[str, str] = field(default_factory=dict)  # by device id; earlier releases used the device's slot
     remedies: dict[str, Remedy] = field(default_factory=dict)  # of those faults; earlier releases stored none
     driver_load: int | None = None  # the one in which the facts were read
+    upgrading: bool = False
 
     def remembered_faults(self) -> dict[str, Fault]:
         """Returns the stored faults. A reboot may have ended them, so none is the device's word until it is probed."""
@@ -51,6 +53,7 @@ class DeviceTracker:
             log.warning("what was remembered of %s has an unknown form and is dropped: %s", self._name, error)
             self.vendor = vendor_class(context, {})
         self.health = Health(stored.remembered_faults())
+        self.upgrade = DriverUpgrade(self.vendor, stored.upgrading)
         self._hidden = HiddenDevices(context.state.file(f"{self._name}-pins"))
         self._probed_load = stored.driver_load
         self._failure: CommandError | ParseError | None = None
@@ -60,20 +63,25 @@ class DeviceTracker:
     async def probe(self) -> None:
         """Asks the hardware once. A failure is kept for `inventory` to report."""
         self._take_requests()
+        if self.upgrade.paused_by:
+            return
         load = self._driver_load()
         try:
             devices = await self.vendor.probe(reloaded=self._probed_load not in (None, load))
         except (CommandError, ParseError) as error:
-            self.health.miss(str(error))
+            self.upgrade.observe(answered=False)
+            if not self.upgrade.under_way:
+                self.health.miss(str(error))
             self._failure = error
             return
+        self.upgrade.observe(answered=True)
         self.health.observe({device.id: device.fault for device in devices if not device.parent})
         self._probed_load = load
         self._driver_version = self._read_driver_version()
         self._failure = None
 
     async def retry_optional_query(self) -> None:
-        if not self._failure:
+        if not self._failure and not self.upgrade.under_way:
             await self._context.queries.retry_one()
 
     def numbers_are_current(self) -> bool:
@@ -101,17 +109,22 @@ class DeviceTracker:
             "faults": {key: fault.evidence for key, fault in faults.items()},
             "remedies": {key: fault.remedy.value for key, fault in faults.items()},
             "driver_load": self._probed_load,
+            "upgrading": self.upgrade.under_way,
         }
         self._file.save(stored)
 
     def _with_policy(self, device: Device, hidden: frozenset[str]) -> Device:
         """Adds a device's fault and whether it is hidden. A fixed partition has both from its card."""
         fault = self.health.fault(device.parent or device.id) or device.fault
-        return replace(device, fault=fault, hidden=not hidden.isdisjoint((device.id, device.parent)))
+        upgrading = self.upgrade.under_way
+        if fault and upgrading:  # loading the new driver resets the device, so the fault is no ground for a repair
+            fault = replace(fault, from_device=False)
+        is_hidden = not hidden.isdisjoint((device.id, device.parent))
+        return replace(device, fault=fault, hidden=is_hidden, cordoned=upgrading)
 
     def _probe_problems(self, devices: Sequence[Device]) -> list[Problem]:
-        problems = []
-        if self._failure:
+        problems = self.upgrade.problems()
+        if self._failure and not problems:
             remedy = f"check that the {self._name} driver is installed and loaded, and that --host-root is its root"
             expected = bool(devices) or self._has_hardware()
             problems.append(Problem("DriverUnreachable", f"{self._failure}; {remedy}", self._name, blocking=expected))

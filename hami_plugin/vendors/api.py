@@ -182,6 +182,12 @@ class WatchesKernelLog(Protocol):
 
 
 @runtime_checkable
+class FollowsUpgrades(Protocol):
+    def follow_labels(self, labels: Mapping[str, str]) -> str | None:
+        """Returns the node's label that asks the driver's clients to let go of it. While one does, no tool is run."""
+
+
+@runtime_checkable
 class PreparesHost(Protocol):
     async def prepare(self) -> bool:
         """Puts in place the files that container edits refer to, and returns whether `inventory` has news.

@@ -2,9 +2,11 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from hami_plugin.errors import CommandError
 from hami_plugin.host.system import SYSTEM_PATH, Host, Tool
 from hami_plugin.vendors import runtimes
 from hami_plugin.vendors.nvidia import toolkit
@@ -22,6 +24,13 @@ _HOMES = (  # after PATH: GKE's containers, WSL, Bottlerocket, Flatcar and NixOS
     "/run/current-system/sw/bin",
 )
 _SIGNS_OF_A_ROOT = ("/bin/sh", "/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
+_PAUSABLE = tuple(f"nvidia.com/gpu.deploy.{name}" for name in ("client", "device-plugin", "container-toolkit"))
+_PAUSED = ("paused-for-driver-upgrade", "paused-for-mig-change")  # a value other than `true` gets them as a suffix
+
+
+def pause_label(labels: Mapping[str, str]) -> str | None:
+    """Returns the label by which the GPU Operator asks the driver's clients to let go of it, if one is set."""
+    return next((f"{key}={labels[key]}" for key in _PAUSABLE if labels.get(key, "").endswith(_PAUSED)), None)
 
 
 class Location(NamedTuple):
@@ -41,9 +50,13 @@ class Driver:
         self._ready_root: str | None = None
         self.location = Location("/", "", Tool(_PROGRAM, _HOMES))
         self.patience = 1.0
+        self.paused_by: str | None = None
 
     @property
     def tool(self) -> Tool:
+        """Returns nvidia-smi. Raises CommandError during a pause, since a running call can fail the driver's unload."""
+        if self.paused_by:
+            raise CommandError(f"nvidia-smi is not run while the node has the label {self.paused_by}")
         return replace(self.location.tool, patience=self.patience)
 
     def find(self, given_root: str, given_dev_root: str) -> None:

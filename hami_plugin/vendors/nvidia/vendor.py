@@ -30,7 +30,7 @@ from hami_plugin.vendors.api import Context, Monitor, PciMatch, PodLister, Vendo
 from hami_plugin.vendors.nvidia import dra, feedback, flags, mig_profiles, scheduling, variables
 from hami_plugin.vendors.nvidia.canary import GpuCanary
 from hami_plugin.vendors.nvidia.config import read_family, read_settings
-from hami_plugin.vendors.nvidia.driver import Driver
+from hami_plugin.vendors.nvidia.driver import Driver, pause_label
 from hami_plugin.vendors.nvidia.dynamic_mig import DynamicMig, MigLayouts
 from hami_plugin.vendors.nvidia.exposure import Exposure
 from hami_plugin.vendors.nvidia.fabric import Registration
@@ -112,6 +112,10 @@ class Nvidia(Vendor):
         self._settings = read_settings(config, self.context.capabilities)
         self.device_filter = self._settings.hidden
         self._locate_driver()
+
+    def follow_labels(self, labels: Mapping[str, str]) -> str | None:
+        self._driver.paused_by = pause_label(labels)
+        return self._driver.paused_by
 
     def forget(self, device_id: str) -> None:
         self._gpus = self._gpus.without(device_id)
@@ -293,7 +297,7 @@ class Nvidia(Vendor):
         self._limits.fill_region(edits, request)
 
     async def _refresh_cdi(self) -> None:
-        if self._exposure.cdi and self._cards:
+        if self._exposure.cdi and self._cards and not self._driver.paused_by:
             cards = [(card.id, card.index, card.minor, card.healthy) for card in self._cards.values()]
             await self._exposure.cdi.refresh((cards, self._instances.known, self._reloads))
 
@@ -341,7 +345,7 @@ class Nvidia(Vendor):
 
     async def clean_up(self, pods: PodLister) -> None:
         await self._limits.caches.clean_up(pods)
-        if self._settings.mode == "mig":
+        if self._settings.mode == "mig" and not self._driver.paused_by:
             usable = [gpu for gpu in self._gpus.in_order() if gpu.uuid in self._usable]
             allowed = [gpu for gpu in usable if self._settings.may_partition(gpu.name)]
             await self._dynamic.clean_up([gpu for gpu in allowed if self._gpus.can_partition(gpu.uuid)], pods)
