@@ -1,20 +1,28 @@
-"""Pods of three vendors come and go while the daemon, the kubelet, the API link and the devices fail."""
+"""Pods of three vendors come and go while the daemon, the kubelet, the API link and the devices fail.
+
+The node also reboots with other device numbers and without a card, and changes its front end under running pods.
+"""
 
 import collections
 import os
 import random
 import shutil
 import time
+import uuid
 from pathlib import Path
 
 from hami_plugin.model.claims import ResourceClaim
 from hami_plugin.model.devices import MIB
 from hami_plugin.simulation.stage import wait_for
-from tests.cluster.node import CLAIMS, PODS
+from tests.cluster.node import CLAIMS, PODS, control, sh
 from tests.support.claims import GPUS, NEURONS, NPUS, request
+from tests.support.pods import GPU, chips, pod
+from tests.support.renumbering import swap
 
 TEMPLATES = {16384: "vir05_1c_16g", 32768: "vir10_3c_32g", 65536: None}
 LIVING = 14
+SPECS = Path("/var/run/cdi")
+SMALL = request(GPUS, memory="1Gi")
 
 
 class Chaos:
@@ -23,11 +31,21 @@ class Chaos:
         self.proxy = self.node.proxy()
         hidden = self.node.write("node.yaml", "nodes: [{name: node-1, filterDevices: {index: [3, 4, 5, 6, 7]}}]")
         self.arguments = self.proxy.argument, f"--node-config-file={hidden}"
-        self.daemon = dra.start("a100-single+910b3+inf2.24xlarge", *self.arguments)
+        self.daemon = dra.start("a100+910b3+inf2.24xlarge", *self.arguments)
         self.running = {}  # what each pod's container really got, in the order of their arrival
         self.submitted = 0
         self.faults = collections.Counter()
         self.violations = []
+        self.owners = {}  # the device that each name in the slices stood for when it was first seen
+        self.rebooted = set()
+        self.missing = None  # the card that did not return from the last reboot
+        self.check_names()
+
+    def check_names(self):
+        for name, entry in self.dra.published().items():
+            device = entry["attributes"]["uuid"]["string"]
+            if self.owners.setdefault(name, device) != device:
+                self.violations.append((name, "now stands for", device))
 
     def arrive(self, count=3):
         """Each fits beside the others, so it must run in the end."""
@@ -41,7 +59,7 @@ class Chaos:
                 ]
             )
             self.submitted += 1
-            names.append(self.dra.submit(f"p{self.submitted}", wish))
+            names.append(self.dra.submit(f"p{self.submitted}", wish, spec={"restartPolicy": "Always"}))
         return names
 
     def leave(self, name):
@@ -68,20 +86,18 @@ class Chaos:
         memory = result.consumed.get("memory", 0) // MIB
         device = env["HAMI_PLUGIN_DEVICES"]
         if result.driver == GPUS:
-            right = (env["CUDA_DEVICE_MEMORY_LIMIT_0"], env["CUDA_DEVICE_SM_LIMIT"]) == (
-                f"{memory}m",
-                str(result.consumed["cores"]),
-            )
+            got = env["CUDA_DEVICE_MEMORY_LIMIT_0"], env["CUDA_DEVICE_SM_LIMIT"], env["SIMULATED_CDI_DEVICE"]
+            right = got == (f"{memory}m", str(result.consumed["cores"]), device)
             cores = set()
         elif result.driver == NPUS:
-            right = (f"npu-{env['ASCEND_VISIBLE_DEVICES']}-0", env.get("ASCEND_VNPU_SPECS")) == (
-                result.device,
-                TEMPLATES[memory],
-            )
+            chip = self.node.machine.read()["ascend"]["devices"][chips(self.node.machine).index(device)]
+            got = env["ASCEND_VISIBLE_DEVICES"], env.get("ASCEND_VNPU_SPECS")
+            right = got == (str(chip["physical"]), TEMPLATES[memory])
             cores = set()
         else:
             cores = set(env.get("NEURON_RT_VISIBLE_CORES", "01"))
             right = (f"neurondevice{device[-1]}", len(cores)) == (result.device, result.consumed["cores"])
+        right &= self.owners[result.device] == device
         self.running[name] = device, memory, cores
         here = [each for each in self.running.values() if each[0] == device]
         taken = [core for _, _, held in here for core in held]
@@ -135,19 +151,71 @@ class Chaos:
         if self.random.random() < 0.5:
             shutil.rmtree(next(self.node.folder.glob("state-*")) / "claims", ignore_errors=True)
         else:
-            for spec in Path("/var/run/cdi").glob("hami-plugin*"):
+            for spec in SPECS.glob("hami-plugin*"):
                 spec.unlink(missing_ok=True)
         return self.arrive()
 
+    def reboot(self):
+        """The cards and the chips swap numbers. One card stays away, and the next one takes its number."""
+        self.daemon.stop(kill=True)
+        control("stop-kubelet")
+        for name in sh("ctr", "-n", "k8s.io", "tasks", "ls", "-q").split():
+            sh("ctr", "-n", "k8s.io", "tasks", "kill", "-s", "KILL", name, check=False)
+        for each in (*SPECS.iterdir(), *Path("/var/log/pods").iterdir()):
+            shutil.rmtree(each) if each.is_dir() else each.unlink()
+        with self.node.machine.edit() as state:
+            state["boot"] = str(uuid.uuid4())
+            gpus = state["nvidia"]["devices"]
+            if self.missing:
+                gpus.insert(0, self.missing)
+            self.missing = None if self.missing else gpus.pop(0)
+            for minor, gpu in enumerate(gpus):
+                gpu["minor"] = minor
+        swap(self.node.machine, "nvidia", "minor")
+        for field in ("logic", "physical"):
+            swap(self.node.machine, "ascend", field)
+        self.node.restart_kubelet(reboot=True)
+        self.daemon = self.dra.start(None, *self.arguments)
+        stranded = [name for name, got in self.running.items() if self.missing and got[0] == self.missing["uuid"]]
+        survivors = {name: got[0] for name, got in self.running.items() if name not in stranded}
+        for name in survivors:
+            self.check(name, self.node.seen(name).env)
+        self.violations += [(name, "moved") for name in survivors if self.running[name][0] != survivors[name]]
+        for name in stranded:
+            self.violations += [(name, "started without its card")] if self.node.output(name) else []
+            self.leave(name)
+        self.rebooted = set(survivors)
+        return []
+
+    def other_front_end(self):
+        """The device plugin runs for a while. It must give out no card while claims hold any, and let claims end."""
+        self.settle([self.dra.submit(keeper := f"keeper{self.submitted}", SMALL, spec={"restartPolicy": "Always"})])
+        self.daemon.stop()
+        plugin = self.node.start(None, "--scheduler=none", *self.arguments, ready=False)
+        self.node.create(pod(plain := f"plain{self.submitted}", {GPU: 1}))
+        leaving = next(name for name in self.running if name != keeper)
+        self.leave(leaving)
+        wait_for(lambda: not any(leaving == each["metadata"]["name"] for each in self.pods()), "the pod to end", 120)
+        time.sleep(3)
+        self.violations += [(plain, "ran beside claims")] if self.node.output(plain) else []
+        self.node.force_delete(plain)
+        plugin.stop()
+        self.daemon = self.dra.start(None, *self.arguments)
+        return []
+
+    def pods(self):
+        return self.node.api.request("GET", PODS)["items"]
+
     def run(self, lifetimes):
         faults = [self.daemon_down, self.killed_while_preparing, self.upgrade, self.kubelet_restart]
-        faults += [self.api_trouble, self.device_fault, self.files_lost]
+        faults += [self.api_trouble, self.device_fault, self.files_lost, self.reboot, self.other_front_end]
         while self.submitted < lifetimes:
             for fault in self.random.sample(faults, len(faults)):
                 while len(self.running) > LIVING:
                     self.leave(self.random.choice(list(self.running)))
                 self.faults[fault.__name__] += 1
                 self.settle(fault() + self.arrive())
+                self.check_names()
 
 
 def test_chaos_fails_no_pod_and_overbooks_nothing(dra, monkeypatch):
@@ -158,7 +226,7 @@ def test_chaos_fails_no_pod_and_overbooks_nothing(dra, monkeypatch):
     chaos.run(int(os.environ.get("CHAOS_LIFETIMES", 80)))
     print(f"\n{chaos.submitted} pods ran through {dict(chaos.faults)}")
     assert chaos.violations == []
-    assert all(node.undisturbed(name) for name in chaos.running)
+    assert all(node.undisturbed(name) for name in chaos.running.keys() - chaos.rebooted)
     assert "Traceback" not in node.log
     node.api.request("DELETE", PODS)
-    wait_for(lambda: not list(Path("/var/run/cdi").glob("hami-plugin*")), "every claim to be given back", 90)
+    wait_for(lambda: not list(SPECS.glob("hami-plugin*")), "every claim to be given back", 90)
