@@ -177,12 +177,18 @@ class SimulatedHost(Host):
         return self.machine.call(tool.name, arguments, stdin)
 
 
+def _answers(arguments: Sequence[str]) -> str:
+    """Reads standard input only for a command that asks questions, and no further than it may ask."""
+    questions = {"set -t device-share": 1, "set -t reset": 2}.get(" ".join(arguments[:3]), 0)
+    return "".join(sys.stdin.readline() for _ in range(questions))
+
+
 if __name__ == "__main__":
     simulated = Machine(Path(sys.argv[1]))
     name = sys.argv[2]
     words = sys.argv[3:]
     time.sleep(simulated.delay(name))
-    answer = simulated.call(name, words, sys.stdin.readline() if words[:3] == ["set", "-t", "device-share"] else "")
+    answer = simulated.call(name, words, _answers(words))
     print(answer.stdout, end="")
     print(answer.stderr, end="", file=sys.stderr)
     sys.exit(answer.status)

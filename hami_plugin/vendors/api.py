@@ -234,6 +234,23 @@ class ListsProcesses(Protocol):
 
 
 @runtime_checkable
+class ResetsDevices(ListsProcesses, Protocol):
+    program: str  # the CLI that resets; the daemon's other calls of it wait meanwhile
+
+    def reset_command(self, device_id: str) -> str:
+        """Returns the command by which a person resets a device. Raises Refusal if that is known to be unsafe."""
+
+    async def reset(self, device_id: str) -> None:
+        """Resets one device, which `reset_command` has accepted and the core has found idle, and disturbs no other.
+
+        Raises Refusal if it cannot be reset safely, and CommandError or ParseError if another attempt may work.
+        """
+
+    async def finish_reset(self, device_id: str) -> bool:
+        """Puts back what `reset` has changed on the host, even in an earlier process. Returns whether that is done."""
+
+
+@runtime_checkable
 class RegulatesContainers(Protocol):
     regulating_seconds: float  # between two calls of `regulate`
 

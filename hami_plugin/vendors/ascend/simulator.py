@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from hami_plugin.host.processes import Answer
+from hami_plugin.vendors.ascend import simulator_reset
 from hami_plugin.vendors.simulator import Links, Simulator, State, digest, link_matrix
 
 _TEMPLATES = {  # AI cores, GB and AI CPUs
@@ -158,6 +159,8 @@ def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
         if given.get("-i") == str(chip["card"]) and given.get("-c", "0") == str(chip["chip"]):
             if refusal := _refusal(state, chip, given):
                 return Answer(0, refusal + "\n")
+            if given.get("-t") == "reset":
+                return simulator_reset.reset(state, chip, given, stdin)
             return _about_chip(given.get("-t", ""), arguments[0], chip, given, stdin)
     return _BAD_CARD
 

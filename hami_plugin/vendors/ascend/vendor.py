@@ -29,7 +29,7 @@ from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.text import excerpt
 from hami_plugin.vendors import runtimes
 from hami_plugin.vendors.api import Context, Monitor, PciMatch, PodLister, Vendor
-from hami_plugin.vendors.ascend import dra, processes, scheduling, slices, table, variables
+from hami_plugin.vendors.ascend import dra, processes, reset, scheduling, slices, table, variables
 from hami_plugin.vendors.ascend.canary import NpuCanary
 from hami_plugin.vendors.ascend.chips import Chip, Chips
 from hami_plugin.vendors.ascend.config import SOFT_SHARES, ChipSpec, read_chips, read_settings
@@ -58,6 +58,7 @@ class Ascend(Vendor):
     driver_files = ("/dev/davinci*",)
     monitor = Monitor("Ascend-")
     canary = NpuCanary()
+    program = "npu-smi"
 
     def __init__(self, context: Context, facts: Mapping[str, Any]) -> None:
         super().__init__(context, facts)
@@ -366,6 +367,18 @@ class Ascend(Vendor):
         taken_at, info = await self._probe.info_since(since)
         chips = {device.id: self._chips.by_key[device.slot] for device in self.devices() if device.listed}
         return ProcessListing(taken_at=taken_at, by_device=await processes.list_all(self.host, info, chips))
+
+    def _chip(self, device_id: str) -> Chip:
+        return next(self._chips.by_key[device.slot] for device in self.devices() if device.id == device_id)
+
+    def reset_command(self, device_id: str) -> str:
+        return reset.command(self._chip(device_id), self._chips.in_order())
+
+    async def reset(self, device_id: str) -> None:
+        await reset.reset(self.host, self._chip(device_id))
+
+    async def finish_reset(self, device_id: str) -> bool:
+        return True  # a reset changes nothing on the host
 
     async def clean_up(self, pods: PodLister) -> None:
         await self._soft.caches.clean_up(pods)

@@ -8,6 +8,7 @@ from hami_plugin.host.processes import Answer
 from hami_plugin.host.system import pci_address
 from hami_plugin.vendors.nvidia import simulator_mig as mig
 from hami_plugin.vendors.nvidia import simulator_processes as processes
+from hami_plugin.vendors.nvidia import simulator_reset as resets
 from hami_plugin.vendors.simulator import Links, Simulator, State, link_matrix, uuid_of
 
 _SINCE_DRIVER = {"reset_status.reset_required": 520, "gpu_recovery_action": 570, "remapped_rows.failure": 570}
@@ -113,6 +114,10 @@ def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
         return _query(state, gpus, query)
     if not (gpus := {number: gpu for number, gpu in gpus.items() if gpu["fault"] != "lost"}):
         return Answer(6, "No devices were found\n")
+    if "--gpu-reset" in given:
+        return resets.reset(state, gpus, before_ampere=float(_generation(state["devices"][0])[1]) < 8)
+    if "-pm" in given:
+        return resets.set_persistence(gpus, given["-pm"])
     if "mig" in given:
         return mig.run(*next(iter(gpus.items())), arguments)
     if given.get("-mig") and all(gpu["mig"] is not None for gpu in gpus.values()):

@@ -27,7 +27,7 @@ from hami_plugin.model.problems import Problem
 from hami_plugin.model.processes import ProcessListing
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.vendors.api import Context, Monitor, PciMatch, PodLister, Vendor
-from hami_plugin.vendors.nvidia import dra, feedback, flags, mig_profiles, scheduling, variables
+from hami_plugin.vendors.nvidia import dra, feedback, flags, mig_profiles, reset, scheduling, variables
 from hami_plugin.vendors.nvidia.canary import GpuCanary
 from hami_plugin.vendors.nvidia.config import read_family, read_settings
 from hami_plugin.vendors.nvidia.driver import Driver, pause_label
@@ -71,6 +71,7 @@ class Nvidia(Vendor):
     driver_files = ("/dev/nvidiactl", "/proc/driver/nvidia/gpus/*/information")
     monitor = Monitor("NVIDIA-", zone="vGPU")
     canary = GpuCanary()
+    program = "nvidia-smi"
 
     def __init__(self, context: Context, facts: Mapping[str, Any]) -> None:
         super().__init__(context, facts)
@@ -85,6 +86,7 @@ class Nvidia(Vendor):
         self._traits = Traits(self.host, self._driver, stored.traits)
         self._registration = Registration()
         self._lister = ProcessLister(self.host, self._driver)
+        self._resetter = reset.GpuResetter(self.host, self._driver, context.state.file("nvidia-reset"))
         self._probe = GpuProbe(self.host, self._driver, context.queries)
         self._exposed: Exposure | None = None
         self._limits = Limits(self.name, context)
@@ -335,6 +337,15 @@ class Nvidia(Vendor):
 
     async def processes(self, since: float) -> ProcessListing:
         return await self._lister.list_all(self._gpus, self._instances.known, any(self._faults.values()))
+
+    def reset_command(self, device_id: str) -> str:
+        return reset.command(self._gpus.by_uuid[device_id])
+
+    async def reset(self, device_id: str) -> None:
+        await self._resetter.reset(self._gpus.by_uuid[device_id])
+
+    async def finish_reset(self, device_id: str) -> bool:
+        return await self._resetter.restore_persistence(device_id)
 
     async def regulate(self, allocations: Sequence[Allocation]) -> None:
         containers = self._limits.caches.of(allocations)
