@@ -1,4 +1,4 @@
-"""What every dialect is made of: one row of keys and encoders for each vendor."""
+"""A scheduler as the daemon sees it: the annotation keys and encoders that it uses for each vendor."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence

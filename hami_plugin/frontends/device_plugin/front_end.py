@@ -38,7 +38,7 @@ _RECHECK_SECONDS = 1.0
 
 
 class DevicePlugin:
-    """The front end for the kubelet's device plugin API, under one scheduler dialect."""
+    """The front end for the kubelet's device plugin API, under one scheduler."""
 
     def __init__(self, flags: Flags, state: StateDirectory, core: NodeCore, scheduler: Scheduler, tasks: Tasks) -> None:
         cluster = core.cluster

@@ -35,7 +35,7 @@ def slice_name(node_name: str, driver: str, number: int) -> str:
 
 
 async def discover_features(api: Api, node_name: str) -> ClusterFeatures:
-    """A server without a feature drops its fields in silence, so only a dry run tells. Raises ApiError."""
+    """Learns the API server's features from a dry run, since it drops unknown fields in silence. Raises ApiError."""
     device = {"name": "trial", "allowMultipleAllocations": True, "taints": [{"key": "trial", "effect": "NoSchedule"}]}
     pool = {"name": node_name, "resourceSliceCount": 1}
     spec = {"driver": "trial.hami-plugin.io", "nodeName": node_name, "pool": pool, "devices": [device]}
@@ -61,7 +61,7 @@ class SlicePublisher:
         self._on_change = on_change
         self._informer = Informer(cluster.api, SLICES, f"spec.nodeName={cluster.node_name}", ResourceSlice.parse)
         self._wake = asyncio.Event()
-        self._wish: DesiredSlices = {}
+        self._desired: DesiredSlices = {}
         self._written: dict[str, tuple[object, Json]] = {}  # by name: what was meant, and what the server made of it
         self._learnt_at = -math.inf
         self.features: ClusterFeatures | None = None
@@ -72,13 +72,13 @@ class SlicePublisher:
     def start_watching(self) -> None:
         self._informer.start()
 
-    def want(self, wish: DesiredSlices) -> None:
-        if wish != self._wish:
-            self._wish = wish
+    def want(self, desired: DesiredSlices) -> None:
+        if desired != self._desired:
+            self._desired = desired
             self._wake.set()
 
     def shows(self, driver: str) -> bool:
-        return driver in self._wish and not self._due(driver) and not self._surplus(driver)
+        return driver in self._desired and not self._due(driver) and not self._surplus(driver)
 
     async def run(self) -> None:
         retries = clock.Backoff(2 * _PAUSE, _LONGEST_PAUSE)
@@ -106,16 +106,16 @@ class SlicePublisher:
             self.features = await discover_features(self._cluster.api, self._cluster.node_name)
             self._learnt_at = clock.now()
             if self.features != before:
-                self._wish = {}  # it was made for other abilities
+                self._desired = {}  # it was made for other abilities
         if (node := self._cluster.node) and self._informer.synced:
-            for driver in self._wish:
+            for driver in self._desired:
                 await self._sync_driver(driver, node)
 
     def _names(self, driver: str) -> list[str]:
-        return [slice_name(self._cluster.node_name, driver, n) for n in range(len(self._wish.get(driver, ())))]
+        return [slice_name(self._cluster.node_name, driver, n) for n in range(len(self._desired.get(driver, ())))]
 
     def _due(self, driver: str) -> dict[str, list[Json]]:
-        slices = self._wish.get(driver, [])
+        slices = self._desired.get(driver, [])
         live = self._informer.items
         return {
             name: devices
@@ -124,7 +124,7 @@ class SlicePublisher:
         }
 
     def _surplus(self, driver: str) -> list[ResourceSlice]:
-        """With those that a departed rival left, once the driver's name is ours."""
+        """Returns the slices to delete. Those of a driver that has left count only while we publish under its name."""
         names = self._names(driver)
         present = [each for each in self._informer.items.values() if each.driver == driver and each.name not in names]
         return [each for each in present if names or each.name.startswith(PREFIX)]
@@ -132,7 +132,7 @@ class SlicePublisher:
     async def _sync_driver(self, driver: str, node: Node) -> None:
         due = self._due(driver)
         surplus = self._surplus(driver)
-        slices = dict(zip(self._names(driver), self._wish.get(driver, ()), strict=True))
+        slices = dict(zip(self._names(driver), self._desired.get(driver, ()), strict=True))
         generation = max(
             (each.generation for each in self._informer.items.values() if each.driver == driver), default=1
         )

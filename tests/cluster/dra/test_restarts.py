@@ -147,7 +147,7 @@ def test_the_chart_moves_a_node_to_dra_and_back(host, dra):
     assert node.allocatable(B3) == 0
     assert "every permission is there" in sh(*SYSTEM, "exec", "daemonset/ours", "--", "hami-plugin", "doctor")
     account = "--as=system:serviceaccount:kube-system:ours"
-    for verb in ("update resourceclaims", "patch nodes --subresource=status", "list configmaps"):
+    for verb in ("update resourceclaims", "delete pods", "list configmaps"):
         assert sh("kubectl", "auth", "can-i", *verb.split(), account, check=False) == "no\n"
     node.delete("p")
     roll_out("upgrade", "none")
