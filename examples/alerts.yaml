@@ -8,6 +8,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "hami-plugin on {{ $labels.node }} is not ready; /readyz and the node's Events say why"
+      # A daemon that has crashed exports nothing. Its target is known by the job's name, or by what it exported before.
+      - alert: HamiPluginDown
+        expr: up{job=~".*hami-plugin.*"} == 0 or (up == 0 and on (job, instance) last_over_time(hami_plugin_ready[1d]))
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "hami-plugin on {{ or $labels.node $labels.instance }} does not answer, so no fault is seen there; read its pod's log"
       - alert: AcceleratorUnhealthy
         expr: hami_plugin_device_healthy == 0
         for: 2m

@@ -23,6 +23,7 @@ from hami_plugin.kube.kubelet.folders import plugin_folder, registry_folder
 from hami_plugin.kube.kubelet.pod_resources import PodResources
 from hami_plugin.model import description, foreign_labels, usage
 from hami_plugin.model.claims import ResourceSlice
+from hami_plugin.model.conditions import ours as our_conditions
 from hami_plugin.model.devices import Resource
 from hami_plugin.model.pods import Json, Node, Pod
 from hami_plugin.schedulers.api import Scheduler, SchedulerKeys
@@ -57,6 +58,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     keys += current.annotations.keys() & {
         description.DEVICES,
         description.CORDON,
+        description.CLEAR_FAULT,
         usage.OUTSIDE_USE,
         foreign_labels.RECORD,
     }
@@ -101,6 +103,7 @@ def _clean_node(
 
 def _clean_status(flags: Flags, api: Api, current: Node, rows: list[SchedulerKeys]) -> list[str]:
     conditions = [row.alarm.condition for row in rows if row.alarm and row.alarm.condition in current.conditions]
+    conditions += our_conditions(current.conditions)
     routes = StatusResources(StateDirectory(flags[options.STATE_DIR], read_only=flags[DRY_RUN]))
     amounts = sorted(routes.names)
     pods = map(Pod.parse, api.pages("/api/v1/pods", fieldSelector=f"spec.nodeName={current.name}"))

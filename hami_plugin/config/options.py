@@ -28,6 +28,15 @@ def _address(value: object) -> str:
     return text(value)
 
 
+def _condition(given: object) -> str:
+    """Accepts the type of a node condition, but none that the kubelet or this daemon already writes."""
+    value = text(given)
+    is_taken = value in ("Ready", "NetworkUnavailable", "AcceleratorsHealthy") or value.endswith("Pressure")
+    if value and (is_taken or not (value.isascii() and value.isalnum())):
+        raise ValueError("a condition that only asks for a new node, such as AcceleratedHardwareReady")
+    return value
+
+
 def _socket_path(value: object) -> str:
     path = Path(text(value))
     if len(bytes(path)) > 107 or (path.exists() and not path.is_socket()):
@@ -83,6 +92,9 @@ CLEANUP_GRACE = Option("cleanup-grace", number(0, 86400), 120.0, "seconds that a
 ALLOW_WIDENING = Option(
     "allow-widening", boolean, False, "on a new node, serve even if that offers more than the previous plugin did"
 )
+REPLACE_CONDITION = Option(
+    "replace-condition", _condition, "", "a node condition to set to False when a device needs a reboot or service"
+)
 LISTEN = Option("listen", _address, ":9396", "address of /metrics, /healthz and /readyz, or off")
 PROBE_SOCKET = Option(
     "probe-socket", _socket_path, "", "a Unix socket that serves the same routes, for probes on the host's network"
@@ -113,6 +125,7 @@ OF_A_NODE = (
     PARTITION_CLEANUP,
     CLEANUP_GRACE,
     ALLOW_WIDENING,
+    REPLACE_CONDITION,
     LISTEN,
     PROBE_SOCKET,
     LEGACY_METRICS,

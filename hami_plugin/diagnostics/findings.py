@@ -7,7 +7,8 @@ from datetime import datetime
 from hami_plugin.diagnostics.report import NodeReport, Register
 from hami_plugin.diagnostics.schemes import Scheme, lock_keys
 from hami_plugin.errors import ParseError
-from hami_plugin.model import usage
+from hami_plugin.model import conditions, usage
+from hami_plugin.model.faults import Remedy
 from hami_plugin.model.pods import Pod
 from hami_plugin.model.scheduling import Family
 from hami_plugin.schedulers import handshake
@@ -28,6 +29,7 @@ def examine(report: NodeReport, pods: Mapping[str, Pod] | None, schemes: Sequenc
         _check_handshake(report, register, now)
         _check_devices(report, register)
     _check_outside_use(report)
+    _check_other_hardware(report)
     for key in lock_keys(schemes):
         if key in annotations:
             _check_lock(report, key, pods, now)
@@ -102,7 +104,7 @@ def _check_allocatable(report: NodeReport, register: Register) -> None:
     if register.inferred:
         if (missing := report.node.capacity.get(family.resource, 0) - actual) > 0:
             message = f"{missing} {register.scheme.vendor.title()} cores are unhealthy, which the scheduler cannot see"
-            report.warn("DeviceUnhealthy", message, _CHECK_PLUGIN)
+            report.fault("DeviceUnhealthy", message, _CHECK_PLUGIN)
     elif actual != shares and (
         register.scheme.row.capabilities.scheduled or not any(listed.cordoned for listed in register.uses.values())
     ):
@@ -141,10 +143,8 @@ def _check_devices(report: NodeReport, register: Register) -> None:
     for use in register.uses.values():
         device = use.device
         if not device.healthy:
-            remedy = (
-                "mend it; it returns by itself" if use.fault else "`kubectl describe node` has the cause in its Events"
-            )
-            report.warn("DeviceUnhealthy", ": ".join(filter(None, [f"{device.id} is unhealthy", use.fault])), remedy)
+            message = ": ".join(filter(None, [f"{device.id} is unhealthy", use.fault]))
+            report.fault("DeviceUnhealthy", message, _advice(report, device.id))
         if not register.by_core and 0 < device.count < use.shares:
             message = f"{device.id} has {use.shares} holders and now offers {device.count} shares"
             report.warn("DeviceDraining", message, "none is needed; it takes new pods once enough have ended")
@@ -156,6 +156,20 @@ def _check_devices(report: NodeReport, register: Register) -> None:
             holders = ", ".join(dict.fromkeys(holder.pod for holder in use.holders))
             remedy = "delete one of these pods, and check whether one bypassed the scheduler"
             report.fault("Overbooked", f"{device.id} is overbooked ({', '.join(excess)}) by {holders}", remedy)
+
+
+def _advice(report: NodeReport, device_id: str) -> str:
+    """Returns the remedy that the node's daemon gives for a device, or where to look if it gives none."""
+    described = report.described.get(device_id)
+    known = {remedy.value: remedy.advice for remedy in Remedy}
+    return known.get(described.remedy if described else "", "`kubectl describe node` has the cause in its Events")
+
+
+def _check_other_hardware(report: NodeReport) -> None:
+    """Reports the faults of hardware that is no device, such as a switch or a card that the driver does not list."""
+    for name, entry in conditions.faults_in(report.node.conditions).items():
+        if name not in report.described:
+            report.fault("DeviceUnhealthy", entry, "`kubectl describe node` has more in its Events")
 
 
 def _check_lock(report: NodeReport, key: str, pods: Mapping[str, Pod] | None, now: datetime) -> None:

@@ -15,6 +15,7 @@ from hami_plugin.text import compact_json, load_json, printable
 
 DEVICES = "hami-plugin.io/devices"
 CORDON = "hami-plugin.io/cordon"
+CLEAR_FAULT = "hami-plugin.io/clear-fault"  # a device's id, until the daemon takes the request
 _LABELS = ("present", "model", "memory", "count", "driver", "sharing")
 _FAULT_LENGTH = 200
 Metadata = dict[str, dict[str, str | None]]  # labels and annotations; None for one that must be absent
@@ -53,12 +54,16 @@ class DeviceSummary:
     holders: tuple[tuple[str, str, int, int], ...] = ()  # pod, container, MiB and cores
     published_as: str = ""  # its name in a ResourceSlice; `resource` is then its DeviceClass
     sizes: tuple[int, ...] = ()  # in MiB, where a claim's memory is rounded up to one of them
+    remedy: str = ""  # of the fault; earlier releases gave none
 
 
 def basics(device: Device) -> DeviceSummary:
     fault = printable(device.fault or "", _FAULT_LENGTH)
     bus = pci_address(device.bus_id) if device.bus_id else ""
-    return DeviceSummary(device.id, device.vendor, device.index, device.shares, fault, device.cordoned, bus=bus)
+    remedy = device.fault.remedy.value if device.fault else ""
+    return DeviceSummary(
+        device.id, device.vendor, device.index, device.shares, fault, device.cordoned, bus=bus, remedy=remedy
+    )
 
 
 def _described(device: Device, resources: Sequence[Resource], allocations: Sequence[Allocation]) -> DeviceSummary:

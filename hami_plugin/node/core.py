@@ -12,9 +12,12 @@ from hami_plugin.config.sources import read_sources
 from hami_plugin.host.state import StateDirectory
 from hami_plugin.host.system import Host
 from hami_plugin.kube.client import NodeClient
+from hami_plugin.model import conditions
 from hami_plugin.model.allocation import IdsInUse
 from hami_plugin.model.description import cordoned_ids
+from hami_plugin.model.devices import Device
 from hami_plugin.model.scheduling import SchedulerCapabilities
+from hami_plugin.node import clearing
 from hami_plugin.node.configured import remembered_node, wanted_vendors
 from hami_plugin.node.ledger import Ledger
 from hami_plugin.node.ownership import Owner, Ownership
@@ -80,10 +83,19 @@ class NodeCore:
             runner.start(tasks)
         tasks.start("following changes", self._follow)
         tasks.start("writing the Node", self.writer.run)
+        follow_requests = functools.partial(clearing.follow_requests, self.cluster, self.store, self._clear_fault)
+        tasks.start("clearing faults on request", follow_requests)
 
     async def stop(self) -> None:
         """Lets go of running containers. It is called after the tasks have ended."""
         await asyncio.gather(*(runner.stop() for runner in self.runners.values()))
+
+    def _clear_fault(self, device: Device) -> None:
+        """Has a device's logged faults dropped, and probes at once. A fixed partition's faults are its card's."""
+        runner = self.runners[device.vendor]
+        runner.vendor.context.state.leave_request(device.vendor, "clear", device.parent or device.id)
+        runner.reconfigured()
+        self.reporter.tell("FaultCleared", f"{device.vendor}: the logged faults of {device.id} are cleared on request")
 
     async def _owner(self, vendor: str) -> Owner:
         if not self.runners[vendor].prepared:
@@ -172,6 +184,9 @@ class NodeCore:
         if len(inventories) == len(self.runners):
             problems += absences(inventories, bool(self._flags[options.VENDORS]))
         self.reporter.update("node", problems)
+        hidden = {device.id for device in self.state.devices if device.hidden}
+        health = conditions.wanted(problems, hidden, self._flags[options.REPLACE_CONDITION])
+        self.writer.want_health(health if self.state.devices or any(problem.fault for problem in problems) else {})
         faulty = {device.id: device for device in self.state.devices if device.fault}
         self.reporter.warn_holders(faulty, self.ledger.allocations() if faulty else [])
         for name, found in inventories.items():

@@ -15,7 +15,7 @@ from hami_plugin import clock
 from hami_plugin.errors import ApiError
 from hami_plugin.kube.api import JSON_PATCH, STRATEGIC_PATCH
 from hami_plugin.kube.client import NodeClient
-from hami_plugin.model import description
+from hami_plugin.model import conditions, description
 from hami_plugin.model.description import DEVICES, DesiredNode
 from hami_plugin.model.pods import Json, Node
 from hami_plugin.model.problems import Problem
@@ -33,6 +33,10 @@ _RETRY_DENIED_SECONDS = 600
 def fits(annotations: Mapping[str, str]) -> bool:
     size = sum(len(key) + len(value.encode()) for key, value in annotations.items())
     return size <= _ANNOTATIONS_LIMIT - _HEADROOM
+
+
+def _timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 class Handshake(Protocol):
@@ -54,6 +58,8 @@ class NodeWriter:
         self._on_problems = on_problems
         self._desired = DesiredNode()
         self._added: dict[str, str | None] = {}
+        self._health: Mapping[str, conditions.Condition] = {}
+        self._health_denied: tuple[str, float] | None = None  # why, and until when
         self._answer_at: float | None = 0  # a request found at start may be old already
         self._syncing = asyncio.Lock()
         self._wake = asyncio.Event()
@@ -74,6 +80,12 @@ class NodeWriter:
         """Sets the annotations that the core adds to the front end's description. None is one that must be absent."""
         if annotations != self._added:
             self._added = dict(annotations)
+            self._wake.set()
+
+    def want_health(self, wanted: Mapping[str, conditions.Condition]) -> None:
+        """Sets the conditions that tell of faults. They are written while the front end describes the node."""
+        if wanted != self._health:
+            self._health = wanted
             self._wake.set()
 
     def shows(self, registers: set[str]) -> bool:
@@ -102,7 +114,7 @@ class NodeWriter:
         async with self._syncing:
             wrote = False
             errors = []
-            for write in (self._write_taints, self._write_annotations, self._write_status):
+            for write in (self._write_taints, self._write_annotations, self._write_status, self._write_health):
                 try:
                     if node := self._cluster.node:
                         wrote |= await write(node)
@@ -121,6 +133,9 @@ class NodeWriter:
             keys = sorted([*self._desired.optional, *([DEVICES] if self._denial() else [])])
             message = f"{', '.join(keys)} is left out, because {reason}; the devices are offered"
             problems.append(Problem("AnnotationLeftOut", message))
+        if self._health_denied:
+            message = f"the condition {conditions.HEALTHY} is left out: {self._health_denied[0]}; {remedy}"
+            problems.append(Problem("ConditionLeftOut", message))
         if problems != self.problems:
             self.problems = problems
             self._on_problems(problems)
@@ -196,9 +211,9 @@ class NodeWriter:
         return True
 
     async def _write_status(self, node: Node) -> bool:
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        now = _timestamp()
         raised = {"status": "True", "reason": "DeviceUnhealthy", "lastHeartbeatTime": now, "lastTransitionTime": now}
-        conditions = [
+        alarms = [
             {"type": name, **({**raised, "message": message} if message else {"$patch": "delete"})}
             for name, message in self._desired.conditions.items()
             if node.conditions.get(name) != message
@@ -206,8 +221,23 @@ class NodeWriter:
         amounts = {name: amount for name, amount in self._desired.capacity.items() if node.capacity.get(name) != amount}
         capacity = {name: None if amount is None else str(amount) for name, amount in amounts.items()}
         removed = {name: None for name, amount in amounts.items() if amount is None}
-        parts = ("conditions", conditions), ("capacity", capacity), ("allocatable", removed)
+        parts = ("conditions", alarms), ("capacity", capacity), ("allocatable", removed)
         status = {key: value for key, value in parts if value}
         if status:
             await self._cluster.patch_node({"status": status}, "/status", STRATEGIC_PATCH)
         return bool(status)
+
+    async def _write_health(self, node: Node) -> bool:
+        """Writes the conditions that tell of faults. No pod depends on them, so a denial only leaves them out."""
+        if "labels" not in self._desired.description or (self._health_denied and clock.now() < self._health_denied[1]):
+            return False
+        self._health_denied = None
+        if not (entries := conditions.patch(node.conditions, self._health, _timestamp())):
+            return False
+        try:
+            await self._cluster.patch_node({"status": {"conditions": entries}}, "/status", STRATEGIC_PATCH)
+        except ApiError as error:
+            if not error.denied:
+                raise
+            self._health_denied = str(error), clock.now() + _RETRY_DENIED_SECONDS
+        return True

@@ -94,7 +94,7 @@ def test_cleanup_refuses_while_any_plugin_serves_and_then_removes_only_ours(cli,
     theirs = {"hami.io/node-register-DCU": "[]", "hami.io/node-handshake-DCU": "Requesting_", LOCK: "x"}
     node.machine.set_fault("neuron", 0, "ecc")
     daemon = node.start("--neuron-fault-taint")
-    wait_for(lambda: node.api.node["status"].get("conditions"))
+    wait_for(lambda: len(node.api.node["status"].get("conditions", ())) == 2)
     assert cli("cleanup", *node.arguments).status == 1
     daemon.stop()
     node.annotate(theirs)

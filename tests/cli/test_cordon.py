@@ -5,10 +5,11 @@ import json
 import pytest
 
 from hami_plugin.simulation.stage import wait_for
-from hami_plugin.vendors.nvidia.nvidia_smi import LOST
+from hami_plugin.vendors.nvidia import nvidia_smi
 from tests.support.pods import CORE, GPU, VGPU, cards, chips, gpu_pod, pod
 
 REGISTER = "hami.io/node-nvidia-register"
+LOST = nvidia_smi.LOST.evidence
 MEMORY = "nvidia.com/gpumem"
 
 
@@ -141,7 +142,7 @@ def test_planned_work_is_no_fault_and_a_fault_shows_its_cause(scene, person):
     found = {each["code"]: each for each in inspected(node, person)["findings"] if each["code"] != "AllocatableDiffers"}
     assert {code: each["severity"] for code, each in found.items()} == {
         "DeviceDraining": "warning",
-        "DeviceUnhealthy": "warning",
+        "DeviceUnhealthy": "fault",
     }
     assert "row remapping has failed" in found["DeviceUnhealthy"]["message"]
 

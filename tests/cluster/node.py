@@ -256,7 +256,7 @@ class RealNode:
         (PLUGINS / FILE_NAME).unlink(missing_ok=True)
         node = self.get()
         extended = {name: None for name in node["status"]["capacity"] if "/" in name}
-        conditions = [each for each in node["status"]["conditions"] if "Neuron" not in each["type"]]
+        conditions = [each for each in node["status"]["conditions"] if not each["type"].startswith(("Neuron", "Accel"))]
         status = {
             "capacity": extended,
             "allocatable": extended,
@@ -278,6 +278,8 @@ class RealNode:
         def ready():
             node = self.get()
             reported = node["status"]["nodeInfo"]["bootID"] != "reset" and not node["spec"].get("taints")
-            return reported and {"type": "Ready", "status": "True"}.items() <= node["status"]["conditions"][-1].items()
+            return reported and ("Ready", "True") in (
+                (entry["type"], entry["status"]) for entry in node["status"]["conditions"]
+            )
 
         wait_for(ready, "the node to be ready", 60)

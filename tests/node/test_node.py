@@ -17,7 +17,7 @@ REQUEST = "Requesting_2026-01-01 00:00:00"
 
 
 def node_patches(node):
-    return sum(method == "PATCH" and "/nodes/" in path for method, path in node.api.requests)
+    return sum(method == "PATCH" and path.endswith("/nodes/node-1") for method, path in node.api.requests)
 
 
 def test_the_annotation_is_compared_with_the_live_node(scene):
@@ -47,13 +47,13 @@ def test_deleted_is_replaced_and_requests_are_answered_together_on_a_timer(scene
 def test_an_idle_daemon_is_silent_and_reads_only_its_own_node(scene):
     node = scene("mixed")
     node.start(node.limiters)
-    wait_for(lambda: len(node.events("Configured")) == 3)
+    wait_for(lambda: len(node.events("Configured")) == 3 and node.api.node["status"].get("conditions"))
     requests, log = list(node.api.requests), node.log
     time.sleep(2)
     assert (node.api.requests, node.log) == (requests, log)
     beyond = [path.partition("?")[0] for method, path in requests if method != "POST" and "node-1" not in path]
     assert beyond == []
-    assert node_patches(node) == 1
+    assert [path.rpartition("/")[2] for method, path in requests if method == "PATCH"] == ["node-1", "status"]
     assert all("built-in values" in message for message in node.events("Configured"))
 
 
@@ -62,7 +62,7 @@ def test_the_annotation_changes_first_but_an_outage_does_not_hide_a_fault(scene)
     node.start()
 
     def observe(method, path, token):
-        if method == "PATCH":
+        if method == "PATCH" and not path.endswith("/status"):
             time.sleep(0.1)
             allocatable_at_patch.append(len(node.kubelet.healthy(B3)))
 

@@ -133,9 +133,15 @@ def test_the_schedulers_annotations_go_once_the_plugin_has_left(dra, profile, dr
 def test_the_plugins_resources_and_alarms_leave_the_node_when_the_kubelet_has_let_go(dra):
     node = dra("t4+inf2.24xlarge", GPUS)
     node.machine.set_fault("neuron", 0, "ecc")
+
+    def has_alarm():
+        return any(
+            condition["type"] == "NeuronDeviceFault" for condition in node.api.node["status"].get("conditions", ())
+        )
+
     plugin = node.start("--scheduler=hami")
     node.annotate({"hami-plugin.io/cordon": node.registered("hami.io/node-register-AWSNeuron")[1]["id"]})
-    wait_for(lambda: node.api.node["spec"].get("taints") and node.api.node["status"].get("conditions"), "the alarms")
+    wait_for(lambda: node.api.node["spec"].get("taints") and has_alarm(), "the alarms")
     plugin.stop()
     set_status(node, capacity={GPU: "0", "nvidia.com/mig-1g.5gb": "0", "example.com/nic": "4"})
     node.serve()
@@ -144,7 +150,7 @@ def test_the_plugins_resources_and_alarms_leave_the_node_when_the_kubelet_has_le
         return set(node.api.node["status"]["capacity"])
 
     wait_for(lambda: capacity() == {GPU, "example.com/nic"}, "the name that the kubelet does not keep to go", 15)
-    assert not node.api.node["spec"].get("taints") and not node.api.node["status"].get("conditions")
+    assert not node.api.node["spec"].get("taints") and not has_alarm()
     node.kubelet.devices.clear()
     node.kubelet.write_checkpoint()
     wait_for(lambda: capacity() == {"example.com/nic"}, "the other name to go")
