@@ -1,6 +1,7 @@
 """The measures on the real kubelet, beside the floor and upstream's plugins. Times come from the kubelet itself."""
 
 import contextlib
+import functools
 import os
 import queue
 import re
@@ -18,6 +19,7 @@ import psutil
 from benchmarks.report import row, size
 from hami_plugin.errors import ApiError
 from hami_plugin.kube.api import node_path, pod_path, tls_context
+from hami_plugin.model.conditions import HEALTHY
 from hami_plugin.simulation.stage import wait_for
 from tests.cluster import upstream
 from tests.cluster.node import PODS, control
@@ -144,7 +146,12 @@ def upgrade(node):
 def fault(node):
     began_polling, interval = time.monotonic(), 600
     daemon = node.start("910b3+pcie", f"--poll-interval={interval}")
-    seconds = []
+    seconds, to_condition = [], []
+
+    def is_in_condition(index):
+        shown = (entry["message"] for entry in node.get()["status"]["conditions"] if entry["type"] == HEALTHY)
+        return any(cards(node.machine)[index] in message for message in shown)
+
     for index in range(size(7, 1)):
         time.sleep(1)
         began = time.monotonic()
@@ -152,8 +159,18 @@ def fault(node):
         wait_for(lambda left=70 - 10 * index: node.kubelet_allocatable()[GPU] == left)
         assert not node.registered("hami.io/node-nvidia-register")[index].get("health")
         seconds.append(time.monotonic() - began)
+        wait_for(functools.partial(is_in_condition, index))
+        to_condition.append(time.monotonic() - began)
+    time.sleep(1)
+    began = time.monotonic()
+    node.machine.log_fault("nvidia", 0, "sxid23001")
+    wait_for(lambda: node.kubelet_allocatable()[GPU] == 0)
+    assert not any(card.get("health") for card in node.registered("hami.io/node-nvidia-register"))
+    fabric = time.monotonic() - began
     unpolled = time.monotonic() < began_polling + interval
     row("A fatal XID to kubelet and annotation", f"{max(seconds):.2f} s at most", "before the next poll", unpolled)
+    row("... and to the node condition", f"{max(to_condition):.2f} s at most")
+    row("An SXid of the whole fabric to kubelet and annotation", f"{fabric:.2f} s", "before the next poll", unpolled)
     daemon.stop()
     interval, seconds = size(10, 1), []
     node.start(None, f"--poll-interval={interval}")
