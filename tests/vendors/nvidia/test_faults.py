@@ -8,7 +8,7 @@ import pytest
 from hami_plugin import clock
 from hami_plugin.host.processes import Answer
 from hami_plugin.model.faults import Remedy
-from hami_plugin.vendors.nvidia import fabric
+from hami_plugin.vendors.nvidia import fabric, gpus
 from tests.vendors.test_cases import case, keep
 
 SWITCH = "0000:c4:00.0"
@@ -152,6 +152,29 @@ def test_a_card_that_failed_to_register_is_named_and_serves_on(bench):
     gpu.machine.set_fault("nvidia", 3, "unregistered")
     assert all(device.healthy for device in gpu.scan().devices)
     assert gpu.problems["FabricNotReady"].startswith("GPU 3: registering with the fabric failed")
+
+
+def test_a_fabric_that_has_not_started_is_named_and_never_closes_a_card():
+    registration = fabric.Registration()
+    registration.observe({"GPU-a": {"index": "0", fabric.STATE: "Not Started"}})
+    (problem,) = registration.problems("nvidia")
+    assert ("'Not Started'" in problem.message, registration.fault("GPU-a")) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("action", "remedy", "from_device"),
+    [
+        ("Reset", Remedy.RESET, True),
+        ("Drain P2P", Remedy.RESET, True),
+        ("Drain and Reset", Remedy.RESET, True),
+        ("Reboot", Remedy.REBOOT, True),
+        ("Bus Reset", Remedy.REBOOT, True),
+        ("Recover IMEX Domain", Remedy.NONE, False),
+    ],
+)
+def test_the_recovery_action_names_the_remedy(action, remedy, from_device):
+    fault = gpus.reset_fault({"gpu_recovery_action": action})
+    assert (fault.remedy, fault.from_device) == (remedy, from_device)
 
 
 def test_the_sound_cards_are_offered_when_a_lost_one_fails_every_query(bench):
