@@ -66,6 +66,10 @@ cleanupNode: ""
 # Honour nvidia.com/priority, and lend idle cores to a container that runs alone.
 taskPriorities: false
 
+# What the daemon may do about a faulty device: report, evict or reset. See docs/repair.md.
+repair: report
+repairLimit: 3  # nodes under repair at once
+
 # ValidatingAdmissionPolicies. See docs/admission.md.
 admission:
   assignments: true  # only schedulers and device plugins may write a pod's device assignment

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from hami_plugin.config.flags import Option, boolean, listed, matching, number, one_of, text
+from hami_plugin.config.flags import Option, boolean, listed, matching, number, one_of, text, whole
 
 
 def folder(value: object) -> Path:
@@ -89,6 +89,19 @@ PARTITION_CLEANUP = Option(
     "destroy leaked partitions known to be ours (owned), idle vNPUs of unknown origin too (all), or nothing (off)",
 )
 CLEANUP_GRACE = Option("cleanup-grace", number(0, 86400), 120.0, "seconds that a leftover stays before it is removed")
+REPAIR = Option(
+    "repair",
+    one_of("report", "evict", "reset"),
+    "report",
+    "what to do about a faulty device: report it, evict its pods too, or then reset it as well",
+)
+REPAIR_LIMIT = Option("repair-limit", whole(1, 100), 3, "nodes of the cluster that may be under repair at once")
+REPAIR_NAMESPACE = Option(
+    "repair-namespace",
+    matching("[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "a namespace's name"),
+    "kube-system",
+    "where the Leases that enforce --repair-limit are kept",
+)
 ALLOW_WIDENING = Option(
     "allow-widening", boolean, False, "on a new node, serve even if that offers more than the previous plugin did"
 )
@@ -124,6 +137,9 @@ OF_A_NODE = (
     SHARE_POLICY,
     PARTITION_CLEANUP,
     CLEANUP_GRACE,
+    REPAIR,
+    REPAIR_LIMIT,
+    REPAIR_NAMESPACE,
     ALLOW_WIDENING,
     REPLACE_CONDITION,
     LISTEN,

@@ -20,6 +20,7 @@ from hami_plugin.kube.client import NodeClient
 from hami_plugin.node import usage as meter
 from hami_plugin.node.core import NodeCore
 from hami_plugin.node.listings import Listings
+from hami_plugin.node.repair.repairer import Repairer
 from hami_plugin.schedulers import handshake, registry
 from hami_plugin.tasks import Tasks
 from hami_plugin.telemetry import metrics
@@ -70,6 +71,8 @@ class Daemon:
         self._tasks.start("sending events", self._cluster.events.run)
         for vendor in self._listings.vendors:
             self._tasks.start(f"listing the processes of {vendor}", functools.partial(self._listings.run, vendor))
+        for vendor in self._core.runners:
+            self._tasks.start(f"repairing {vendor}", Repairer(self._core, vendor).run)
         self._start_http()
         await stop.wait()
         await self._front_end.stop()

@@ -1,10 +1,12 @@
 """The machine's commands and files, as seen from wherever its root is mounted."""
 
 import asyncio
+import contextlib
 import os
 import shutil
 from asyncio.subprocess import Process
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +22,7 @@ CDI_FOLDER = "/var/run/cdi"
 CONCURRENT_CALLS = 16
 _TOP = Path("/")
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel gives it this inode on every machine
+_RESERVED: ContextVar[str] = ContextVar("reserved", default="")  # the tool that this task has to itself
 
 
 @dataclass(frozen=True)
@@ -131,9 +134,23 @@ class Host:
         folders = ", ".join(["PATH", *tool.homes])
         raise NotFound(f"{tool.name} is not installed (looked in {folders} under {' and '.join(searched)})")
 
+    @contextlib.asynccontextmanager
+    async def exclusively(self, tool_name: str) -> AsyncIterator[None]:
+        """Waits until no call of a tool runs, and then holds back every call of it but the caller's own."""
+        async with contextlib.AsyncExitStack() as stack:
+            for _ in range(CONCURRENT_CALLS):
+                await stack.enter_async_context(self._slot(tool_name))
+            stack.callback(_RESERVED.reset, _RESERVED.set(tool_name))
+            yield
+
+    def _slot(self, tool_name: str) -> contextlib.AbstractAsyncContextManager[None]:
+        if _RESERVED.get() == tool_name:
+            return contextlib.nullcontext()
+        return self._slots.setdefault(tool_name, asyncio.Semaphore(CONCURRENT_CALLS))
+
     async def run(self, tool: Tool, *arguments: str, stdin: str = "") -> Answer:
         """Runs a tool within its deadline, and returns its answer whatever the exit status."""
-        async with self._slots.setdefault(tool.name, asyncio.Semaphore(CONCURRENT_CALLS)):
+        async with self._slot(tool.name):
             began = clock.now()
             timeout = self.timeout * tool.patience
             try:

@@ -93,6 +93,9 @@ class VendorRunner:
         self._prepared_for = None
         self._poll_now.set()
 
+    def poll_soon(self) -> None:
+        self._poll_now.set()
+
     async def poll(self) -> None:
         while True:
             began = self._polled_at = clock.now()

@@ -28,6 +28,7 @@ COMMAND_SECONDS = _histogram("command_seconds", "Time that vendor CLIs take", "t
 COMMAND_FAILURES = _counter("command_failures_total", "Vendor CLI calls that failed or timed out", "tool")
 API_REQUESTS = _counter("api_requests_total", "Requests to the API server; code 0 is no answer", "method", "code")
 PARTITION_CHANGES = _counter("partition_changes_total", "Changes made to a device's own state", "vendor", "action")
+REPAIR_STEPS = _counter("repair_steps_total", "Steps taken to repair faulty devices", "vendor", "step")
 LOCK_RELEASES = _counter("lock_releases_total", "Node locks released", "cause")
 
 

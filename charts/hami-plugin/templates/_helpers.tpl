@@ -134,6 +134,11 @@ env:
     valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
   {{- $env := dict "HAMI_PLUGIN_SCHEDULER" $values.scheduler "HAMI_PLUGIN_VENDORS" (join "," $values.vendors) }}
   {{- if $values.taskPriorities }}{{ $_ := set $env "HAMI_PLUGIN_TASK_PRIORITIES" "true" }}{{ end }}
+  {{- if ne (($values.env | default dict).HAMI_PLUGIN_REPAIR | default $values.repair | default "report") "report" }}
+  {{- $_ := set $env "HAMI_PLUGIN_REPAIR" $values.repair }}
+  {{- $_ := set $env "HAMI_PLUGIN_REPAIR_LIMIT" ($values.repairLimit | default 3 | toString) }}
+  {{- $_ := set $env "HAMI_PLUGIN_REPAIR_NAMESPACE" $root.Release.Namespace }}
+  {{- end }}
   {{- $_ := set $env "HAMI_PLUGIN_HOST_ROOT" "/host" }}
   {{- $_ := set $env "HAMI_PLUGIN_LISTEN" (printf ":%v" $values.port) }}
   {{- if $values.hostNetwork }}{{ $_ := set $env "HAMI_PLUGIN_PROBE_SOCKET" (include "hami-plugin.probeSocket" .) }}{{ end }}
