@@ -52,6 +52,7 @@ class ClaimReleaser:
         self._sockets = {name: DraSocket(name, *place, self, lambda: None) for name in self._drivers}
         self._around = rivals.Neighbours({}, [], [], [])
         self._looked = asyncio.Event()
+        self._may_report = asyncio.Event()  # the first look is done, or has taken too long
         self._reported: list[Rival] = []
         self._may_have_slices = set(self._drivers)
         core.ownership.finders.append(self._find_rivals)
@@ -78,8 +79,8 @@ class ClaimReleaser:
 
     async def _find_rivals(self) -> list[Rival]:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._looked.wait(), _FIRST_LOOK_SECONDS)
-        self._looked.set()
+            await asyncio.wait_for(self._may_report.wait(), _FIRST_LOOK_SECONDS)
+        self._may_report.set()
         self._reported = self._rivals()
         return self._reported
 
@@ -99,6 +100,7 @@ class ClaimReleaser:
         while True:
             self._around = await rivals.Neighbours.look(self._registry)
             self._looked.set()
+            self._may_report.set()
             if self._rivals() != self._reported:
                 await self._core.ownership.survey()
             self._registry.remove(self._around.dead)
@@ -128,7 +130,7 @@ class ClaimReleaser:
         self._core.store.listeners.append(changed.set)
         while not self._core.state.informed:
             await clock.wait(changed, None)
-        await self._looked.wait()
+        await self._looked.wait()  # until then, a running daemon's slices would seem to be left behind
         retries = clock.Backoff(_LOOK_SECONDS, 60)
         while True:
             try:
