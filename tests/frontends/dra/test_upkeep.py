@@ -138,3 +138,27 @@ async def test_a_claim_is_not_blamed_for_a_first_probe_that_is_slow_after_a_driv
     monkeypatch.setattr(node.bench.host, "execute", lambda *_: asyncio.sleep(1000))
     await node.start()
     assert await node.preparer.misused("nvidia") == []
+
+
+@clocked
+async def test_remembered_device_numbers_outdate_no_claim(bench, monkeypatch):
+    node = await InProcessDra(bench("t4")).start()
+    node.records.save(record := renumbered(await node.prepare(node.book("p"))))
+    node = await node.successor()
+    monkeypatch.setattr(node.bench.host, "execute", lambda *_: asyncio.sleep(1000))
+    await node.start()
+    await node.tidy()
+    assert node.core.state.devices and node.records.all() == [record]
+
+
+@clocked
+async def test_a_pod_that_names_a_newer_claim_of_the_same_name_is_no_user_of_the_old_one(bench):
+    node = await InProcessDra(bench("t4")).start()
+    first = node.admit(claiming_pod("p"))
+    await node.prepare(node.book("p", pods=[first]))
+    second = node.admit(claiming_pod("next", user("p", "gpu")))
+    node.book("p", {"driver": "nic.example.com", "request": "nic", "device": "eth0"}, pods=[second])
+    await node.tidy()
+    assert await node.preparer.misused("nvidia") == []
+    assert [allocation.pod_uid for allocation in node.core.ledger.allocations()] == [first.uid]
+    assert (await node.prepare(node.book("gpu", pods=[second]))).pod_uids == (second.uid,)
