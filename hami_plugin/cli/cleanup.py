@@ -53,7 +53,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         return 1
     vendors = {each.name for each in every}
     schedulers = all_schedulers(flags)
-    rows = [row for scheduler in schedulers for vendor, row in scheduler.rows.items() if vendor in vendors]
+    rows = [row for scheduler in schedulers for vendor, row in scheduler.vendor_keys.items() if vendor in vendors]
     keys = [key for key in current.annotations if any(_belongs(key, each, vendors, resources) for each in schedulers)]
     keys += current.annotations.keys() & {
         description.DEVICES,
@@ -141,8 +141,8 @@ def _clean_claims(flags: Flags, api: Api, current: Node, records: PreparedClaims
 
 
 def _belongs(key: str, scheduler: Scheduler, vendors: set[str], resources: list[Resource]) -> bool:
-    for vendor in vendors & scheduler.rows.keys():
-        row = scheduler.rows[vendor]
+    for vendor in vendors & scheduler.vendor_keys.keys():
+        row = scheduler.vendor_keys[vendor]
         if scheduler.has_key(vendor, key, filter(None, (row.register, row.handshake, *row.extras)), resources):
             return True
     return False

@@ -119,7 +119,7 @@ def change(flags: Flags, given: argparse.Namespace, close: bool) -> int:
         same_index = {other.id for other in _with_same_index(described[device], list(described.values()))}
         for other in sorted(same_index & description.cordoned_ids(node.annotations, registry.CORDON_KEYS)):
             print(paragraph(f"{other}, which had the same index, is still cordoned; give its id to open it."))
-    for row in (scheduler.rows.get(vendor) for scheduler in all_schedulers(Flags())):
+    for row in (scheduler.vendor_keys.get(vendor) for scheduler in all_schedulers(Flags())):
         if close and row and row.alarm and row.register in node.annotations:
             taint = row.alarm.cordon_taint
             print(paragraph(f"Its scheduler cannot avoid one such device, so the whole node gets the taint {taint}."))

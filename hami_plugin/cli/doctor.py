@@ -170,7 +170,7 @@ def _folders(flags: Flags, more: dict[str, Path]) -> Iterator[Check]:
 def _cluster(flags: Flags, permissions: Mapping[str, Sequence[str]]) -> Iterator[Check]:
     api = CommandApi(flags[options.KUBECONFIG])
     scheduler = chosen_scheduler(flags)
-    severity = "fault" if scheduler.rows or scheduler.uses_dra else "warning"
+    severity = "fault" if scheduler.vendor_keys or scheduler.uses_dra else "warning"
     try:
         denied = [
             f"{verb} {resource}"
@@ -194,7 +194,7 @@ def _cluster(flags: Flags, permissions: Mapping[str, Sequence[str]]) -> Iterator
 def _first_install(flags: Flags, every: list[ConfiguredVendor], found: machine.Survey) -> Iterator[Check]:
     """A fault where the daemon holds back for it, and a warning on a node that has served regardless."""
     scheduler = chosen_scheduler(flags)
-    if flags[options.ALLOW_WIDENING] or not scheduler.rows:
+    if flags[options.ALLOW_WIDENING] or not scheduler.vendor_keys:
         return
     api = CommandApi(flags[options.KUBECONFIG])
     try:

@@ -118,7 +118,7 @@ def _request(register: Register, wanted: DeviceRequest) -> fitting.Request:
 
 def _share_is_too_small(register: Register, use: Use, request: fitting.Request, wanted: DeviceRequest) -> bool:
     """Tells whether a share's fixed part of the memory falls short, where a request cannot name an amount."""
-    if register.scheme.row.capabilities.scheduled and not register.by_core:
+    if register.scheme.keys.capabilities.scheduled and not register.by_core:
         return False
     return use.device.memory * max(1, request.cores) // max(1, use.device.count) < wanted.memory_mib
 

@@ -34,7 +34,7 @@ def examine(report: NodeReport, pods: Mapping[str, Pod] | None, schemes: Sequenc
         if key in annotations:
             _check_lock(report, key, pods, now)
     for scheme in schemes:
-        if (links := scheme.row.links) and links in annotations:
+        if (links := scheme.keys.links) and links in annotations:
             try:
                 load_json(annotations[links], links)
             except ParseError as error:
@@ -106,13 +106,13 @@ def _check_allocatable(report: NodeReport, register: Register) -> None:
             message = f"{missing} {register.scheme.vendor.title()} cores are unhealthy, which the scheduler cannot see"
             report.fault("DeviceUnhealthy", message, _CHECK_PLUGIN)
     elif actual != shares and (
-        register.scheme.row.capabilities.scheduled or not any(listed.cordoned for listed in register.uses.values())
+        register.scheme.keys.capabilities.scheduled or not any(listed.cordoned for listed in register.uses.values())
     ):
         message = f"{register.key} offers {shares} healthy shares, but allocatable {family.resource} is {actual}"
         report.fault(
             "AllocatableDiffers", message, f"if it lasts a minute, look for a second plugin, and {_CHECK_PLUGIN}"
         )
-    if not register.scheme.row.capabilities.tallied or not shares:
+    if not register.scheme.keys.capabilities.tallied or not shares:
         return
     for name in (family.memory_resource, family.core_resource):
         if name and not report.node.allocatable.get(name):
@@ -125,7 +125,7 @@ def _check_allocatable(report: NodeReport, register: Register) -> None:
 
 
 def _check_handshake(report: NodeReport, register: Register, now: datetime) -> None:
-    key = register.annotation(register.scheme.row.handshake)
+    key = register.annotation(register.scheme.keys.handshake)
     value = report.node.annotations.get(key, "")
     stamped = handshake.stamp(value)
     if "Deleted" in value:
@@ -152,7 +152,7 @@ def _check_devices(report: NodeReport, register: Register) -> None:
         if not register.by_core:
             limits = (("MiB", use.memory, device.memory), ("cores", use.cores, device.cores))
             excess = [f"{used} of {limit} {what}" for what, used, limit in limits if 0 < limit < used]
-        if excess and register.scheme.row.capabilities.scheduled:  # without a scheduler nothing is booked by size
+        if excess and register.scheme.keys.capabilities.scheduled:  # without a scheduler nothing is booked by size
             holders = ", ".join(dict.fromkeys(holder.pod for holder in use.holders))
             remedy = "delete one of these pods, and check whether one bypassed the scheduler"
             report.fault("Overbooked", f"{device.id} is overbooked ({', '.join(excess)}) by {holders}", remedy)

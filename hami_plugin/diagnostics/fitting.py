@@ -56,7 +56,7 @@ def asks_for(family: Family, limits: Mapping[str, int]) -> bool:
 
 
 def is_soft(register: Register, annotations: Mapping[str, str]) -> bool:
-    asked = register.scheme.row.placing.soft
+    asked = register.scheme.keys.placing.soft
     return bool(asked and annotations.get(asked[0]) == asked[1])
 
 
@@ -70,10 +70,10 @@ def _amounts_of(register: Register, limits: Mapping[str, int], annotations: Mapp
     count = limits.get(family.resource, 0)
     if register.by_core:
         stride = max(1, max((use.device.count for use in register.uses.values()), default=1))
-        stride = min(stride, register.scheme.row.placing.addressable_cores or stride)
+        stride = min(stride, register.scheme.keys.placing.addressable_cores or stride)
         whole = limits.get(family.whole_resource or "", 0)
         return Request(whole, cores=stride) if whole else Request(-(-count // stride), cores=min(count, stride))
-    if not register.scheme.row.capabilities.scheduled:
+    if not register.scheme.keys.capabilities.scheduled:
         return Request(count)
     memory = limits.get(family.memory_resource or "", 0) * family.memory_factor
     percent = min(100, limits.get(family.percent_resource or "", 0))
@@ -89,7 +89,7 @@ def _amounts_of(register: Register, limits: Mapping[str, int], annotations: Mapp
 def free_cores(register: Register, use: Use) -> int:
     if not register.by_core:
         return use.device.cores - use.cores
-    addressable = min(use.device.count, register.scheme.row.placing.addressable_cores or use.device.count)
+    addressable = min(use.device.count, register.scheme.keys.placing.addressable_cores or use.device.count)
     return addressable - use.cores.bit_count()
 
 
@@ -112,7 +112,7 @@ def obstacle(register: Register, use: Use, request: Request, annotations: Mappin
     """Returns the farthest reason why the request does not fit this device, or NONE."""
     device = use.device
     memory = request.memory_on(use)
-    if annotations and not register.scheme.row.placing.selects(device, register.family.word, annotations):
+    if annotations and not register.scheme.keys.placing.selects(device, register.family.word, annotations):
         return Obstacle.SELECTOR
     if annotations and is_soft(register, annotations) and not register.soft:
         return Obstacle.SELECTOR
@@ -120,7 +120,7 @@ def obstacle(register: Register, use: Use, request: Request, annotations: Mappin
         return Obstacle.TOO_LARGE
     if (memory and memory > device.memory - use.memory) or (device.profiles and not _free_slices(use, memory)):
         return Obstacle.MEMORY
-    if register.scheme.row.capabilities.scheduled or register.by_core:
+    if register.scheme.keys.capabilities.scheduled or register.by_core:
         free = free_cores(register, use)
         wants_it_alone = request.cores == device.cores == 100 and use.shares
         if free < request.cores or (not register.uses_dra and (wants_it_alone or (free == 0 and device.cores))):
@@ -174,7 +174,7 @@ def fit(node: Node, register: Register, requests: Sequence[Request], annotations
         if worst:
             return Verdict(worst, request, use)
         free = [use.device for found, use in judged if not found]
-        chosen = register.scheme.row.placing.choose(free, request.devices, annotations, node)
+        chosen = register.scheme.keys.placing.choose(free, request.devices, annotations, node)
         if len(chosen) < request.devices:
             return Verdict(Obstacle.NOT_LINKED, request, use)
         if request.lasts and position < len(requests):

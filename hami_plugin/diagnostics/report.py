@@ -79,7 +79,7 @@ class Register:
 
     @property
     def selector_keys(self) -> list[str]:
-        return self.scheme.row.placing.selector_keys(self.family.word)
+        return self.scheme.keys.placing.selector_keys(self.family.word)
 
     def annotation(self, template: str | None) -> str:
         return (template or "").format(word=self.family.word)
@@ -160,7 +160,7 @@ def _written(report: NodeReport, scheme: Scheme) -> Iterator[Register]:
         if not (match := scheme.pattern.fullmatch(key)):
             continue
         try:
-            devices = scheme.row.decode(value)
+            devices = scheme.keys.decode(value)
         except ParseError as error:
             remedy = "restart the node's plugin, or check that its --register-format suits the scheduler"
             report.fault("Unparsable", f"{key} cannot be read: {error}", remedy)
@@ -168,9 +168,9 @@ def _written(report: NodeReport, scheme: Scheme) -> Iterator[Register]:
         if repeated := [name for name, count in Counter(entry.id for entry in devices).items() if count > 1]:
             report.fault("DuplicateId", f"{key} lists {repeated[0]} twice", "run hami-plugin doctor on the node")
         word = (
-            match.groupdict().get("word") or scheme.row.word or next((entry.type for entry in devices), scheme.vendor)
+            match.groupdict().get("word") or scheme.keys.word or next((entry.type for entry in devices), scheme.vendor)
         )
-        if soft := report.node.annotations.get(scheme.row.soft_switch or "") == "true":
+        if soft := report.node.annotations.get(scheme.keys.soft_switch or "") == "true":
             # Older plugins publish the chip's AI cores there, which the scheduler then reads as 100%.
             devices = [replace(device, cores=max(device.cores, 100)) for device in devices]
         yield Register(key, scheme, scheme.family(word), {entry.id: Use(entry) for entry in devices}, soft=soft)
@@ -180,7 +180,7 @@ def _inferred(node: Node, scheme: Scheme) -> Iterator[Register]:
     """Yields the device lists that a scheduler derives from the Node's capacity."""
     for family in scheme.families:
         total = node.capacity.get(family.whole_resource or "", 0)
-        if 0 < total <= 1024 and scheme.row.register not in node.annotations:
+        if 0 < total <= 1024 and scheme.keys.register not in node.annotations:
             cores = node.capacity.get(family.resource, 0) // total
             devices = [
                 Registered(f"{node.name}-{family.word}-{i}", cores, 0, cores, family.word, True, i)
@@ -193,7 +193,7 @@ def _inferred(node: Node, scheme: Scheme) -> Iterator[Register]:
 
 def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
     """Adds the pod's assignment to the use of its devices."""
-    key = register.annotation(register.scheme.row.allocated)
+    key = register.annotation(register.scheme.keys.allocated)
     if key not in pod.annotations:
         return
     try:
@@ -226,7 +226,7 @@ def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
             holder = Holder(pod.key, owner.name if owner else None, share.memory_mib, share.cores)
             register.uses[device].holders.append(holder)
             (initial if owner and owner.role is not Role.REGULAR else regular).setdefault(device, []).append(holder)
-    for device, slices in register.scheme.row.placing.placements(pod):
+    for device, slices in register.scheme.keys.placing.placements(pod):
         if device in register.uses:
             register.uses[device].slices_taken.update(slices)
     for device in regular.keys() | initial.keys():

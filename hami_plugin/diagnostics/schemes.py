@@ -22,7 +22,7 @@ class Scheme:
 
     scheduler: str
     vendor: str
-    row: SchedulerKeys
+    keys: SchedulerKeys
     pattern: re.Pattern[str]  # of its register's key
     families: tuple[Family, ...]
     bypass_hint: str = ""
@@ -31,39 +31,39 @@ class Scheme:
     def family(self, word: str) -> Family:
         """Returns the family of a vendor word. One that the config lacks gets its usual resource, or none."""
         named = (family for family in self.families if family.word == word)
-        return next(named, None) or Family(word, self.row.resource.format(word=word))
+        return next(named, None) or Family(word, self.keys.resource.format(word=word))
 
 
 def schemes(config: ConfigView) -> list[Scheme]:
     """Returns a scheme for each register. Where two schedulers read the same key, the first stands for both."""
     found: dict[tuple[str, str], Scheme] = {}
     for scheduler in all_schedulers(Flags()):
-        for vendor, row in scheduler.rows.items():
+        for vendor, keys in scheduler.vendor_keys.items():
             # A scheduler that renames the resources has a config of its own, which is not the one that we were given.
-            view = ConfigView((), config.flags, "", {}) if row.capabilities.defaults else config
-            families = tuple(VENDORS[vendor].families(view, row.capabilities))
-            pattern = scheduler.key_pattern(vendor, row.register)
+            view = ConfigView((), config.flags, "", {}) if keys.capabilities.defaults else config
+            families = tuple(VENDORS[vendor].families(view, keys.capabilities))
+            pattern = scheduler.key_pattern(vendor, keys.register)
             scheme = Scheme(
-                scheduler.name, vendor, row, pattern, families, scheduler.bypass_hint, scheduler.scheduler_name
+                scheduler.name, vendor, keys, pattern, families, scheduler.bypass_hint, scheduler.scheduler_name
             )
-            found.setdefault((vendor, row.register), scheme)
+            found.setdefault((vendor, keys.register), scheme)
     return list(found.values())
 
 
 def unscheduled(vendor: str) -> Scheme:
     """Returns the scheme of devices that only our own annotation lists."""
-    row = SchedulerKeys(
+    keys = SchedulerKeys(
         SchedulerCapabilities(), "", DEVICES, encode=lambda resource: "", decode=lambda text: [], allocated=""
     )
-    return Scheme("none", vendor, row, re.compile(re.escape(DEVICES)), ())
+    return Scheme("none", vendor, keys, re.compile(re.escape(DEVICES)), ())
 
 
 def claimed(vendor: str) -> Scheme:
     """Returns the scheme of devices in ResourceSlices. Our own annotation lists them too, faulty ones included."""
     plain = unscheduled(vendor)
-    row = replace(plain.row, capabilities=registry.DRA, placing=Placing(common=MATCHED))
-    return replace(plain, scheduler="dra", row=row)
+    keys = replace(plain.keys, capabilities=registry.DRA, placing=Placing(common=MATCHED))
+    return replace(plain, scheduler="dra", keys=keys)
 
 
 def lock_keys(known: Iterable[Scheme]) -> list[str]:
-    return sorted({scheme.row.lock for scheme in known if scheme.row.lock})
+    return sorted({scheme.keys.lock for scheme in known if scheme.keys.lock})

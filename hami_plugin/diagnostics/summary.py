@@ -39,10 +39,10 @@ def inspect(built: Sequence[NodeReport], known: Sequence[Scheme], waiting: int) 
 
 def _node(built: NodeReport, locks: Sequence[str]) -> Json:
     annotations = built.node.annotations
-    handshakes = [register.annotation(register.scheme.row.handshake) for register in built.registers]
+    handshakes = [register.annotation(register.scheme.keys.handshake) for register in built.registers]
     devices = []
     for register in built.registers:
-        scores = _scores(built.node, register.scheme.row.links)
+        scores = _scores(built.node, register.scheme.keys.links)
         devices += [_device(register, use, scores) for use in register.uses.values()]
     return {
         "name": built.node.name,

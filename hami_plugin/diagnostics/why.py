@@ -158,7 +158,7 @@ class Explainer:
                 remedy = f"the nodes offer {offered}; correct the name, or see `inspect`"
                 return Reason("NoSuchResource", f"no node offers {resource}", remedy)
             needs_extender = all(
-                register.scheme.row.capabilities.scheduled and not register.uses_dra for _, register in offering
+                register.scheme.keys.capabilities.scheduled and not register.uses_dra for _, register in offering
             )
             if details.scheduler == "default-scheduler" and needs_extender:
                 message = f"it waits for the default scheduler, which cannot share {resource}"
@@ -180,7 +180,7 @@ class Explainer:
 
     def _over_quota(self, pod: Pod, register: Register, annotations: Mapping[str, str]) -> Reason | None:
         family = register.family
-        if not register.scheme.row.placing.enforces_quota or not self._quotas:
+        if not register.scheme.keys.placing.enforces_quota or not self._quotas:
             return None
         used: Counter[str | None] = Counter()
         for use in (use for _, other in self._by_resource[family.resource] for use in other.uses.values()):

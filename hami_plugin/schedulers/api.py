@@ -65,7 +65,7 @@ class Scheduler:
     """One scheduler's protocol."""
 
     name: str
-    rows: Mapping[str, SchedulerKeys] = field(
+    vendor_keys: Mapping[str, SchedulerKeys] = field(
         default_factory=dict
     )  # a vendor without one is served as if there were no scheduler
     anonymous_lock: bool = False  # the lock's value names no pod
@@ -74,15 +74,15 @@ class Scheduler:
     scheduler_name: str = ""  # what a pod must name; empty where the default does, or a webhook sets it
     default_capabilities: SchedulerCapabilities = field(
         default_factory=SchedulerCapabilities
-    )  # for a vendor without a row
+    )  # for a vendor without a keys
     uses_dra: bool = False  # the kubelet asks through DRA, and not through the device plugin API
 
-    def with_keys(self, rows: Mapping[str, SchedulerKeys]) -> "Scheduler":
-        return replace(self, rows=rows)
+    def with_keys(self, vendor_keys: Mapping[str, SchedulerKeys]) -> "Scheduler":
+        return replace(self, vendor_keys=vendor_keys)
 
     def word_pattern(self, vendor: str) -> str:
         """Other vendors' plugins use keys of the same form, so only the word tells whose a key is."""
-        return f"(?i:{re.escape(self.rows[vendor].word or vendor)}).*"
+        return f"(?i:{re.escape(self.vendor_keys[vendor].word or vendor)}).*"
 
     def key_pattern(self, vendor: str, template: str) -> re.Pattern[str]:
         return re.compile(re.escape(template).replace(r"\{word\}", f"(?P<word>{self.word_pattern(vendor)})"))
@@ -96,10 +96,10 @@ class Scheduler:
         )
 
     def capabilities(self, vendor: str) -> SchedulerCapabilities:
-        return self.rows[vendor].capabilities if vendor in self.rows else self.default_capabilities
+        return self.vendor_keys[vendor].capabilities if vendor in self.vendor_keys else self.default_capabilities
 
     def register_keys(self, resources: Iterable[Resource]) -> set[str]:
-        return {self.rows[resource.vendor].register.format(word=resource.word) for resource in resources}
+        return {self.vendor_keys[resource.vendor].register.format(word=resource.word) for resource in resources}
 
     def desired_node(self, resources: Iterable[Resource], cost_a_pod: Collection[str] = ()) -> DesiredNode:
         """`cost_a_pod` are the devices whose present fault has made a pod fail."""
@@ -107,36 +107,36 @@ class Scheduler:
         for resource in resources:
             if not resource.scheduled:
                 continue
-            row = self.rows[resource.vendor]
-            desired_node.annotations[row.register.format(word=resource.word)] = row.encode(
+            keys = self.vendor_keys[resource.vendor]
+            desired_node.annotations[keys.register.format(word=resource.word)] = keys.encode(
                 _without_cordoned_shares(resource)
             )
-            desired_node.annotations |= {key: write(resource) for key, write in row.extras.items()}
-            desired_node.optional |= row.optional
-            if row.handshake:
-                desired_node.handshakes.add(row.handshake.format(word=resource.word))
-            if row.alarm:
+            desired_node.annotations |= {key: write(resource) for key, write in keys.extras.items()}
+            desired_node.optional |= keys.optional
+            if keys.handshake:
+                desired_node.handshakes.add(keys.handshake.format(word=resource.word))
+            if keys.alarm:
                 faults = "; ".join(f"{device.id}: {device.fault}" for device in resource.devices if device.fault)
-                if row.alarm.cordon_taint:
-                    desired_node.taints[row.alarm.cordon_taint] = any(device.cordoned for device in resource.devices)
-                desired_node.conditions[row.alarm.condition] = faults[:1000] or None
-                if not faults or not row.alarm.taints_after_loss:
-                    desired_node.taints[row.alarm.taint] = bool(faults) and row.alarm.taints
+                if keys.alarm.cordon_taint:
+                    desired_node.taints[keys.alarm.cordon_taint] = any(device.cordoned for device in resource.devices)
+                desired_node.conditions[keys.alarm.condition] = faults[:1000] or None
+                if not faults or not keys.alarm.taints_after_loss:
+                    desired_node.taints[keys.alarm.taint] = bool(faults) and keys.alarm.taints
                 elif any(device.id in cost_a_pod for device in resource.devices):
-                    desired_node.taints[row.alarm.taint] = True
+                    desired_node.taints[keys.alarm.taint] = True
         return desired_node
 
     def assignment(self, resource: Resource, siblings: Collection[str], pod: Pod, container: Container) -> Segment:
         """A container's segment, with memory in MiB. `siblings` are the resources that share the annotation."""
-        row = self.rows[resource.vendor]
-        key = row.allocated.format(word=resource.word)
+        keys = self.vendor_keys[resource.vendor]
+        key = keys.allocated.format(word=resource.word)
         try:
-            found = row.complete(resource, pod, segments.decode(pod.annotations.get(key, "")))
+            found = keys.complete(resource, pod, segments.decode(pod.annotations.get(key, "")))
         except ParseError as error:
             raise Refusal(f"its assignment cannot be read: {error}; leave these annotations to the scheduler") from None
         if not found:
             raise Refusal(f"its pod has no assignment in the annotation {key}. {self.bypass_hint}")
-        if (node := pod.annotations.get(f"{row.domain}/vgpu-node", pod.node)) != pod.node:
+        if (node := pod.annotations.get(f"{keys.domain}/vgpu-node", pod.node)) != pod.node:
             raise Refusal(f"its assignment was made for the node {excerpt(node)}; remove spec.nodeName from the pod")
         paired = segments.pair(found, pod.containers, siblings, resource.memory_resource)
         segment = paired.get(container.name) or segments.borrow(container, resource.name, paired, pod.containers)
@@ -147,16 +147,16 @@ class Scheduler:
 
     def served(self, resource: Resource, pod: Pod, segment: Segment, edits: ContainerEdits) -> dict[str, str]:
         """The pod annotations that record one served container."""
-        row = self.rows[resource.vendor]
-        changes = row.write_back(pod, segment, edits)
-        if row.to_allocate:
-            allocated = pod.annotations[row.allocated.format(word=resource.word)]
-            changes[row.to_allocate.format(word=resource.word)] = segments.consume(allocated, segment.position)
+        keys = self.vendor_keys[resource.vendor]
+        changes = keys.write_back(pod, segment, edits)
+        if keys.to_allocate:
+            allocated = pod.annotations[keys.allocated.format(word=resource.word)]
+            changes[keys.to_allocate.format(word=resource.word)] = segments.consume(allocated, segment.position)
         return changes
 
     def others_pending(self, pod: Pod, ours: Sequence[Resource]) -> bool:
         """Whether a plugin for some other vendor has yet to serve the pod."""
-        own = {(self.rows[resource.vendor].to_allocate or "").format(word=resource.word) for resource in ours}
+        own = {(self.vendor_keys[resource.vendor].to_allocate or "").format(word=resource.word) for resource in ours}
         return any(
             key.endswith("devices-to-allocate") and key not in own and value.strip(";:,0")
             for key, value in pod.annotations.items()
@@ -164,7 +164,7 @@ class Scheduler:
 
     def ending(self, resources: Iterable[Resource], success: bool) -> dict[str, str]:
         changes: dict[str, str] = {}
-        for row in (self.rows[resource.vendor] for resource in resources):
-            changes[f"{row.domain}/bind-phase"] = "success" if success else "failed"
-            changes |= row.on_success if success else {}
+        for keys in (self.vendor_keys[resource.vendor] for resource in resources):
+            changes[f"{keys.domain}/bind-phase"] = "success" if success else "failed"
+            changes |= keys.on_success if success else {}
         return changes

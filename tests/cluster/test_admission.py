@@ -67,7 +67,7 @@ def test_a_tenant_with_every_right_in_a_namespace_cannot_forge_an_assignment(nod
     enforce_policies(node, "admission.trustedUsers={system:serviceaccount:kube-system:syncer}")
     assert "only the scheduler may set, change or remove the annotation hami.io/" in submit(tenant, forged)
 
-    keys = [row for scheduler in all_schedulers(Flags()) for row in scheduler.rows.values()]
+    keys = [row for scheduler in all_schedulers(Flags()) for row in scheduler.vendor_keys.values()]
     read = {key.format(word="Ascend910B3") for row in keys for key in (row.allocated, row.to_allocate) if key}
     for key in [*read, *SCHEDULERS_KEYS.split()]:
         assert f"the annotation {key}." in submit(tenant, pod("p", {}, annotations={key: "x"}))

@@ -106,7 +106,7 @@ async def test_a_placed_pod_keeps_its_devices_id_in_use_before_it_is_served(tmp_
 async def test_an_unknown_uid_holds_its_ids_until_it_is_shown_to_have_ended(tmp_path, proof):
     books = Books(await Cluster().connect(), tmp_path, scheduled=False)
     books.enter("stranger")
-    assert (books.amounts(), books.source.has_strangers()) == ([[250]], True)
+    assert (books.amounts(), books.source.has_unknown_pods()) == ([[250]], True)
     await asyncio.sleep(1)
     if proof == "list":
         await books.cluster.pods.refresh()

@@ -179,6 +179,6 @@ def test_volcano_is_kept_off_a_faulty_device_by_its_count(bench, word):
     made = bench(word, scheduler="volcano")
     made.machine.set_fault(made.vendor.name, 0, "Alarm" if word == "910b3" else "ecc")
     resource = made.scan().resources[0]
-    row = made.scheduler.rows[resource.vendor]
+    row = made.scheduler.vendor_keys[resource.vendor]
     counts = {each.id: each.count for each in row.decode(row.encode(resource))}
     assert [counts[device.id] for device in resource.devices] == [0] + [resource.devices[1].shares] * 7

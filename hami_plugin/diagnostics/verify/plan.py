@@ -37,7 +37,7 @@ class Plan(NamedTuple):
 
 def _limits(register: Register, mib: int) -> dict[str, int]:
     family = register.family
-    if register.by_core or not register.scheme.row.capabilities.scheduled or not family.memory_resource:
+    if register.by_core or not register.scheme.keys.capabilities.scheduled or not family.memory_resource:
         return {family.resource: 1}
     mib = family.slices[0].memory_mib if family.slices and not register.soft else mib
     limits = {family.resource: 1, family.memory_resource: -(-mib // (register.memory_unit * family.memory_factor))}
@@ -45,7 +45,7 @@ def _limits(register: Register, mib: int) -> dict[str, int]:
 
 
 def _annotations(register: Register, device: str) -> dict[str, str]:
-    placing = register.scheme.row.placing
+    placing = register.scheme.keys.placing
     pinned = {register.annotation(placing.ids): device} if placing.ids else {}
     return pinned | (dict([placing.soft]) if placing.soft and register.soft else {})
 

@@ -122,7 +122,7 @@ class CheckpointAllocations:
             elif entry.pod_uid not in deleted and self._pods.listed_at < self._noticed[entry.pod_uid]:
                 yield entry, None
 
-    def has_strangers(self) -> bool:
+    def has_unknown_pods(self) -> bool:
         """Tells whether the checkpoint has pods that the cache lacks, so that a list could free some ids."""
         return any(pod is None for _, pod in self._live_entries())
 

@@ -135,7 +135,7 @@ class Allocator:
             shares = self._assigned(resource, who, size)
             return list(dict.fromkeys([*required, *steering.follow(resource, shares, free, kept), *available]))[:size]
         free = [unit for unit in free if not unit.device.cordoned]  # one may have been freed since the last list
-        if resource.unit_kind is not UnitKind.SHARE and self._allocations.has_strangers():
+        if resource.unit_kind is not UnitKind.SHARE and self._allocations.has_unknown_pods():
             with contextlib.suppress(ApiError, TimeoutError):  # then their devices count as taken
                 await asyncio.wait_for(self._cluster.pods.refresh(), _OPTIONAL_SECONDS)
         pod, container = who or (None, None)

@@ -36,7 +36,7 @@ class FirstInstall:
         self._scheduler = scheduler
         self._file = state.file("first-install")
         never_served = {name for name, runner in core.runners.items() if not runner.configured.has_served}
-        self._pending = new_vendors(state, never_served) & scheduler.rows.keys() & core.runners.keys()
+        self._pending = new_vendors(state, never_served) & scheduler.vendor_keys.keys() & core.runners.keys()
         if flags[options.ALLOW_WIDENING]:
             self._pending = set()
         self.problems: dict[str, Problem] = {}  # by vendor

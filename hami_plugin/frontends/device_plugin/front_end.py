@@ -107,7 +107,7 @@ class DevicePlugin:
             self._allocations.prune()
             self._forced_env.remove_unused(self._allocations.stored_edits())
             self._stale.set()  # held ids are part of the kubelet's lists
-            if not self._cluster.trouble and self._allocations.has_strangers():
+            if not self._cluster.trouble and self._allocations.has_unknown_pods():
                 await self._cluster.pods.news(clock.now() + _BURST_SECONDS)
             await asyncio.sleep(_BURST_SECONDS)
 

@@ -49,7 +49,7 @@ class Locks:
 
     def _keys(self, resources: Iterable[Resource], pod: Pod | None = None) -> set[str]:
         vendors = {resource.vendor for resource in resources if pod is None or pod.requesting(resource.name)}
-        return {lock for vendor in vendors if (lock := self._scheduler.rows[vendor].lock)}
+        return {lock for vendor in vendors if (lock := self._scheduler.vendor_keys[vendor].lock)}
 
     def _is_for(self, value: str | None, pod: Pod) -> bool:
         if value is None or "," not in value:

@@ -96,6 +96,7 @@ def objection(
     scheduled = [resource for resource in resources if resource.scheduled and resource.vendor == configured.name]
     reasons = [empty_mounts(flags, configured.sources or ()) if scheduled and scheduler.has_config_maps else None]
     reasons += [
-        wider_than_before(given, scheduler.rows[resource.vendor], resource, annotations) for resource in scheduled
+        wider_than_before(given, scheduler.vendor_keys[resource.vendor], resource, annotations)
+        for resource in scheduled
     ]
     return next(filter(None, reasons), None)

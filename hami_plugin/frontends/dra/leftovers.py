@@ -27,8 +27,8 @@ class Leftovers:
         desired = DesiredNode()
         annotations: dict[str, str | None] = {}
         for scheduler in self._schedulers:
-            for vendor in free.keys() & scheduler.rows.keys():
-                row = scheduler.rows[vendor]
+            for vendor in free.keys() & scheduler.vendor_keys.keys():
+                row = scheduler.vendor_keys[vendor]
                 for key, value in node.annotations.items():
                     # A scheduler writes its request on every node, and would write it again.
                     answer = [row.handshake] if row.handshake and handshake.is_answer(value) else []

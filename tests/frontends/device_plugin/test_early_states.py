@@ -77,7 +77,7 @@ async def test_a_first_install_stays_on_trial_beside_another_plugin_and_without_
 def test_whole_devices_are_never_too_wide_since_no_setting_narrows_them(bench, kind, is_wider):
     machine = bench("pcie")
     (resource,) = machine.scan().resources
-    keys = machine.scheduler.rows["nvidia"]
+    keys = machine.scheduler.vendor_keys["nvidia"]
     before = {REGISTER: keys.encode(replace(resource, devices=resource.devices[:1]))}
     given = widening.GivenConfig(per_node_file=False, any_setting=False)
     assert bool(widening.wider_than_before(given, keys, replace(resource, unit_kind=kind), before)) == is_wider
