@@ -1,10 +1,10 @@
 import compileall
 import sys
 
-from benchmarks import claims, offline, on_cluster, report, under_load
+from benchmarks import claims, offline, on_cluster, repair, report, under_load
 from tests.cluster.node import RealNode
 
-with_a_node = on_cluster.SECTIONS | under_load.SECTIONS | claims.SECTIONS
+with_a_node = on_cluster.SECTIONS | under_load.SECTIONS | claims.SECTIONS | repair.SECTIONS
 known = [*offline.SECTIONS, *with_a_node]
 chosen = [argument for argument in sys.argv[1:] if argument != "--small"]
 if unknown := set(chosen) - set(known):

@@ -1,5 +1,8 @@
 import asyncio
 
+import pytest
+
+from hami_plugin.errors import ApiError
 from hami_plugin.kube.leases import DURATION_SECONDS, RENEW_SECONDS, LeaseSemaphore
 from tests.support.clocked import Cluster, clocked
 
@@ -52,3 +55,11 @@ async def test_a_held_lease_costs_no_request_until_it_is_due_for_renewal():
     assert await holder.acquire()
     cluster.calls.clear()
     assert await holder.acquire() and not cluster.calls
+
+
+@clocked
+async def test_a_denied_write_is_not_taken_for_a_lost_race():
+    cluster = Cluster()
+    cluster.status = lambda method, path: 403 if method == "POST" else None
+    with pytest.raises(ApiError):
+        await semaphores(cluster, 1, 1)[0].acquire()

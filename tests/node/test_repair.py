@@ -6,7 +6,10 @@ import pytest
 
 from hami_plugin.errors import CommandError
 from hami_plugin.kube.leases import DURATION_SECONDS
+from hami_plugin.model.devices import Device
+from hami_plugin.model.faults import Fault, Remedy
 from hami_plugin.model.problems import Rival, RivalKind
+from hami_plugin.node.repair import plan
 from hami_plugin.node.repair.repairer import Repairer
 from hami_plugin.telemetry.metrics import REGISTRY
 from tests.support.clocked import clocked
@@ -135,7 +138,9 @@ async def test_evict_moves_only_the_pods_of_the_faulty_card_and_waits_for_their_
     node.store.budgets.clear()
     await asyncio.sleep(100)
     assert node.pods == ["neighbour"] and not node.hardware("resets")
-    assert "run `nvidia-smi --gpu-reset" in node.problem("RepairStopped") and not node.problem("RepairWaiting")
+    assert "no pod holds it; run `nvidia-smi --gpu-reset" in node.problem("RepairStopped") and not node.problem(
+        "RepairWaiting"
+    )
 
 
 @pytest.mark.parametrize("fault", ["ecc", "xid48"])
@@ -151,6 +156,7 @@ async def test_reset_returns_the_card_to_service_and_gives_the_lease_back(repair
     await asyncio.sleep(14)
     assert (node.pods, node.hardware("resets"), node.faulty) == (["neighbour"], {1: 1}, [])
     assert node.hardware("persistence") == {1: "Enabled"} and not node.lease_holders
+    await asyncio.sleep(30)
     assert all(map(node.events, told)) and list(map(steps, told)) == [count + 1 for count in before]
 
 
@@ -406,3 +412,47 @@ async def test_an_ascend_chip_that_resets_alone_returns_to_service(repairing):
     node.edit(0, fault="Alarm")
     await asyncio.sleep(30)
     assert node.hardware("resets") == {0: 1} and not node.faulty
+
+
+@pytest.mark.parametrize("fault", [None, Fault("it is only remembered", Remedy.RESET, from_device=False)])
+def test_only_a_fault_that_the_device_has_shown_is_repaired(fault):
+    assert plan.fault_to_repair(Device("nvidia", "GPU-a", 0, "T4", 1, fault=fault)) is None
+
+
+@clocked
+async def test_a_cordon_between_two_evictions_spares_the_second_pod(repairing):
+    node = await repairing("evict")
+    node.run_on("first", 1)
+    node.run_on("second", 1)
+    node.cluster.delay = lambda method, path: 5 if path.endswith("/eviction") else 0
+    node.edit(1, fault="ecc")
+    while not node.requests("POST", "eviction"):
+        await asyncio.sleep(0.5)
+    node.cluster.annotate({"hami-plugin.io/cordon": cards(node.machine)[1]})
+    await asyncio.sleep(30)
+    assert node.pods == ["second"]
+
+
+@clocked
+async def test_going_back_to_report_ends_all_requests_for_leases(repairing):
+    node = await repairing("reset")
+    node.edit(1, fault="ecc", incurable=True)
+    await asyncio.sleep(30)
+    node.bench.given["repair"] = "report"
+    node = await node.restart()
+    await asyncio.sleep(100)
+    assert node.hardware("resets") == {1: 1} and not node.requests("GET", "leases")
+
+
+@clocked
+async def test_a_card_that_is_retired_in_the_middle_of_a_reset_frees_the_lease(repairing):
+    node = await repairing("reset")
+    with node.machine.edit() as state:
+        state["refused"] = ["--gpu-reset", "-pm 1"]
+    node.edit(1, fault="ecc")
+    await asyncio.sleep(30)
+    assert node.events("ResetFailed") and node.lease_holders
+    node.edit(1, fault="lost")
+    node.bench.state.leave_request("nvidia", "forget", cards(node.machine)[1])
+    await asyncio.sleep(40)
+    assert not node.lease_holders

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from hami_plugin.errors import CommandError, Refusal
+from hami_plugin.host.processes import Answer
 from tests.support.pods import cards, chips
 
 
@@ -100,3 +101,17 @@ def test_a_chip_that_the_container_may_not_reset_is_refused_for_good(bench):
     with pytest.raises(Refusal, match="common container"):
         reset(scanned(node, setting="container"), chips(node.machine)[3])
     assert hardware(node, "resets") == [None, None, None, 1, *[None] * 4]
+
+
+@pytest.mark.parametrize("answer", [Answer(0, "Failed to reset chip"), Answer(201, "Reset chip successfully.")])
+def test_a_chips_reset_counts_only_if_status_and_message_agree(bench, monkeypatch, answer):
+    node = scanned(bench("310p3"))
+    monkeypatch.setattr("hami_plugin.vendors.ascend.simulator_reset.reset", lambda *arguments: answer)
+    with pytest.raises(CommandError, match="failed: exit status"):
+        reset(node, chips(node.machine)[0])
+
+
+def test_a_chip_that_has_no_die_id_is_not_reset(bench):
+    node = scanned(bench("310p3"), die="NA")
+    with pytest.raises(Refusal, match="does not confirm the die id"):
+        reset(node, node.vendor.devices()[0].id)

@@ -97,8 +97,8 @@ class Repairer:
         self._wants_lease = False
         await self._close_repairs()
         problems = []
-        for card in self._cards():
-            if card.device.fault and (fault := self._fault_to_repair(card.id)):
+        for card in (card for card in self._cards() if card.device.fault):
+            if fault := self._fault_to_repair(card.id):
                 try:
                     problem = await self._repair(card, fault)
                 except _Waiting as reason:
@@ -119,8 +119,6 @@ class Repairer:
 
     async def _close_repairs(self) -> None:
         """Ends the repairs of devices that are healthy again, have been retired, or that a person has taken over."""
-        if not self._stored.devices:
-            return
         self._evictor.keep_only({pod.uid for pod in self._core.cluster.pods.items.values()})
         cards = {card.id: card for card in self._cards()}
         for card_id in list(self._stored.devices):
