@@ -1,4 +1,3 @@
-import contextlib
 import gc
 import json
 import os
@@ -9,15 +8,7 @@ import pytest
 from hami_plugin.cli import main
 from tests.support.bench import Bench
 from tests.support.dra_scene import DraScene
-from tests.support.forking import fork_server
 from tests.support.stage import Scene
-
-
-def pytest_configure(config):
-    if not hasattr(config, "workerinput"):  # workers inherit the address
-        running = contextlib.ExitStack()
-        running.enter_context(fork_server())
-        config.add_cleanup(running.close)
 
 
 def pytest_collection_finish():

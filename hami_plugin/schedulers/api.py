@@ -74,7 +74,7 @@ class Scheduler:
     scheduler_name: str = ""  # what a pod must name; empty where the default does, or a webhook sets it
     default_capabilities: SchedulerCapabilities = field(
         default_factory=SchedulerCapabilities
-    )  # for a vendor without a keys
+    )  # for a vendor without keys
     uses_dra: bool = False  # the kubelet asks through DRA, and not through the device plugin API
 
     def with_keys(self, vendor_keys: Mapping[str, SchedulerKeys]) -> "Scheduler":

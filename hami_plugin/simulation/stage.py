@@ -80,8 +80,6 @@ class DaemonProcess:
 class Stage:
     """A simulated machine, a stand-in kubelet and a stand-in API server."""
 
-    process_type = DaemonProcess
-
     def __init__(self, profile: str, node_name: str = "node-1") -> None:
         # Socket paths hold 107 bytes, and some systems' own temporary folders are deep.
         is_deep = len(tempfile.gettempdir()) > 20 and os.access("/tmp", os.W_OK)
@@ -104,7 +102,7 @@ class Stage:
         ]
 
     def start(self, *arguments: str, ready: bool = True, launcher: Sequence[str] = LAUNCHER) -> DaemonProcess:
-        self.daemons.append(self.process_type([*self.arguments, *arguments], self.folder / "log", launcher))
+        self.daemons.append(DaemonProcess([*self.arguments, *arguments], self.folder / "log", launcher))
         if ready:
             self.daemons[-1].wait_until_ready()
             wait_for(lambda: not self.kubelet.unread, "the kubelet to read the lists")

@@ -5,8 +5,7 @@ import pytest
 
 from hami_plugin.simulation.machine import Machine
 from hami_plugin.simulation.profiles import PROFILES
-from hami_plugin.simulation.stage import Stage, wait_for
-from tests.support.forking import ForkedDaemon
+from hami_plugin.simulation.stage import wait_for
 from tests.support.other_plugin import OtherPlugin
 from tests.support.pods import B3, GPU, LOCK, chips
 
@@ -123,8 +122,7 @@ def test_a_removed_device_is_retired_on_request(cli, scene):
     wait_for(lambda: len(node.kubelet.devices[B3]) == 28)
 
 
-def test_the_demo_shows_pods_sharing_a_chip(cli, monkeypatch):
-    monkeypatch.setattr(Stage, "process_type", ForkedDaemon)  # .ci/run also runs it as it is
+def test_the_demo_shows_pods_sharing_a_chip(cli):
     result = cli("demo")
     rows = [line.split() for line in result.out.splitlines()]
     assert result.status == 0

@@ -6,7 +6,6 @@ import pytest
 
 from hami_plugin.simulation.kubelet import Rejected
 from hami_plugin.simulation.stage import Stage, wait_for
-from tests.support.forking import ForkedDaemon
 from tests.support.pods import LOCK
 
 UNHURRIED = "--poll-interval=1"  # for tests that are not about polls, which at the usual pace are much of their cost
@@ -18,8 +17,6 @@ def patched(*statements):
 
 
 class Scene(Stage):
-    process_type = ForkedDaemon
-
     @property
     def log(self):
         return (self.folder / "log").read_text() if self.daemons else ""
