@@ -140,6 +140,7 @@ def loaded(node):
         released_share, _ = idle(node, release)
         row(measure, value, "1.5x the last release", share <= 1.5 * released_share)
         row("... the last release", f"{released_share:.2f}% of a core")
+        row("A scrape of the last release", milliseconds(*fetch_seconds(f"http://{release.address}/metrics")))
     else:
         row(measure, value)
 
