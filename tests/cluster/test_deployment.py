@@ -197,7 +197,7 @@ def test_a_cli_in_a_driver_folder_runs_with_its_libraries(node):
     root = shutil.copytree(node.cluster_dir / "image/root", node.folder / "host", symlinks=True)
     program = root / "home/kubernetes/bin/nvidia/bin/nvidia-smi"
     program.parent.mkdir(parents=True)
-    program.write_text(f'#!/bin/sh\necho "0, GPU-1, $LD_LIBRARY_PATH, 23034, 00000000:01:00.0{", [N/A]" * 9}"\n')
+    program.write_text(f'#!/bin/sh\necho "0, GPU-1, $LD_LIBRARY_PATH, 23034, 00000000:01:00.0{", [N/A]" * 12}"\n')
     program.chmod(0o755)
     found = json.loads(sh(sys.executable, "-m", "hami_plugin", "discover", "-o", "json", f"--host-root={root}"))
     assert found["devices"][0]["model"].startswith("/home/kubernetes/bin/nvidia/lib64")
@@ -233,7 +233,7 @@ def test_the_manifest_is_the_chart_and_every_option_is_accepted_by_the_api(node)
 def test_a_cli_runs_inside_a_driver_containers_root(node):
     root = node.folder / "host"
     driver = shutil.copytree(node.cluster_dir / "image/root", root / "run/nvidia/driver", symlinks=True)
-    (driver / "answer").write_text("0, GPU-only-in-there, NVIDIA L4, 23034, 00000000:01:00.0" + ", [N/A]" * 9)
+    (driver / "answer").write_text("0, GPU-only-in-there, NVIDIA L4, 23034, 00000000:01:00.0" + ", [N/A]" * 12)
     (driver / "bin/nvidia-smi").write_text("#!/bin/sh\ncat /answer\n")
     (driver / "bin/nvidia-smi").chmod(0o755)
     found = json.loads(sh(sys.executable, "-m", "hami_plugin", "discover", "-o", "json", f"--host-root={root}"))

@@ -10,6 +10,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from hami_plugin.simulation.stage import wait_for
@@ -83,12 +84,12 @@ def test_routes_methods_and_bodies(scene):
 
 def test_1100_slow_clients_lock_out_no_probe_and_no_pod(scene, connect):
     node = scene("a100")
-    daemon = node.start(node.limiters, launcher=patched(PATIENT))
+    daemon = node.start(node.limiters, UNHURRIED, launcher=patched(PATIENT))
     resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, (1024, 1024))
     for _ in range(1100):
         connect(daemon, UNFINISHED)
     assert_at_work(node, daemon)
-    assert daemon.process.num_fds() < 256
+    assert psutil.Process(daemon.process.pid).num_fds() < 256
 
 
 def test_a_client_that_keeps_trickling_is_cut_off(scene, connect):
@@ -103,7 +104,7 @@ def test_a_client_that_keeps_trickling_is_cut_off(scene, connect):
 
 def test_forty_requests_with_huge_headers_are_dropped(scene, connect):
     node = scene("a100")
-    daemon = node.start(node.limiters, launcher=patched(PATIENT))
+    daemon = node.start(node.limiters, UNHURRIED, launcher=patched(PATIENT))
     huge = UNFINISHED + b"".join(b"H%d: %s\r\n" % (number, b"x" * 65000) for number in range(98))
     clients = [connect(daemon, huge + b"\r\n") for _ in range(40)]
     assert_at_work(node, daemon)
