@@ -1,6 +1,7 @@
 """Pods of three vendors come and go while the daemon, the kubelet, the API link and the devices fail.
 
 The node also reboots with other device numbers and without a card, and changes its front end under running pods.
+With `--repair reset`, the daemon is instead killed while it repairs a card.
 """
 
 import collections
@@ -10,6 +11,8 @@ import shutil
 import time
 import uuid
 from pathlib import Path
+
+import pytest
 
 from hami_plugin.model.claims import ResourceClaim
 from hami_plugin.model.devices import MIB
@@ -26,11 +29,11 @@ SMALL = request(GPUS, memory="1Gi")
 
 
 class Chaos:
-    def __init__(self, dra, seed):
+    def __init__(self, dra, seed, *arguments):
         self.dra, self.node, self.random = dra, dra.node, random.Random(seed)
         self.proxy = self.node.proxy()
         hidden = self.node.write("node.yaml", "nodes: [{name: node-1, filterDevices: {index: [3, 4, 5, 6, 7]}}]")
-        self.arguments = self.proxy.argument, f"--node-config-file={hidden}"
+        self.arguments = self.proxy.argument, f"--node-config-file={hidden}", *arguments
         self.daemon = dra.start("a100+910b3+inf2.24xlarge", *self.arguments)
         self.running = {}  # what each pod's container really got, in the order of their arrival
         self.submitted = 0
@@ -206,9 +209,43 @@ class Chaos:
     def pods(self):
         return self.node.api.request("GET", PODS)["items"]
 
-    def run(self, lifetimes):
+    def killed_in_repair(self):
+        """A card with pods fails, and a process outlives them. The daemon dies before and after that process ends."""
+        self.settle([self.dra.submit(first := f"victim{self.submitted}", SMALL)])
+        card = self.running[first][0]
+        victims = {name for name, got in self.running.items() if got[0] == card}
+
+        def change(**fields):
+            with self.node.machine.edit() as state:
+                gpu = next(each for each in state["nvidia"]["devices"] if each["uuid"] == card)
+                gpu |= fields
+                return gpu
+
+        def kill_soon():
+            time.sleep(self.random.uniform(0.5, 4))
+            self.daemon.stop(kill=True)
+            self.daemon = self.dra.start(None, *self.arguments)
+
+        def present():
+            return {each["metadata"]["name"] for each in self.pods() if "deletionTimestamp" not in each["metadata"]}
+
+        change(fault="ecc", processes=[{"pid": 1, "mib": 900, "busy": 5}])
+        kill_soon()
+        wait_for(lambda: victims.isdisjoint(each["metadata"]["name"] for each in self.pods()), "the evictions", 120)
+        time.sleep(3)
+        assert change()["fault"] == "ecc"
+        change(processes=[])
+        kill_soon()
+        wait_for(lambda: not change()["fault"], "the reset", 120)
+        wait_for(lambda: not any(each.get("taints") for each in self.dra.published().values()), "the card's return", 60)
+        self.violations += [(card, "was reset in use")] if change().get("resets_while_in_use") else []
+        self.violations += [(name, "was evicted") for name in self.running.keys() - victims - present()]
+        self.running = {name: got for name, got in self.running.items() if name not in victims}
+        return []
+
+    def run(self, lifetimes, *more_faults):
         faults = [self.daemon_down, self.killed_while_preparing, self.upgrade, self.kubelet_restart]
-        faults += [self.api_trouble, self.device_fault, self.files_lost, self.reboot, self.other_front_end]
+        faults += [self.api_trouble, self.files_lost, *more_faults]
         while self.submitted < lifetimes:
             for fault in self.random.sample(faults, len(faults)):
                 while len(self.running) > LIVING:
@@ -218,12 +255,16 @@ class Chaos:
                 self.check_names()
 
 
-def test_chaos_fails_no_pod_and_overbooks_nothing(dra, monkeypatch):
+@pytest.mark.parametrize("repair", ["report", "reset"])
+def test_chaos_fails_no_pod_and_overbooks_nothing(dra, monkeypatch, repair):
     node = dra.node
     monkeypatch.setenv("KUBELET_GATES", "ResourceHealthStatus=false")  # docs/dra.md says why
     node.restart_kubelet()
-    chaos = Chaos(dra, int(os.environ.get("CHAOS_SEED", 1)))
-    chaos.run(int(os.environ.get("CHAOS_LIFETIMES", 80)))
+    chaos = Chaos(dra, int(os.environ.get("CHAOS_SEED", 1)), f"--repair={repair}")
+    faults = [chaos.device_fault, chaos.reboot, chaos.other_front_end]
+    chaos.run(
+        int(os.environ.get("CHAOS_LIFETIMES", 80)), *faults if repair == "report" else [chaos.killed_in_repair] * 2
+    )
     print(f"\n{chaos.submitted} pods ran through {dict(chaos.faults)}")
     assert chaos.violations == []
     assert all(node.undisturbed(name) for name in chaos.running.keys() - chaos.rebooted)
