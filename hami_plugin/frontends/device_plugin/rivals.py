@@ -81,10 +81,12 @@ class PluginRivals:
         ]
 
     async def watch(self) -> None:
-        """Looks at the kubelet's sockets, often while they change and seldom once they have settled."""
-        quiet = False
+        """Looks at the kubelet's sockets while they change, and only at their folder once they have settled.
+
+        The pause is short, because the kubelet drops a resource when a newer daemon leaves that we never saw.
+        """
         while True:
-            await asyncio.sleep(0.2 if self._ownership.rivals else 2 if quiet else 0.5)
+            await asyncio.sleep(0.2 if self._ownership.rivals else 0.5)
             quiet = self._sockets.settled() and not self._ownership.rivals
             if not quiet:
                 await self._ownership.survey()
