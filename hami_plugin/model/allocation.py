@@ -33,6 +33,15 @@ class AllocationRequest:
     users: tuple[Container, ...] = ()  # every container that gets these edits, as far as they are known
     reusable: bool = False  # containers that start later get the same edits, and must share one limit
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether the request leaves part of a device's memory or compute time to others."""
+        return any(
+            share.memory_mib < device.offered_memory_mib or 0 < share.cores < 100
+            for share, device in zip(self.shares, self.devices, strict=True)
+            if not share.slots
+        )
+
 
 class Mount(NamedTuple):
     """A file or folder of the host that a container gets."""

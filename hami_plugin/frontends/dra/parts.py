@@ -70,15 +70,6 @@ def request_of(pool: Pool, vendor: Vendor, shares: Sequence[Share], folder: str)
     )
 
 
-def is_partial(request: AllocationRequest) -> bool:
-    """Whether the request leaves part of a device's memory or compute time to others."""
-    return any(
-        share.memory_mib < device.offered_memory_mib or 0 < share.cores < 100
-        for share, device in zip(request.shares, request.devices, strict=True)
-        if not share.slots
-    )
-
-
 def parts_of(
     uid: str,
     groups: Mapping[str, tuple[AllocationRequest, ContainerEdits]],

@@ -230,7 +230,7 @@ class Preparer:
         groups = [part.request for part in earlier.parts] if earlier else sharing.group_requests(names, users)
         requests = {group: request_for(group) for group in groups if group != WHOLE_CLAIM}
         if len(requests) > 1:
-            sharing.check_totals([group for group, each in requests.items() if parts.is_partial(each)], users)
+            sharing.check_totals([group for group, each in requests.items() if each.is_partial], users)
             try:
                 requests[WHOLE_CLAIM] = request_for(WHOLE_CLAIM)
             except Refusal:

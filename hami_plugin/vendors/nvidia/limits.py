@@ -26,13 +26,6 @@ _DEFAULT_HOME = "/usr/local/vgpu"
 _REGION = "region.cache"
 
 
-def is_partial(request: AllocationRequest) -> bool:
-    return any(
-        share.memory_mib < device.offered_memory_mib or 0 < share.cores < 100
-        for share, device in zip(request.shares, request.devices, strict=True)
-    )
-
-
 def _is_program(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(4) == b"\x7fELF"
@@ -76,7 +69,7 @@ class Limits:
 
     def add_to(self, edits: ContainerEdits, request: AllocationRequest, settings: Settings) -> None:
         """Adds the limiter's variables and mounts. Raises Refusal if a partial share cannot be limited."""
-        if not is_partial(request) and (request.reusable or not self.limiter.current()):
+        if not request.is_partial and (request.reusable or not self.limiter.current()):
             return
         installed = self.limiter.require()
         if len(request.shares) > region.MOST_DEVICES:
@@ -98,7 +91,7 @@ class Limits:
             Mount(_LOCK_FOLDER, self._lock_folder.path, read_only=False),
         ]
         self.fill_region(edits, request)
-        may_opt_out = self._flags[flags.ALLOW_OPT_OUT] or not is_partial(request)
+        may_opt_out = self._flags[flags.ALLOW_OPT_OUT] or not request.is_partial
         if not (may_opt_out and self._asks_to_opt_out(request.container)):
             edits.mounts.append(Mount(_PRELOAD, installed.preload))
         if self._layout.mounts_licence and self._host.path(f"{self._home}/license").exists():

@@ -36,7 +36,7 @@ from hami_plugin.vendors.nvidia.exposure import Exposure
 from hami_plugin.vendors.nvidia.fabric import Registration
 from hami_plugin.vendors.nvidia.gpus import Gpu, Gpus
 from hami_plugin.vendors.nvidia.inventory import WORD, InventoryBuilder, as_devices
-from hami_plugin.vendors.nvidia.limits import Limits, is_partial
+from hami_plugin.vendors.nvidia.limits import Limits
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice, MigDevices
 from hami_plugin.vendors.nvidia.probe import GpuProbe
 from hami_plugin.vendors.nvidia.processes import ProcessLister
@@ -281,12 +281,12 @@ class Nvidia(Vendor):
         cards = [self._cards[known[device.id].gpu] if device.id in known else device for device in request.devices]
         edits = self._exposure.container_edits(cards, instances)
         # A claim keeps the size that it booked, whatever the settings have become since.
-        if not any(instances) and (self._needs_limiter() or (request.reusable and is_partial(request))):
+        if not any(instances) and (self._needs_limiter() or (request.reusable and request.is_partial)):
             self._limits.add_to(edits, request, self._settings)
         return edits
 
     def protected_variables(self, request: AllocationRequest, edits: ContainerEdits) -> Sequence[ProtectedVariable]:
-        is_limited = variables.SHARED_CACHE in edits.env and is_partial(request)
+        is_limited = variables.SHARED_CACHE in edits.env and request.is_partial
         policy = self._settings.core_policy if self._settings.core_limit else "disable"
         return list(variables.protected(request, edits, is_limited, policy))
 
