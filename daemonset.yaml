@@ -1,4 +1,4 @@
-# Made by scripts/render-manifest. docs/install.md says how to use it, and why each privilege is needed.
+# Made by scripts/render-manifest. docs/install/install.md says how to use it, and why each privilege is needed.
 ---
 apiVersion: v1
 kind: ServiceAccount

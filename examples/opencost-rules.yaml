@@ -1,4 +1,4 @@
-# Makes OpenCost bill a quarter of a card as a quarter. Switch off its own series of this name; see docs/chargeback.md.
+# Makes OpenCost bill a quarter of a card as a quarter. Switch off its own series of this name; see docs/operate/chargeback.md.
 groups:
   - name: hami-plugin-opencost
     rules:

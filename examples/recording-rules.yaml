@@ -1,4 +1,4 @@
-# Devices held and used, for the dashboard's row of device-hours. See docs/chargeback.md.
+# Devices held and used, for the dashboard's row of device-hours. See docs/operate/chargeback.md.
 # The inner `max` counts a container once while two daemons report it, as during an upgrade.
 groups:
   - name: hami-plugin-chargeback

@@ -1,4 +1,4 @@
-# A tag vX.Y.Z publishes the image and attaches the chart to a release. docs/development.md lists what it needs.
+# A tag vX.Y.Z publishes the image and attaches the chart to a release. CONTRIBUTING.md lists what it needs.
 name: release
 
 on:

@@ -1,5 +1,5 @@
 image:
-  # No image is published. Build one as docs/install.md says, and name it here with its registry.
+  # No image is published. Build one as docs/install/install.md says, and name it here with its registry.
   repository: localhost/hami-plugin
   tag: ""  # in quotes; without one, the chart's appVersion
   digest: ""  # sha256:..., which beats the tag
@@ -60,17 +60,17 @@ limiters:
     files: /usr/local/hami-vnpu-core-assets/libvnpu.so
     nodeSelector: {hami-plugin.io/soft-slicing: "true"}
 
-# Set by `helm template` only, to render the pod that cleans this node. See docs/install.md.
+# Set by `helm template` only, to render the pod that cleans this node. See docs/install/install.md.
 cleanupNode: ""
 
 # Honour nvidia.com/priority, and lend idle cores to a container that runs alone.
 taskPriorities: false
 
-# What the daemon may do about a faulty device: report, evict or reset. See docs/repair.md.
+# What the daemon may do about a faulty device: report, evict or reset. See docs/operate/repair.md.
 repair: report
 repairLimit: 3  # nodes under repair at once
 
-# ValidatingAdmissionPolicies. See docs/admission.md.
+# ValidatingAdmissionPolicies. See docs/install/admission.md.
 admission:
   assignments: true  # only schedulers and device plugins may write a pod's device assignment
   trustedUsers: []  # further users who may, such as system:serviceaccount:NAMESPACE:NAME

@@ -1,4 +1,4 @@
-# Made by scripts/render-manifest classes. The chart installs the same; see docs/dra.md.
+# Made by scripts/render-manifest classes. The chart installs the same; see docs/schedulers/dra.md.
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass

@@ -28,7 +28,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         _heal(stage)
     _neuron_geometry()
     _share_a_gpu()
-    print("\nNext: `hami-plugin discover` on a real node, or docs/install.md for a cluster.")
+    print("\nNext: `hami-plugin discover` on a real node, or docs/install/install.md for a cluster.")
     return 0
 
 

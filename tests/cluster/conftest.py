@@ -34,4 +34,4 @@ def host(node):
 def peer(*variables):
     """Marks a test that needs programs which are built outside the project."""
     unset = [name for name in variables if not os.environ.get(name)]
-    return pytest.mark.skipif(bool(unset), reason=f"${' and $'.join(unset)} must name a peer; see docs/development.md")
+    return pytest.mark.skipif(bool(unset), reason=f"${' and $'.join(unset)} must name a peer; see CONTRIBUTING.md")

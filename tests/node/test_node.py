@@ -168,7 +168,9 @@ def test_metrics_and_json_logs(scene):
     # No container is outside its share.
     assert alerted - exported == {"hami_plugin_container_share_exceeded", "hami_plugin_container_unallocated_use"}
     assert [
-        name for name in exported if name.removeprefix("hami_plugin_") not in (root / "docs/metrics.md").read_text()
+        name
+        for name in exported
+        if name.removeprefix("hami_plugin_") not in (root / "docs/reference/metrics.md").read_text()
     ] == []
     assert daemon.get("/nothing")[0] == 404
     assert {json.loads(line)["level"] for line in node.log.splitlines()} == {"info", "warning"}

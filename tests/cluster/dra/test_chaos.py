@@ -258,7 +258,7 @@ class Chaos:
 @pytest.mark.parametrize("repair", ["report", "reset"])
 def test_chaos_fails_no_pod_and_overbooks_nothing(dra, monkeypatch, repair):
     node = dra.node
-    monkeypatch.setenv("KUBELET_GATES", "ResourceHealthStatus=false")  # docs/dra.md says why
+    monkeypatch.setenv("KUBELET_GATES", "ResourceHealthStatus=false")  # docs/schedulers/dra.md says why
     node.restart_kubelet()
     chaos = Chaos(dra, int(os.environ.get("CHAOS_SEED", 1)), f"--repair={repair}")
     faults = [chaos.device_fault, chaos.reboot, chaos.other_front_end]

@@ -157,7 +157,7 @@ def test_the_manuals_move_to_dra_and_back_keeps_a_hidden_card_hidden(host):
         return manifest
 
     def follow_the_manual(scheduler):
-        section = (ROOT / "docs/dra.md").read_text().partition("## Moving a node to it, and back")[2]
+        section = (ROOT / "docs/schedulers/dra.md").read_text().partition("## Moving a node to it, and back")[2]
         for line in re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1].splitlines():
             if "hami verify" in line:
                 if scheduler == "hami" and not hami:

@@ -62,7 +62,7 @@ def test_a_kill_at_any_step_costs_no_pod_and_leaks_nothing(dra, step):
 
 def test_slices_return_after_a_kubelet_restart_and_pods_after_a_reboot_with_the_daemon_late(dra, monkeypatch):
     node = dra.node
-    monkeypatch.setenv("KUBELET_GATES", "ResourceHealthStatus=false")  # docs/dra.md says why
+    monkeypatch.setenv("KUBELET_GATES", "ResourceHealthStatus=false")  # docs/schedulers/dra.md says why
     daemon = dra.start("inf2.24xlarge+t4")
     always = {"restartPolicy": "Always"}
     wishes = {"a": CORE, "b": CORE, "gpu": request(GPUS, memory="3000Mi", cores=0)}
