@@ -18,6 +18,8 @@ _GENERATIONS = {
     "T4": ("Turing", "7.5"),
     "A100": ("Ampere", "8.0"),
     "A10": ("Ampere", "8.6"),
+    "L4": ("Ada Lovelace", "8.9"),
+    "H100": ("Hopper", "9.0"),
     "H200": ("Hopper", "9.0"),
 }
 _RECOVERY_ACTIONS = {"reset": "GPU Reset", "ecc": "Drain and Reset", "reboot": "Reboot"}
@@ -31,7 +33,8 @@ def _generation(gpu: State) -> tuple[str, str]:
 
 
 def _values(number: int, gpu: State) -> dict[str, object]:
-    registered = ("Completed", "Success") if "H200" in gpu["name"] else ("[N/A]", "[N/A]")
+    on_nvswitch = "H200" in gpu["name"] or "HBM3" in gpu["name"]
+    registered = ("Completed", "Success") if on_nvswitch else ("[N/A]", "[N/A]")
     fabric_state, fabric_status = _FABRIC.get(gpu["fault"], registered)
     return {
         "index": number,
@@ -115,7 +118,7 @@ def run(state: State, arguments: Sequence[str], stdin: str) -> Answer:
     if not (gpus := {number: gpu for number, gpu in gpus.items() if gpu["fault"] != "lost"}):
         return Answer(6, "No devices were found\n")
     if "--gpu-reset" in given:
-        return resets.reset(state, gpus, before_ampere=float(_generation(state["devices"][0])[1]) < 8)
+        return resets.reset(state, gpus, before_ampere=any(float(_generation(gpu)[1]) < 8 for gpu in gpus.values()))
     if "-pm" in given:
         return resets.set_persistence(gpus, given["-pm"])
     if "mig" in given:
@@ -189,6 +192,12 @@ def files(state: State) -> dict[str, str]:
 
 
 def _machine(name: str, count: int, memory: int | None, link: Links, driver: int = 570, minors: str = "") -> State:
+    return _machine_of([(name, memory)] * count, link, driver, minors)
+
+
+def _machine_of(models: Sequence[tuple[str, int | None]], link: Links, driver: int = 570, minors: str = "") -> State:
+    """Returns a machine with one card for each pair of a model's name and its memory in MiB."""
+    count = len(models)
     gpus: list[State] = [
         {
             "uuid": f"GPU-{uuid_of(name, i)}",
@@ -198,17 +207,21 @@ def _machine(name: str, count: int, memory: int | None, link: Links, driver: int
             "numa": 2 * i // count,
             "minor": int(minors[i]) if minors else i,
             "fault": None,
-            "mig": False if "A100" in name or "H200" in name else None,
+            "mig": False if re.search("A100|H100|H200", name) else None,
             "instances": [],
             "processes": [],
         }
-        for i in range(count)
+        for i, (name, memory) in enumerate(models)
     ]
     return {"devices": gpus, "links": link_matrix(count, link), "driver": driver}
 
 
 def _two_sockets(a: int, b: int) -> str:
     return "PIX" if a // 2 == b // 2 else "PHB" if a // 4 == b // 4 else "SYS"
+
+
+def _pairs(a: int, b: int) -> str:
+    return "PHB" if a // 2 == b // 2 else "SYS"
 
 
 def _cube_mesh(a: int, b: int) -> str:
@@ -218,16 +231,25 @@ def _cube_mesh(a: int, b: int) -> str:
     return "SYS" if b - a != 4 else "NV2" if a < 2 else "NV1"
 
 
+_MIXED_MODELS = (
+    ("NVIDIA H100 PCIe", 81559),
+    ("NVIDIA L4", 23034),
+    ("NVIDIA A100-PCIE-40GB", 40960),
+    ("Tesla V100-PCIE-32GB", 32768),
+)
 _PROFILES = {
     "t4": lambda: _machine("Tesla T4", 1, 15360, _two_sockets, driver=470),
     "a100": lambda: _machine("NVIDIA A100-SXM4-40GB", 8, 40960, lambda a, b: "NV12", 535, "23016745"),
     "a100-80gb": lambda: _machine("NVIDIA A100-SXM4-80GB", 8, 81920, lambda a, b: "NV12"),
     "a100-single": lambda: _machine("NVIDIA A100-PCIE-40GB", 1, 40960, _two_sockets),
+    "l4": lambda: _machine("NVIDIA L4", 4, 23034, _pairs),
+    "h100": lambda: _machine("NVIDIA H100 80GB HBM3", 8, 81559, lambda a, b: "NV18"),
     "h200": lambda: _machine("NVIDIA H200", 8, 143771, lambda a, b: "NV18"),
     "dgx1": lambda: _machine("Tesla V100-SXM2-16GB", 8, 16384, _cube_mesh, driver=535),
     "pcie": lambda: _machine("NVIDIA A10", 8, 23028, _two_sockets),
     "pcie-interleaved": lambda: _machine("NVIDIA A10", 8, 23028, _two_sockets, minors="04261537"),
     "gb10": lambda: _machine("NVIDIA GB10", 1, None, _two_sockets, driver=580),
+    "mixed-models": lambda: _machine_of(_MIXED_MODELS, _pairs),
 }
 SIMULATOR = Simulator(
     profiles=_PROFILES,

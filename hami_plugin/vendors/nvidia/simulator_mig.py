@@ -1,4 +1,4 @@
-"""The simulated `nvidia-smi mig`, with the placements of an A100 of 40 GB, and its sizes on all but an H200."""
+"""The simulated `nvidia-smi mig`, with the placements of an A100 of 40 GB, and its sizes on all but an H100 or H200."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,14 +25,15 @@ PROFILES = {
     5: Profile("4g.20gb", 19.62, 56, (0,), 4),
     0: Profile("7g.40gb", 39.38, 98, (0,), 8),
 }
+_H100_SIZES = {19: ("1g.10gb", 9.75), 15: ("1g.20gb", 19.62), 14: ("2g.20gb", 19.62), 9: ("3g.40gb", 39.5)}
+_H100_SIZES |= {5: ("4g.40gb", 39.5), 0: ("7g.80gb", 79.25)}
 _H200_SIZES = {19: ("1g.18gb", 16.0), 15: ("1g.35gb", 32.5), 14: ("2g.35gb", 32.5), 9: ("3g.71gb", 69.75)}
 _H200_SIZES |= {5: ("4g.71gb", 69.75), 0: ("7g.141gb", 140.0)}
 
 
 def profiles(gpu: State) -> dict[int, Profile]:
-    if "H200" not in gpu["name"]:
-        return PROFILES
-    return {number: PROFILES[number]._replace(name=name, gib=gib) for number, (name, gib) in _H200_SIZES.items()}
+    sizes = _H100_SIZES if "H100" in gpu["name"] else _H200_SIZES if "H200" in gpu["name"] else {}
+    return {number: PROFILES[number]._replace(name=name, gib=gib) for number, (name, gib) in sizes.items()} or PROFILES
 
 
 def devices(gpu: State) -> list[tuple[str, State]]:
