@@ -18,14 +18,19 @@ _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 def quantity(value: object) -> int:
     """Parses a Kubernetes quantity as a whole number, or else returns 0. The API rewrites 3000 as `3k`."""
-    return _quantity(str(value))
+    return _thousandths(str(value)) // 1000
+
+
+def thousandths(value: object) -> int:
+    """Parses a Kubernetes quantity in thousandths of its unit, such as millicores, or else returns 0."""
+    return _thousandths(str(value))
 
 
 @functools.lru_cache(1024)  # a cluster's pods ask for few distinct amounts
-def _quantity(text: str) -> int:
+def _thousandths(text: str) -> int:
     try:
         amount = parse_quantity(text)
-        return int(amount) if 0 <= amount < 2**63 else 0
+        return int(amount * 1000) if 0 <= amount < 2**63 else 0
     except (ValueError, ArithmeticError):
         return 0
 
