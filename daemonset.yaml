@@ -95,7 +95,7 @@ spec:
       hostPID: true
       containers:
         - name: hami-plugin
-          image: localhost/hami-plugin:0.2.0
+          image: localhost/hami-plugin:0.3.0
           imagePullPolicy: IfNotPresent
           # Variables rather than flags, so that `kubectl exec ... hami-plugin doctor` sees the same settings.
           env:

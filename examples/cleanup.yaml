@@ -14,7 +14,7 @@ spec:
     - operator: Exists
   containers:
     - name: cleanup
-      image: localhost/hami-plugin:0.2.0
+      image: localhost/hami-plugin:0.3.0
       args: [cleanup, --node-name=NODE, --host-root=/host]
       securityContext:
         privileged: true

@@ -2,7 +2,7 @@
 
 import os
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Read once, when grpc loads. Its fork handlers can hang or abort a process that runs vendor CLIs.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"

@@ -1,5 +1,5 @@
 apiVersion: v2
 name: hami-plugin
-description: One device plugin for shared Ascend, Neuron and NVIDIA devices under HAMi and Volcano
-version: 0.2.0
-appVersion: 0.2.0
+description: One device plugin and DRA driver for shared Ascend, Neuron, NVIDIA and AMD devices
+version: 0.3.0
+appVersion: 0.3.0
