@@ -59,17 +59,23 @@ def connect(flags: Flags) -> Api:
     return CommandApi(kubeconfig(flags), flags[CONTEXT] or None)
 
 
-def read(flags: Flags, names: Sequence[str] = (), with_causes: bool = False) -> Fleet:
-    """Reads the cluster or the saved files, and reports on the chosen nodes."""
+def read(flags: Flags, names: Sequence[str] = (), with_causes: bool = False, namespace: str = "") -> Fleet:
+    """Reads the cluster or the saved files, and reports on the chosen nodes.
+
+    With `namespace`, a user who may read only that namespace gets its objects and no report.
+    """
     files = flags[FILE]
-    objects = sources.from_files(files) if files else sources.from_cluster(connect(flags), names, with_causes)
+    if files:
+        objects = sources.from_files(files)
+    else:
+        objects = sources.from_cluster(connect(flags), names, with_causes, namespace)
     if missing := set(names) - {node.name for node in objects.nodes}:
         raise ConfigError(f"the input has no node named {excerpt(min(missing))}")
     named = [node for node in objects.nodes if node.name in names or not names]
     objects.nodes = [node for node in named if selectors.match_all(flags[SELECTOR], node.labels)]
     known = schemes(ConfigView([source for source in read_sources(flags) if not source.per_node], flags, "", {}))
     has_pods = bool(objects.pods) or not files
-    reports = summary.reports(objects, known, datetime.now(UTC), has_pods)
+    reports = [] if objects.partial else summary.reports(objects, known, datetime.now(UTC), has_pods)
     if files and any(finding.code == "ClaimsUnread" for report in reports for finding in report.findings):
         log.warning("the input lacks some resourceclaims, so devices that show as free may be held; save them too")
     if not has_pods:

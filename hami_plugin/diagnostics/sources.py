@@ -1,4 +1,4 @@
-"""Nodes, pods, quotas and claims from the API server or from `kubectl get` output."""
+"""Nodes, pods, quotas, claims and workloads from the API server or from `kubectl get` output."""
 
 import io
 import json
@@ -8,12 +8,15 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
+from urllib.parse import quote
 
 from hami_plugin.config import documents
+from hami_plugin.diagnostics.dra.specs import ClaimSpec, DeviceClass, PodClaim, pod_claims
+from hami_plugin.diagnostics.workloads import API_GROUPS, FAILED_CREATE, Workload
 from hami_plugin.errors import ApiError, ConfigError, ParseError
-from hami_plugin.kube.api import RESOURCES, SLICES, Api, node_path
+from hami_plugin.kube.api import RESOURCES, Api, node_path
 from hami_plugin.model import description
-from hami_plugin.model.claims import ResourceClaim, ResourceSlice, selector_expressions
+from hami_plugin.model.claims import ResourceClaim, ResourceSlice
 from hami_plugin.model.pods import Json, Node, Pod, quantity
 from hami_plugin.text import excerpt
 
@@ -21,8 +24,12 @@ log = logging.getLogger(__name__)
 
 MAX_INPUT_MIB = 4096
 _REMEDY = "make it with `kubectl get nodes,pods -A -o json`"
-_CLAIMS = f"{RESOURCES}/resourceclaims"
 _UNPREPARED = "FailedPrepareDynamicResources"
+_CLAIM_NOT_MADE = "FailedResourceClaimCreation"
+_PREFIXES = {
+    **dict.fromkeys(("ResourceClaim", "ResourceClaimTemplate", "ResourceSlice", "DeviceClass"), RESOURCES),
+    **{kind: f"/apis/{group}/v1" for kind, group in API_GROUPS.items()},
+}
 
 
 class PodDetails(NamedTuple):
@@ -34,6 +41,7 @@ class PodDetails(NamedTuple):
     node_selector: Mapping[str, str] = {}
     reason: str = ""
     message: str = ""  # from the scheduler, or else from the kubelet
+    claims: tuple[PodClaim, ...] = ()
 
     @classmethod
     def parse(cls, pod: Pod, raw: Json) -> "PodDetails":
@@ -51,6 +59,7 @@ class PodDetails(NamedTuple):
             node_selector=dict(spec.get("nodeSelector") or {}),
             reason=str(status.get("reason") or ""),
             message=str(message),
+            claims=pod_claims(spec, status),
         )
 
 
@@ -65,83 +74,152 @@ class Objects:
     claims: dict[str, ResourceClaim] = field(default_factory=dict)
     slices: list[ResourceSlice] | None = None  # None where they were not read
     classes: dict[str, tuple[str, ...]] | None = None  # the selectors of each DeviceClass; None where not read
+    device_classes: dict[str, DeviceClass] = field(default_factory=dict)
+    unallocated: dict[str, ClaimSpec] = field(default_factory=dict)  # what those claims ask for, by key
+    templates: dict[str, ClaimSpec] = field(default_factory=dict)  # the ResourceClaimTemplates, by key
     unprepared: dict[str, tuple[str, str]] = field(default_factory=dict)  # by pod uid: time and message
+    not_created: dict[str, tuple[str, str]] = field(default_factory=dict)  # the same, of a claim or pod not made
+    failing_kinds: set[str] = field(default_factory=set)  # of the objects that those Events are about
+    workloads: list[Workload] = field(default_factory=list)  # those that lack device pods
+    labels: dict[str, Mapping[str, str]] = field(default_factory=dict)  # of the running device pods, by key
+    kinds_read: set[str] = field(default_factory=set)  # only of these kinds is an absent object known not to exist
+    denied: list[str] = field(default_factory=list)  # the lists that the user may not read, such as `nodes`
+    partial: bool = False  # one of those is needed to tell which devices are free
 
     def add(self, kind: str, raw: Json) -> None:
+        self.kinds_read.add(kind)
         if kind == "Node":
             self.nodes.append(_checked(Node.parse(raw)))
         elif kind == "Pod":
             self.pods.append(pod := _checked(Pod.parse(raw)))
             if pod.phase in ("Pending", "Failed"):
                 self.not_running.append(PodDetails.parse(pod, raw))
+            elif pod.containers or pod.claims:
+                self.labels[pod.key] = dict(raw["metadata"].get("labels") or {})
         elif kind == "ResourceClaim":
             claim = ResourceClaim.parse(raw)
             self.claims[claim.key] = claim
+            if not (raw.get("status") or {}).get("allocation"):
+                self.unallocated[claim.key] = ClaimSpec.parse(raw.get("spec"))
+        elif kind == "ResourceClaimTemplate":
+            name = f"{raw['metadata'].get('namespace') or 'default'}/{raw['metadata']['name']}"
+            self.templates[name] = ClaimSpec.parse(raw["spec"].get("spec"))
         elif kind == "ResourceSlice":
             self.slices = self.slices or []
             self.slices.append(ResourceSlice.parse(raw))
         elif kind == "DeviceClass":
             self.classes = self.classes or {}
-            self.classes[raw["metadata"]["name"]] = selector_expressions(raw.get("spec") or {})
-        elif kind == "Event" and raw.get("reason") == _UNPREPARED:
-            uid = raw["involvedObject"].get("uid") or ""
-            failure = str(raw.get("lastTimestamp") or ""), str(raw.get("message") or "")
-            self.unprepared[uid] = max(failure, self.unprepared.get(uid, failure))
+            self.classes[raw["metadata"]["name"]] = DeviceClass.parse(raw).selectors
+            self.device_classes[raw["metadata"]["name"]] = DeviceClass.parse(raw)
+        elif kind == "Event" and raw.get("reason") in (_UNPREPARED, _CLAIM_NOT_MADE, FAILED_CREATE):
+            self._add_event(raw)
+        elif kind in API_GROUPS and raw.get("apiVersion", "apps/v1") in ("apps/v1", "batch/v1"):
+            if workload := Workload.parse(kind, raw):
+                self.workloads.append(workload)
         elif kind == "ResourceQuota":
             for name, amount in ((raw.get("spec") or {}).get("hard") or {}).items():
                 if name.startswith("limits."):
                     key = raw["metadata"].get("namespace") or "default", name.removeprefix("limits.")
                     self.quotas[key] = min(quantity(amount), self.quotas.get(key, quantity(amount)))
 
+    def _add_event(self, raw: Json) -> None:
+        """Keeps the latest failure of each object."""
+        latest = self.unprepared if raw["reason"] == _UNPREPARED else self.not_created
+        uid = raw["involvedObject"].get("uid") or ""
+        failure = str(raw.get("lastTimestamp") or ""), str(raw.get("message") or "")
+        latest[uid] = max(failure, latest.get(uid, failure))
+        self.failing_kinds.add(str(raw["involvedObject"].get("kind")))
 
-def from_cluster(api: Api, names: Sequence[str], with_causes: bool = False) -> Objects:
-    """Reads the objects from the API server. `with_causes` adds what explains a waiting pod, such as quotas."""
-    found = Objects()
-    for raw in [api.request("GET", node_path(name)) for name in names] or api.pages("/api/v1/nodes"):
-        found.add("Node", raw)
-    for query in [{"fieldSelector": f"spec.nodeName={name}"} for name in names] or [{}]:
-        for raw in api.pages("/api/v1/pods", **query):
-            found.add("Pod", raw)
-    if with_causes:
-        _add_if_allowed(api, found, "ResourceQuota", "/api/v1/resourcequotas", "quotas were not checked")
+
+class _Lister:
+    """Lists objects from the API server into `Objects`."""
+
+    def __init__(self, api: Api, namespace: str) -> None:
+        self._api = api
+        self._namespace = namespace
+        self.found = Objects()
+
+    def add(self, kind: str, namespace: str = "", **query: str) -> None:
+        scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
+        for raw in self._api.pages(f"{_PREFIXES.get(kind, '/api/v1')}{scope}/{_plural(kind)}", **query):
+            self.found.add(kind, raw)
+        self.found.kinds_read.add(kind)
+
+    def add_if_allowed(self, kind: str, consequence: str, namespace: str = "", **query: str) -> bool:
+        """Reads a list that only explains a waiting pod, and tells whether it could. If not, logs what is unknown."""
+        try:
+            self.add(kind, namespace, **query)
+        except ApiError as error:
+            if error.status not in (403, 404):
+                raise
+            if _plural(kind) not in self.found.denied:
+                self.found.denied.append(_plural(kind))
+                log.warning("%s cannot be listed, so %s (%s)", _plural(kind), consequence, error)
+            return False
+        return True
+
+    def add_all(self, kind: str, **query: str) -> bool:
+        """Reads a list without which a held device would show as free, and tells whether it could.
+
+        Only a question about one namespace can do without it, and then gets a partial answer.
+        """
+        try:
+            self.add(kind, **query)
+        except ApiError as error:
+            if error.status == 403 and self._namespace:
+                self.found.partial = True
+                self.found.denied.append(f"{_plural(kind)} of the whole cluster")
+                return False
+            if not kind.startswith("Resource"):
+                raise
+            remedy = "ask for the right to list resourceclaims and resourceslices" if error.denied else "try again"
+            raise ApiError(f"cannot tell which devices are free ({error}); {remedy}", error.status) from None
+        return True
+
+
+def _plural(kind: str) -> str:
+    return kind.lower() + ("es" if kind.endswith("s") else "s")
+
+
+def from_cluster(api: Api, names: Sequence[str], with_causes: bool = False, namespace: str = "") -> Objects:
+    """Reads the objects from the API server.
+
+    `with_causes` adds what explains a waiting pod, such as quotas and Events. With `namespace`, these are read only
+    there, and a user who may not read the rest of the cluster gets what they can see, marked as `partial`.
+    """
+    lister = _Lister(api, namespace)
+    found = lister.found
+    for name in names:
+        found.add("Node", api.request("GET", node_path(name)))
+        lister.add("Pod", fieldSelector=f"spec.nodeName={name}")
+    if not names:
+        lister.add_all("Node")
+        if not lister.add_all("Pod"):
+            lister.add("Pod", namespace)
     serves_claims = any(map(description.tells_of_claims, found.nodes))
-    names_claims = any(pod.claims for pod in found.pods)
-    if serves_claims:
-        _add_claims_and_slices(api, found)
-    elif names_claims:  # they hold no device that is shown, but may be what a pod waits for
-        _add_if_allowed(api, found, "ResourceClaim", _CLAIMS, "pods that wait for a claim are left out")
-    if with_causes and serves_claims and names_claims:
-        unchecked = "the classes that claims name were not checked"
-        if _add_if_allowed(api, found, "DeviceClass", f"{RESOURCES}/deviceclasses", unchecked):
-            found.classes = found.classes or {}
-    if with_causes and (serves_claims or names_claims):
-        unchecked = "a failure to prepare a claim cannot be seen"
-        _add_if_allowed(api, found, "Event", "/api/v1/events", unchecked, fieldSelector=f"reason={_UNPREPARED}")
+    names_claims = any(pod.claims for pod in found.pods) or any(details.claims for details in found.not_running)
+    if serves_claims and not found.partial and lister.add_all("ResourceClaim") and lister.add_all("ResourceSlice"):
+        found.slices = found.slices or []
+    elif names_claims and "ResourceClaim" not in found.kinds_read:  # they may still be what a pod waits for
+        lister.add_if_allowed("ResourceClaim", "what a pod's claims ask for was not checked", namespace)
+    if with_causes:
+        _add_causes(lister, namespace, with_claims=serves_claims or names_claims)
     return found
 
 
-def _add_claims_and_slices(api: Api, found: Objects) -> None:
-    """Reads both or fails, because without them a held device would show as free."""
-    try:
-        for raw in api.pages(_CLAIMS):
-            found.add("ResourceClaim", raw)
-        found.slices = list(map(ResourceSlice.parse, api.pages(SLICES)))
-    except ApiError as error:
-        remedy = "ask for the right to list resourceclaims and resourceslices" if error.denied else "try again"
-        raise ApiError(f"cannot tell which devices are free ({error}); {remedy}", error.status) from None
-
-
-def _add_if_allowed(api: Api, found: Objects, kind: str, path: str, consequence: str, **query: str) -> bool:
-    """Reads a list that only explains a waiting pod, and tells whether it could. If not, logs what is unknown."""
-    try:
-        for raw in api.pages(path, **query):
-            found.add(kind, raw)
-    except ApiError as error:
-        if error.status not in (403, 404):
-            raise
-        log.warning("%s cannot be listed, so %s (%s)", path.rpartition("/")[2], consequence, error)
-        return False
-    return True
+def _add_causes(lister: _Lister, namespace: str, with_claims: bool) -> None:
+    found = lister.found
+    lister.add_if_allowed("ResourceQuota", "quotas were not checked", namespace)
+    unseen = "a failure to create a pod or a claim, or to prepare a claim, cannot be seen"
+    for reason in (FAILED_CREATE, *((_UNPREPARED, _CLAIM_NOT_MADE) if with_claims else ())):
+        lister.add_if_allowed("Event", unseen, namespace, fieldSelector=f"reason={reason}")
+    # A Deployment keeps the failure in its status. The other kinds are worth listing only if an Event names one.
+    for kind in sorted(found.failing_kinds & API_GROUPS.keys() | {"Deployment"}):
+        lister.add_if_allowed(kind, "pods that they could not create are left out", namespace)
+    if with_claims and lister.add_if_allowed("DeviceClass", "the classes that claims name were not checked"):
+        found.classes = found.classes or {}
+    if any(not entry.claim for details in found.not_running for entry in details.claims):
+        lister.add_if_allowed("ResourceClaimTemplate", "the templates that pods name were not checked", namespace)
 
 
 def from_files(paths: Iterable[str]) -> Objects:

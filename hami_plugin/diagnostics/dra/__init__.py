@@ -1,0 +1,1 @@
+"""Explains pods that ask for devices through ResourceClaims, from the objects that the scheduler reads."""
