@@ -6,18 +6,19 @@ from hami_plugin.vendors.canary import Canary, CanaryOutput
 
 _MARK = "--- canary:"
 _END = f"{_MARK} end"
-_VARIABLES = "^(NVIDIA|CUDA|ASCEND|NPU|NEURON|HAMI)_"  # a webhook may have put secrets in the others
 
 
 def for_canary(canary: Canary | None, seconds: int) -> str:
     """Returns the shell script. It waits to be removed, so that two canaries use their device at the same time."""
-    lines = [
-        "trap 'exit 0' TERM; PATH=$PATH:/usr/local/bin:/usr/local/sbin:/opt/aws/neuron/bin",
-        f"echo '{_MARK} env'; env | grep -E '{_VARIABLES}'",
-        f"echo '{_MARK} files'; ls -d /dev/*",
-        f"echo '{_MARK} libraries'; grep -o '/.*[.]so' /proc/self/maps | sort -u",
-    ]
+    lines = ["trap 'exit 0' TERM"]
     if canary:
+        files = " ".join(f"{folder}/*" for folder in ("/dev", *canary.device_folders))
+        lines += [
+            ":".join(["PATH=$PATH", "/usr/local/bin", "/usr/local/sbin", *canary.program_folders]),
+            f"echo '{_MARK} env'; env | grep -E '^({'|'.join(['HAMI_', *canary.variable_prefixes])})'",
+            f"echo '{_MARK} files'; ls -d {files} 2>/dev/null",
+            f"echo '{_MARK} libraries'; grep -o '/.*[.]so' /proc/self/maps | sort -u",
+        ]
         # A limiter logs to stderr, which is therefore shown only on a failure.
         failure = f"echo '{_MARK} failure'; ({canary.command}) 2>&1 | tail -n 5; echo failed"
         asked = f"echo '{_MARK} answer'; ({canary.command}) 2>/dev/null || {{ echo; {failure}; }}"

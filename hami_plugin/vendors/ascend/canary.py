@@ -1,4 +1,4 @@
-"""`npu-smi` in a container, where Huawei's runtime mounts it."""
+"""Checks an Ascend container with `npu-smi`, which Huawei's runtime mounts into it."""
 
 from hami_plugin.host.system import pci_address
 from hami_plugin.vendors.ascend import npu_smi
@@ -14,6 +14,8 @@ class NpuCanary(Canary):
     command = f"LD_LIBRARY_PATH={_LIBRARIES}:$LD_LIBRARY_PATH npu-smi info"
     runtime_remedy = "install Ascend Docker Runtime and make it the default, or pass --runtime-class"
     limit_remedy = "the runtime made no vNPU of that size; check that the chip is in container mode (vnpu-mode 0)"
+    variable_prefixes = ("ASCEND_", "NPU_")
+    needs_root = True  # unless the driver was installed with --install-for-all
 
     def seen_devices(self, answer: str) -> list[SeenDevice]:
         return [SeenDevice((pci_address(row.bus_id or ""),), row.memory_mib) for row in npu_smi.parse_info(answer)]

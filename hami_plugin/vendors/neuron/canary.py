@@ -1,4 +1,4 @@
-"""`neuron-ls` in a container. No runtime brings it along, so an image without it is judged by its device files."""
+"""Checks a Neuron container by its device files, and with `neuron-ls` if the image has it. No runtime mounts that."""
 
 import re
 from collections.abc import Iterator
@@ -14,6 +14,8 @@ class NeuronCanary(Canary):
     program = "neuron-ls"
     command = " || ".join(f"neuron-ls {' '.join(flags)}" for flags in neuron_ls.JSON_FLAGS)
     runtime_remedy = "check that the container runtime passes device files on; under DRA, switch CDI on in it"
+    program_folders = ("/opt/aws/neuron/bin",)
+    variable_prefixes = ("NEURON_",)
 
     def seen_devices(self, answer: str) -> list[SeenDevice]:
         return [SeenDevice((pci_address(entry.bus_id or ""),), None) for entry in neuron_ls.parse_listing(answer)]
@@ -24,17 +26,17 @@ class NeuronCanary(Canary):
             message = f"the container has {', '.join(files) or 'no device file'}, and the pod was assigned {own}"
             yield CheckResult("device", "failed", message, self.runtime_remedy)
         elif output.answer is None:
-            message = f"the container has {own} alone; pass --image neuron=IMAGE for one that has neuron-ls to ask"
-            yield CheckResult("device", "ok", message)
-            yield self.judge_limit(assigned, output, SeenDevice((own,), None))
+            yield CheckResult("device", "ok", "the container has only the assigned device's file")
+            remedy = "pass --image neuron=IMAGE with an image that has neuron-ls"
+            yield CheckResult("driver", "skipped", "the image has no neuron-ls to ask the driver with", remedy)
+            if assigned.cores:
+                yield self.judge_limit(assigned, output, SeenDevice((own,), None))
         else:
             yield from super().judge(assigned, output)
 
     def judge_limit(self, assigned: AssignedDevice, output: CanaryOutput, seen: SeenDevice) -> CheckResult:
         visible = output.env.get("NEURON_RT_VISIBLE_CORES", "")
-        if not assigned.cores:
-            return CheckResult("limit", "skipped", "it has the whole device")
         if visible.isdecimal():
-            return CheckResult("limit", "ok", f"it is told to use core {visible} alone")
+            return CheckResult("limit", "ok", "the Neuron runtime is told to use only one core")
         remedy = "look for a webhook that sets that variable"
         return CheckResult("limit", "failed", f"it has one core, and NEURON_RT_VISIBLE_CORES is '{visible}'", remedy)

@@ -1,6 +1,6 @@
-"""`nvidia-smi` in a container. The runtime brings it along, and the limiter changes what it says of memory."""
+"""Checks a GPU container with `nvidia-smi` and the CUDA driver's library, which NVIDIA's runtime mounts into it."""
 
-from hami_plugin.vendors.canary import AssignedDevice, Canary, CanaryOutput, CheckResult, SeenDevice
+from hami_plugin.vendors.canary import AssignedDevice, Canary, CanaryOutput, CheckResult, MemoryApi, SeenDevice
 from hami_plugin.vendors.nvidia import nvidia_smi
 
 _FIELDS = ("uuid", "memory.total")
@@ -19,6 +19,14 @@ class GpuCanary(Canary):
     limit_remedy = (
         "the limiter is missing or does not load: check that its DaemonSet runs on the node, that it is recent enough "
         "for the driver, and that the image has glibc"
+    )
+    variable_prefixes = ("NVIDIA_", "CUDA_")
+    memory_api = MemoryApi(
+        library="libcuda.so.1",
+        setup=("cuInit 0", "cuDevicePrimaryCtxRetain &context 0", "cuCtxSetCurrent context"),
+        allocate="cuMemAlloc_v2 &pointer size",
+        out_of_memory=2,
+        limit_variable="CUDA_DEVICE_MEMORY_LIMIT_0",
     )
 
     def seen_devices(self, answer: str) -> list[SeenDevice]:
