@@ -6,12 +6,14 @@ import sys
 from hami_plugin.cli import machine
 from hami_plugin.cli.output import OUTPUT, print_json, shown, table
 from hami_plugin.config.flags import Flags
+from hami_plugin.node.configured import ConfiguredVendor
 from hami_plugin.text import printable
 from hami_plugin.vendors.api import DetectsSettings, SuggestsConfig
 
-OPTIONS = (OUTPUT, *machine.OPTIONS)
+OPTIONS = (OUTPUT, machine.NODE_LABELS, *machine.OPTIONS)
 SHARED = machine.OPTIONS
 EXAMPLE = "config --config-file device-config.yaml"
+_MOST_REASONS = 3  # `discover` lists them all
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
@@ -30,8 +32,12 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     settings = [(configured.name, *effective) for configured in in_force for effective in configured.view.effective]
     settings += detected
     settings += [("flag", option.name, flags[option], flags.origin(option) or "default") for option in machine.OPTIONS]
-    errors = [f"{configured.name}: {configured.error}" for configured in vendors if configured.error]
+    errors = _errors(vendors, found)
     warnings = [f"{configured.name}: {warning}" for configured in vendors for warning in configured.view.warnings]
+    warnings += [
+        f"{problem.vendor}: {problem.message}" for problem in found.problems if problem.code == "ConfigWarning"
+    ]
+    warnings = list(dict.fromkeys(warnings))
     if flags[OUTPUT] == "json":
         named = [dict(zip(("scope", "key", "value", "origin"), row, strict=True)) for row in settings]
         print_json({"settings": named, "warnings": warnings, "errors": errors, "additions": additions})
@@ -44,3 +50,16 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         for line in (*(f"warning: {warning}" for warning in warnings), *(f"error: {error}" for error in errors)):
             print(printable(line), file=sys.stderr)
     return 1 if errors else 0
+
+
+def _errors(vendors: list[ConfiguredVendor], found: machine.Survey) -> list[str]:
+    """Lists what is wrong with the files, and with what they make of this machine's devices, if it has any."""
+    errors = {configured.name: configured.error for configured in vendors if configured.error}
+    for problem in found.config_errors:
+        errors.setdefault(problem.vendor, problem.message)
+    if found.offers_nothing:
+        for vendor, inventory in found.inventories.items():
+            if inventory.devices:
+                reasons = "; ".join(problem.message for problem in inventory.problems[:_MOST_REASONS])
+                errors.setdefault(vendor, f"with this config, none of the devices would be offered to pods: {reasons}")
+    return [f"{vendor}: {error}" for vendor, error in errors.items()]

@@ -18,7 +18,7 @@ from hami_plugin.text import size
 
 RECORD: Option[Path | None] = Option("record", folder, None, "save the vendor CLIs' raw answers in this folder")
 REPLAY: Option[Path | None] = Option("replay", folder, None, "read the answers from a recording")
-OPTIONS = (OUTPUT, RECORD, REPLAY, *machine.OPTIONS)
+OPTIONS = (OUTPUT, machine.NODE_LABELS, RECORD, REPLAY, *machine.OPTIONS)
 SHARED = machine.OPTIONS
 _MOST_NAMED = 8  # more devices do not fit a terminal with their links spelt out
 EXAMPLE = "discover --simulate 910b3"
@@ -45,7 +45,7 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
         print_json({"devices": list(map(_as_json, found.devices)), "resources": resources, "problems": problems})
     else:
         print("\n\n".join(_sections(found, flags[OUTPUT] == "wide")))
-    return 0 if found.devices else 1
+    return 1 if found.offers_nothing or found.config_errors else 0
 
 
 def _as_json(device: Device) -> Json:
@@ -74,6 +74,8 @@ def _sections(found: machine.Survey, wide: bool) -> list[str]:
     if found.resources:
         capacities = [(resource.name, sum(resource.counts())) for resource in found.resources]
         sections.append(table(("RESOURCE", "CAPACITY"), capacities))
+    elif found.devices:
+        sections.append("Nothing would be offered to pods.")
     if found.problems:
         paragraphs = [paragraph(f"{problem.vendor}: {problem.message}", "  ") for problem in found.problems]
         sections.append("\n".join(["Problems:", *paragraphs]))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hami_plugin.config import options
-from hami_plugin.config.flags import Flags, Option
+from hami_plugin.config.flags import Flags, Option, listed, text
 from hami_plugin.errors import ConfigError
 from hami_plugin.host.state import StateDirectory
 from hami_plugin.host.system import Host
@@ -30,6 +31,24 @@ OPTIONS: tuple[Option[Any], ...] = (
     *options.OF_A_NODE,
     registry.SCHEDULER,
     *(option for vendor in VENDORS.values() for option in vendor.options),
+)
+
+
+def _label(value: object) -> tuple[str, str | None]:
+    """Reads `KEY=VALUE`, or `KEY-` for a label to leave out."""
+    match = re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9._/-]*)(?:=([A-Za-z0-9._-]*)|-)", text(value))
+    if not match:
+        raise ValueError("KEY=VALUE, or KEY- to remove a label")
+    return match[1], match[2]
+
+
+NODE_LABELS: Option[tuple[tuple[str, str | None], ...]] = Option(
+    "node-labels",
+    listed(_label),
+    (),
+    "Labels to assume on the node, as KEY=VALUE,KEY=VALUE. They are added to the labels that the daemon last saw on "
+    "this machine, and KEY- removes one of those. Can be repeated.",
+    repeatable=True,
 )
 
 
@@ -68,7 +87,8 @@ def configured(flags: Flags, host: Host, remembering: bool = True) -> list[Confi
     state = StateDirectory(folder, host.identity(), read_only=True)
     name = flags[options.NODE_NAME] or socket.gethostname()
     found = wanted_vendors(flags, host, state, chosen_scheduler(flags).capabilities, name)
-    labels, _ = remembered_node(state)
+    seen, _ = remembered_node(state)
+    labels = {key: value for key, value in (dict(seen) | dict(flags[NODE_LABELS])).items() if value is not None}
     for vendor in found:
         vendor.reconfigure(labels)
     return found
@@ -99,6 +119,14 @@ class Survey(NamedTuple):
     @property
     def resources(self) -> list[Resource]:
         return [resource for found in self.inventories.values() for resource in found.resources]
+
+    @property
+    def offers_nothing(self) -> bool:
+        return not any(sum(resource.counts()) for resource in self.resources)
+
+    @property
+    def config_errors(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.code == "ConfigInvalid"]
 
 
 def survey(flags: Flags, vendors: list[ConfiguredVendor], remembering: bool = True) -> Survey:
