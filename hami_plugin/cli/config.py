@@ -56,7 +56,7 @@ def _errors(vendors: list[ConfiguredVendor], found: machine.Survey) -> list[str]
     """Lists what is wrong with the files, and with what they make of this machine's devices, if it has any."""
     errors = {configured.name: configured.error for configured in vendors if configured.error}
     for problem in found.config_errors:
-        errors.setdefault(problem.vendor, problem.message)
+        errors.setdefault(problem.vendor or "node", problem.message)
     if found.offers_nothing:
         for vendor, inventory in found.inventories.items():
             if inventory.devices:
