@@ -86,6 +86,7 @@ class Constraints(NamedTuple):
     gates: tuple[str, ...] = ()
     privileged: tuple[str, ...] = ()  # the names of such containers
     priority: int = 0
+    has_init_containers: bool = False
     not_checked: tuple[str, ...] = ()  # the pod's rules that can keep it off a node, and that nothing here evaluates
 
     @classmethod
@@ -110,6 +111,7 @@ class Constraints(NamedTuple):
                 if (container.get("securityContext") or {}).get("privileged") in (True, "true")
             ),
             priority=int(spec.get("priority") or 0),
+            has_init_containers=bool(spec.get("initContainers")),
             not_checked=_unmodelled_rules(spec),
         )
 

@@ -45,6 +45,7 @@ class Use:
     holders: list[Holder] = field(default_factory=list)
     counted: list[Holder] = field(default_factory=list)  # without those whose part a pod's other containers reuse
     booked_twice: bool = False
+    has_pod_twice: bool = False  # some pod has several shares of it
     fault: str = ""  # why it is unhealthy, where the node says
     cordoned: bool = False
     slices_taken: set[int] = field(default_factory=set)  # by partitions made on demand
@@ -63,6 +64,8 @@ class Register:
     inferred: bool = False  # from the capacities, as a scheduler does that reads no register
     soft: bool = False  # sliced by a limiter, not by templates
     memory_unit: int = 1  # MiB
+    memory_by_namespace: Counter[str] = field(default_factory=Counter)
+    cores_by_namespace: Counter[str] = field(default_factory=Counter)
 
     @property
     def by_core(self) -> bool:
@@ -211,6 +214,8 @@ def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
     initial: dict[str, list[Holder]] = {}
     for segment in found:
         owner = owners.get(segment.position)
+        if pod.init_done and owner and owner.role is Role.INIT:
+            continue  # the scheduler has freed its share
         for share in segment.shares:
             device = share.device.partition("[")[0]  # older MIG assignments add a slot to the id
             if device not in register.uses and device in report.described:
@@ -235,12 +240,18 @@ def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
 
 def count(register: Register, use: Use, regular: list[Holder], initial: list[Holder]) -> None:
     """Adds one pod to a device's use: the larger of an init container and the sum of its regular ones."""
+    namespace = (regular or initial)[0].pod.partition("/")[0]
     use.shares += len(regular) or 1
+    use.has_pod_twice = use.has_pod_twice or len(regular) > 1
     alternatives = [regular, *([holder] for holder in initial)]
     use.counted += max(alternatives, key=lambda holders: (sum(holder.memory for holder in holders), len(holders)))
-    use.memory += max([sum(holder.memory for holder in regular), *(holder.memory for holder in initial)])
+    memory = max([sum(holder.memory for holder in regular), *(holder.memory for holder in initial)])
+    use.memory += memory
+    register.memory_by_namespace[namespace] += memory
     if not register.by_core:
-        use.cores += max([sum(holder.cores for holder in regular), *(holder.cores for holder in initial)])
+        cores = max([sum(holder.cores for holder in regular), *(holder.cores for holder in initial)])
+        use.cores += cores
+        register.cores_by_namespace[namespace] += cores
         return
     for holder in regular or initial[:1]:
         mask = holder.cores & ((1 << min(max(use.device.count, 0), 31)) - 1)

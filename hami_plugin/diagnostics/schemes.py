@@ -1,8 +1,8 @@
 """The ways in which a Node can list its devices, from every scheduler's keys and every vendor's config."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from hami_plugin.config.flags import Flags
 from hami_plugin.config.view import ConfigView
@@ -10,7 +10,7 @@ from hami_plugin.model.description import DEVICES
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.schedulers import registry
 from hami_plugin.schedulers.api import SchedulerKeys
-from hami_plugin.schedulers.placing import Placing
+from hami_plugin.schedulers.placing import Placing, Rules
 from hami_plugin.vendors.registry import VENDORS, all_schedulers
 
 MATCHED = "matchAttribute"
@@ -27,6 +27,8 @@ class Scheme:
     families: tuple[Family, ...]
     bypass_hint: str = ""
     scheduler_name: str = ""
+    rules: Rules = field(default_factory=Rules)
+    other_readers: Mapping[str, "Scheme"] = field(default_factory=dict)  # of the same register, by schedulerName
 
     def family(self, word: str) -> Family:
         """Returns the family of a vendor word. One that the config lacks gets its usual resource, or none."""
@@ -35,7 +37,7 @@ class Scheme:
 
 
 def schemes(config: ConfigView) -> list[Scheme]:
-    """Returns a scheme for each register. Where two schedulers read the same key, the first stands for both."""
+    """Returns a scheme for each register. Where two schedulers read the same key, the first holds the other."""
     found: dict[tuple[str, str], Scheme] = {}
     for scheduler in all_schedulers(Flags()):
         for vendor, keys in scheduler.vendor_keys.items():
@@ -44,9 +46,18 @@ def schemes(config: ConfigView) -> list[Scheme]:
             families = tuple(VENDORS[vendor].families(view, keys.capabilities))
             pattern = scheduler.key_pattern(vendor, keys.register)
             scheme = Scheme(
-                scheduler.name, vendor, keys, pattern, families, scheduler.bypass_hint, scheduler.scheduler_name
+                scheduler=scheduler.name,
+                vendor=vendor,
+                keys=keys,
+                pattern=pattern,
+                families=families,
+                bypass_hint=scheduler.bypass_hint,
+                scheduler_name=scheduler.scheduler_name,
+                rules=scheduler.rules,
             )
-            found.setdefault((vendor, keys.register), scheme)
+            if first := found.get((vendor, keys.register)):
+                scheme = replace(first, other_readers={**first.other_readers, scheduler.rules.usual_name: scheme})
+            found[vendor, keys.register] = scheme
     return list(found.values())
 
 

@@ -149,6 +149,7 @@ class Pod:
     claimed_resources: frozenset[str] = frozenset()  # the limits that the scheduler has turned into a claim
     awaits_claims: bool = False  # it has some, and the kubelet has not got as far as its sandbox
     container_ids: Mapping[str, str] = field(default_factory=dict)  # every container's name, by the runtime's id
+    init_done: bool = False  # it has init containers, and all have succeeded, which a running sidecar has not
 
     @property
     def key(self) -> str:
@@ -173,6 +174,7 @@ class Pod:
         annotations = dict(metadata.get("annotations") or {})
         annotations.pop(_LAST_APPLIED, None)
         mappings = (status.get("extendedResourceClaimStatus") or {}).get("requestMappings") or ()
+        init_statuses = status.get("initContainerStatuses") or ()
         containers = []
         claims = []
         for section in ("initContainers", "containers"):
@@ -204,6 +206,7 @@ class Pod:
             claimed_resources=frozenset(mapping.get("resourceName") or "" for mapping in mappings),
             awaits_claims=bool(claims) and not _has_sandbox(status),
             container_ids=_container_ids(status),
+            init_done=bool(init_statuses) and all(_exit_code(entry.get("state")) == 0 for entry in init_statuses),
         )
 
 

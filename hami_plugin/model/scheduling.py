@@ -26,6 +26,9 @@ class Family:
     memory_factor: int = 1  # the scheduler multiplies a request by it
     default_memory: int = 0  # for a request that names none; 0 is the whole device
     default_cores: int = 0
+    counts_cores: bool = False  # a pod asks for a percentage, and the scheduler books that part of the device's cores
+    most_memory_mib: int = 0  # a request up to this, though above `memory_mib`, gets the whole device
+    in_pairs: bool = False  # the webhook turns one device into two, and rejects other odd counts
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from hami_plugin.model.devices import Resource
 from hami_plugin.model.pods import Container, Pod
 from hami_plugin.model.scheduling import SchedulerCapabilities
 from hami_plugin.schedulers import segments
-from hami_plugin.schedulers.placing import Placing
+from hami_plugin.schedulers.placing import Placing, Rules
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.schedulers.segments import Segment
 from hami_plugin.text import excerpt
@@ -75,6 +75,7 @@ class Scheduler:
     default_capabilities: SchedulerCapabilities = field(
         default_factory=SchedulerCapabilities
     )  # for a vendor without keys
+    rules: Rules = field(default_factory=Rules)
     uses_dra: bool = False  # the kubelet asks through DRA, and not through the device plugin API
 
     def with_keys(self, vendor_keys: Mapping[str, SchedulerKeys]) -> "Scheduler":

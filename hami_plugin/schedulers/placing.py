@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hami_plugin.model.pods import Node, Pod
 from hami_plugin.schedulers.registers import Registered
@@ -17,6 +17,33 @@ def any_devices(free: Sequence[Registered], count: int, node: Node) -> Sequence[
     return free[:count]
 
 
+def _nothing(annotations: Annotations) -> list[str]:
+    return []
+
+
+def listed(annotations: Annotations, key: str) -> list[str]:
+    """Returns the entries of an annotation that holds a comma-separated list."""
+    return [part.strip() for part in annotations.get(key, "").split(",") if part.strip()]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a scheduler does for every vendor. The defaults describe Kubernetes' own."""
+
+    usual_name: str = "default-scheduler"  # in a pod's spec.schedulerName
+    has_webhook: bool = False  # it completes or rejects a request, and routes the pod to the scheduler
+    counts_allocatable: bool = True  # it also counts the devices' resource against the node's allocatable
+    places_init_containers: bool = True
+    sidecars_last: bool = True  # otherwise it takes a sidecar for a plain init container
+    counts_pod_once: bool = False  # of a pod's shares of one device, it keeps count of only the first
+    policy: str = ""  # the annotation in which a pod can ask for `mutex`
+    not_checked: tuple[str, ...] = ()  # what can hold back any of its pods, and is not modelled
+    hints: Mapping[str, str] = field(default_factory=dict)  # remedies, by words of the scheduler's message
+
+    def wants_idle_device(self, annotations: Annotations) -> bool:
+        return self.policy in annotations and "mutex" in listed(annotations, self.policy)
+
+
 @dataclass(frozen=True)
 class Placing:
     """The pod annotations and rules that steer a scheduler's choice. In a key, `{word}` stands for the vendor word."""
@@ -25,6 +52,7 @@ class Placing:
     not_ids: str = ""
     types: str = ""
     not_types: str = ""
+    types_take_precedence: bool = False  # a pod that has `types` has its `not_types` ignored
     mode: str = ""  # the device's must be among those that it lists
     soft: tuple[str, str] | None = None  # the key and value that ask for a soft slice
     numa: str = ""  # true asks for devices of one NUMA node
@@ -33,6 +61,9 @@ class Placing:
     addressable_cores: int | None = None  # of a device whose cores are handed out one by one
     enforces_quota: bool = False
     placements: Callable[[Pod], list[tuple[str, range]]] = lambda pod: []  # of partitions, by device id
+    extra_resources: tuple[str, ...] = ()  # limits that the scheduler reads, and that no node offers
+    one_container_a_device: bool = False  # a pod's containers never share a device
+    unmodelled: Callable[[Annotations], list[str]] = _nothing  # names the pod's rules that are not evaluated
 
     def selector_keys(self, word: str) -> list[str]:
         soft = self.soft[0] if self.soft else ""
@@ -51,17 +82,17 @@ class Placing:
         return self.link(free, count, node)
 
     def selects(self, device: Registered, word: str, annotations: Annotations) -> bool:
-        def listed(key: str) -> list[str]:
-            return [part.strip() for part in annotations.get(key.format(word=word), "").split(",") if part.strip()]
-
-        def has_type(key: str) -> bool:
-            return any(part.upper() in device.type.upper() for part in listed(key))
-
+        """Tells whether a pod's annotations allow the device's id, type and mode."""
+        ids, not_ids, types, not_types = (
+            listed(annotations, key.format(word=word)) for key in (self.ids, self.not_ids, self.types, self.not_types)
+        )
+        if types and self.types_take_precedence:
+            not_types = []
         return (
-            (not listed(self.ids) or device.id in listed(self.ids))
-            and device.id not in listed(self.not_ids)
-            and (not listed(self.types) or has_type(self.types))
-            and not has_type(self.not_types)
+            (not ids or device.id in ids)
+            and device.id not in not_ids
+            and (not types or any(part.upper() in device.type.upper() for part in types))
+            and not any(part.upper() in device.type.upper() for part in not_types)
             and device.mode in annotations.get(self.mode, device.mode)
         )
 

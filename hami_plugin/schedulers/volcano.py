@@ -3,10 +3,22 @@
 from dataclasses import replace
 
 from hami_plugin.schedulers.api import Scheduler
+from hami_plugin.schedulers.placing import Rules
 from hami_plugin.schedulers.registers import Registered
 
+_RULES = Rules(
+    usual_name="volcano",
+    places_init_containers=False,
+    counts_pod_once=True,
+    not_checked=("its Volcano queue and PodGroup",),
+    hints={
+        "minAvailable is satisfied": "the rest of its gang does not fit; see `kubectl describe podgroup`",
+        "pod group is not ready": "`kubectl describe podgroup` shows whether its queue or its gang holds it back",
+    },
+)
 SCHEDULER = Scheduler(
     "volcano",
+    rules=_RULES,
     anonymous_lock=True,
     scheduler_name="volcano",
     bypass_hint=(

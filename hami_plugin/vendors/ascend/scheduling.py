@@ -14,6 +14,8 @@ from hami_plugin.schedulers.placing import Placing
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.schedulers.segments import Segment, json_objects
 
+_SOFT = ("huawei.com/vnpu-mode", "hami-core")
+
 
 def _entries(resource: Resource) -> list[Registered]:
     grouped = resource.word.startswith("Ascend910")
@@ -62,7 +64,7 @@ def hami_keys(flags: Flags) -> SchedulerKeys:
         placing=Placing(
             ids="hami.io/use-{word}-uuid",
             not_ids="hami.io/no-use-{word}-uuid",
-            soft=("huawei.com/vnpu-mode", "hami-core"),
+            soft=_SOFT,
             link=_link_chips,
         ),
         word="Ascend",
@@ -75,4 +77,5 @@ def volcano_keys(flags: Flags) -> SchedulerKeys:
         hami_keys(flags),
         encode=lambda resource: registers.encode_json(map(volcano.full_if_faulty, _entries(resource))),
         handshake=None,
+        placing=Placing(soft=_SOFT, one_container_a_device=True),
     )

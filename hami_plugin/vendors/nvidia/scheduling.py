@@ -14,7 +14,7 @@ from hami_plugin.model.pods import Pod
 from hami_plugin.model.scheduling import LimiterLayout, SchedulerCapabilities
 from hami_plugin.schedulers import hami, registers, volcano
 from hami_plugin.schedulers.api import SchedulerKeys
-from hami_plugin.schedulers.placing import Placing, span
+from hami_plugin.schedulers.placing import Annotations, Placing, listed, span
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.schedulers.segments import Segment, json_objects
 from hami_plugin.text import compact_json
@@ -93,15 +93,31 @@ def write_mig(pod: Pod, segment: Segment, edits: ContainerEdits) -> dict[str, st
     return {MIG_ALLOCATIONS: compact_json(entries)}
 
 
+_NUMA_BIND = "nvidia.com/numa-bind"
+
+
+def _unmodelled_by_hami(annotations: Annotations) -> list[str]:
+    """Names the one combination whose outcome depends on HAMi's order of cards: it sees only the last NUMA node."""
+    is_both = _NUMA_BIND in annotations and "topology-aware" in listed(annotations, hami.POLICY)
+    return [f"{_NUMA_BIND} together with the topology-aware policy"] if is_both else []
+
+
+def _unmodelled_by_volcano(annotations: Annotations) -> list[str]:
+    is_spread = annotations.get("volcano.sh/vgpu-podgroup-policy") == "spread"
+    return ["the rule that pods of its PodGroup do not share a card"] if is_spread else []
+
+
 _PLACING = Placing(
     ids="nvidia.com/use-gpuuuid",
     not_ids="nvidia.com/nouse-gpuuuid",
     types="nvidia.com/use-gputype",
     not_types="nvidia.com/nouse-gputype",
     mode="nvidia.com/vgpu-mode",
-    numa="nvidia.com/numa-bind",
+    numa=_NUMA_BIND,
     enforces_quota=True,
     placements=mig_placements,
+    extra_resources=("nvidia.com/priority",),
+    unmodelled=_unmodelled_by_hami,
 )
 
 
@@ -183,7 +199,9 @@ def volcano_keys(flags: Flags) -> SchedulerKeys:
             not_ids="volcano.sh/vgpu-nouse-gpuuuid",
             types=_PLACING.types,
             not_types=_PLACING.not_types,
+            types_take_precedence=True,
             mode="volcano.sh/vgpu-mode",
+            unmodelled=_unmodelled_by_volcano,
         ),
         word="NVIDIA",
         on_success={"volcano.sh/vgpu-time": str(2**64 - 1)},
