@@ -148,6 +148,8 @@ def obstacle(
         return Problem("ServedByDevicePlugin", message, vendor, blocking=True)
     counted = [name for name, amount in node.allocatable.items() if amount and served.has_name(name)] if node else []
     recorded = plugins.checkpoint.read()  # it has a new plugin's name sooner than the Node
+    # A kubelet that has lost its checkpoint can leave a departed plugin's count on the Node for good.
+    counted = [name for name in counted if (name in recorded.resources if recorded else around.plugins)]
     registered = filter(served.has_name, recorded.resources if recorded else ())
     resource_names = [*counted, *registered, *(resource.name for resource in served.resources)]
     if any(socket.is_ours_for(name) for socket in around.plugins for name in resource_names):

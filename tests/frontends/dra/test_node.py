@@ -219,15 +219,25 @@ def test_nothing_is_published_while_a_device_plugin_or_its_pods_have_the_devices
 
     with contextlib.closing(OtherPlugin(node.kubelet.folder / "device-plugins", "nvidia-gpu.sock", GPU, ["a"])):
         blocked_by("nvidia-gpu.sock")
-    node.api.patch("nodes", "node-1", {"status": {"allocatable": {"volcano.sh/vgpu-number": "10"}}})
-    blocked_by("volcano.sh/vgpu-number")
-    node.api.patch("nodes", "node-1", {"status": {"allocatable": {"volcano.sh/vgpu-number": "0"}}})
+    number = "volcano.sh/vgpu-number"
+    with contextlib.closing(OtherPlugin(node.kubelet.folder / "device-plugins", "unknown.sock", number, ["a"])):
+        node.api.patch("nodes", "node-1", {"status": {"allocatable": {number: "10"}}})
+        blocked_by(number)
+    node.api.patch("nodes", "node-1", {"status": {"allocatable": {number: "0"}}})
     with contextlib.closing(OtherPlugin(node.kubelet.folder / "device-plugins", "nvidia-gpu.sock", GPU, ["a"])):
         node.wait_healthy(GPU, 1)
         node.run(pod("holder", {GPU: 1}))
     blocked_by("default/holder")
     node.delete("holder")
     wait_for(node.published, "the slice")
+
+
+def test_a_count_that_no_plugin_stands_behind_is_removed_and_keeps_nothing_from_being_published(dra):
+    node = dra("t4", GPUS)
+    node.api.patch("nodes", "node-1", {"status": {"capacity": {GPU: "1"}, "allocatable": {GPU: "1"}}})
+    node.serve()
+    assert node.published()
+    wait_for(lambda: GPU not in node.api.node["status"]["capacity"], "the count to go")
 
 
 def test_a_node_moves_to_the_device_plugin_only_when_its_claims_have_ended_and_back_when_that_has_left(dra):
@@ -267,7 +277,10 @@ def test_doctor_names_a_runtime_without_cdi_and_a_plugin_in_the_way(dra, cli):
     node = dra("t4", GPUS)
     node.api.patch("nodes", "node-1", {"status": {"allocatable": {GPU: "10"}}})
     (node.machine.root / "etc/containerd/config.toml").write_text("  enable_cdi = false")
-    checks = {each["name"]: each["status"] for each in cli("doctor", "-o", "json", *node.arguments).json["checks"]}
+    with contextlib.closing(OtherPlugin(node.kubelet.folder / "device-plugins", "unknown.sock", GPU, ["a"])):
+        node.wait_healthy(GPU, 1)
+        report = cli("doctor", "-o", "json", *node.arguments).json
+    checks = {check["name"]: check["status"] for check in report["checks"]}
     assert (checks["CDI"], checks["DRA"], checks["nvidia ServedByDevicePlugin"]) == ("warning", "ok", "fault")
 
 
