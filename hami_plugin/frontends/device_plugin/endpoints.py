@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
+from hami_plugin import clock
 from hami_plugin.errors import KubeletError
 from hami_plugin.kube.kubelet import device_list, sockets
 from hami_plugin.kube.kubelet.endpoint import Endpoint
@@ -71,6 +72,14 @@ class Endpoints:
     def check_sockets(self) -> None:
         for endpoint in self._open.values():
             endpoint.check_sockets()
+
+    async def register_dropped(self, kubelet: PodResources) -> None:
+        """Registers again each resource of which the kubelet has no healthy id, although we list some."""
+        asked_at = clock.now()
+        with contextlib.suppress(KubeletError):
+            allocatable = await kubelet.allocatable()
+            for name in self._open.keys() - allocatable.keys():
+                self._open[name].register_again_if_dropped(asked_at)
 
     def has_served(self, resource: str) -> bool:
         return resource in self._open and self._open[resource].ever_registered.is_set()

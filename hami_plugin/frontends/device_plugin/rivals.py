@@ -1,16 +1,20 @@
 """Finds who else serves a resource through the kubelet's device plugin API, and keeps our endpoints silent then."""
 
 import asyncio
+import math
 from collections.abc import Callable, Collection
 
+from hami_plugin import clock
 from hami_plugin.errors import ApiError
 from hami_plugin.frontends.device_plugin.endpoints import Endpoints
 from hami_plugin.kube.kubelet.pod_resources import PodResources
 from hami_plugin.kube.kubelet.rivals import Rivals
+from hami_plugin.kube.kubelet.sockets import PluginSocket
 from hami_plugin.model.devices import Resource
 from hami_plugin.model.problems import Rival, RivalKind
 from hami_plugin.node.core import NodeCore
 
+_HANDOVER_SECONDS = 10  # for this long after another daemon has left, the kubelet's count is checked
 _PREPARE_SECONDS = 0.1  # enough for files; a slow CLI must not keep a restarted daemon from registering
 
 
@@ -23,6 +27,7 @@ class PluginRivals:
         """`held` returns the names of the resources that pods hold."""
         self._held = held
         self._core = core
+        self._kubelet = kubelet
         self._ownership = core.ownership
         self._endpoints = endpoints
         self._sockets = Rivals(endpoints.folder, endpoints.instance, kubelet)
@@ -85,6 +90,8 @@ class PluginRivals:
 
         The pause is short, because the kubelet drops a resource when a newer daemon leaves that we never saw.
         """
+        peers: set[PluginSocket] = set()
+        check_until = -math.inf
         while True:
             await asyncio.sleep(0.2 if self._ownership.rivals else 0.5)
             quiet = self._sockets.settled() and not self._ownership.rivals
@@ -92,6 +99,11 @@ class PluginRivals:
                 await self._ownership.survey()
                 self._sockets.remove_our_dead()
                 self._endpoints.check_sockets()
+            if peers - self._sockets.peers():
+                check_until = clock.now() + _HANDOVER_SECONDS
+            peers = self._sockets.peers()
+            if clock.now() < check_until:
+                await self._endpoints.register_dropped(self._kubelet)
 
     async def may_register(self, resource_name: str) -> bool:
         """Whether a resource is ours to register now. If so, the host first gets a moment to be prepared."""

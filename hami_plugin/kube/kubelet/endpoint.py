@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import os
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from hami_plugin.telemetry import metrics
 log = logging.getLogger(__name__)
 _QUICK_TRIES = 3
 _LONGEST_BACK_OFF = 5.0
+_DELIVERY_SECONDS = 0.4  # for a list to reach the kubelet
 
 
 @dataclass(eq=False)
@@ -44,6 +46,7 @@ class Endpoint:
         self._service: Service | None = None
         self._serving: tuple[str, Signature] | None = None
         self._yielding = False
+        self._sent_at = math.inf  # of the present registration's last list
         self.ever_registered = asyncio.Event()
         self.trouble: str | None = "it has not registered yet"
 
@@ -54,6 +57,7 @@ class Endpoint:
             self._devices = devices
             if self._service and not self._yielding:
                 self._service.send(devices)
+                self._sent_at = max(self._sent_at, clock.now())
 
     def has_listed(self, ids: Iterable[str]) -> bool:
         """Returns whether this endpoint has registered, and all the ids are in its present or its previous list."""
@@ -75,6 +79,17 @@ class Endpoint:
             path, kubelet = self._serving
             if not os.path.exists(path) or signature(self._kubelet) != kubelet:
                 self._service.ended.set()
+
+    def register_again_if_dropped(self, missing_at: float) -> None:
+        """Starts a new registration, given that the kubelet had none of the resource at the time `missing_at`.
+
+        When an earlier daemon's stream ends, the kubelet disconnects the resource from two threads. One that is late
+        can undo our next registration and leave its stream open, or close it before it has opened.
+        """
+        has_healthy = any(device.health == "Healthy" for device in self._devices.devices)
+        if self._service and has_healthy and not self._yielding and missing_at - self._sent_at > _DELIVERY_SECONDS:
+            log.info("the kubelet has dropped %s, so it is registered again", self.resource)
+            self._service.ended.set()
 
     async def run(self) -> None:
         """Registers, serves, and starts over. It backs off from repeated failures, until the kubelet restarts."""
@@ -125,6 +140,7 @@ class Endpoint:
             await service.ended.wait()
         finally:
             self._service = self._serving = None
+            self._sent_at = math.inf
             await server.stop(None)
 
     async def _register(self, endpoint: str, service: Service) -> None:
@@ -135,6 +151,7 @@ class Endpoint:
         try:
             async with channel_to(self._kubelet) as channel:
                 await services.RegistrationStub(channel).Register(request, timeout=3)
+            self._sent_at = clock.now()
             waits = [asyncio.create_task(event.wait()) for event in (service.opened, service.ended)]
             await asyncio.wait(waits, timeout=3, return_when=asyncio.FIRST_COMPLETED)
         except grpc.aio.AioRpcError as error:

@@ -34,7 +34,7 @@ def _other_plugin(resource: Resource, socket_names: str) -> Rival:
 
 
 class Rivals:
-    """Finds, from the sockets in the kubelet's folder, who else serves socket resource."""
+    """Finds, from the sockets in the kubelet's folder, who else serves each resource."""
 
     def __init__(self, folder: Path, instance: int, kubelet: PodResources) -> None:
         self._folder = folder
@@ -124,6 +124,10 @@ class Rivals:
         if ids and unknown and not instances and not listed_by_us(resource.name, ids):
             return _other_plugin(resource, " or ".join(unknown))
         return None
+
+    def peers(self) -> set[PluginSocket]:
+        """Returns the live sockets of other daemons of ours, as the last survey found them."""
+        return {socket for socket in self._seen[0] if socket.tag and socket.live}
 
     def remove_our_dead(self) -> None:
         """Removes the sockets of earlier daemons that were killed."""

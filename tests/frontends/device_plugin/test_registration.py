@@ -189,3 +189,14 @@ def test_a_server_that_is_given_up_as_it_starts_leaves_no_socket_and_no_error(sc
         return serving.cancelled(), list(folder.glob("hami-plugin-*"))
 
     assert (asyncio.run(give_up()), caplog.text) == ((True, []), "")
+
+
+def test_a_resource_that_the_kubelet_drops_late_after_a_handover_is_registered_again(scene):
+    node = scene("t4")
+    old = node.start(node.limiters)
+    node.start(node.limiters)
+    time.sleep(1)  # the new daemon looks twice a second who else is there
+    old.stop()
+    node.wait_healthy(GPU, 10)
+    del node.kubelet.connections[GPU]  # its stream stays open
+    node.wait_healthy(GPU, 10)
