@@ -211,6 +211,9 @@ class Chaos:
 
     def killed_in_repair(self):
         """A card with pods fails, and a process outlives them. The daemon dies before and after that process ends."""
+        self.daemon.stop()  # it resets a card three times a day at most, so it must forget the earlier repairs
+        (next(self.node.folder.glob("state-*")) / "nvidia-repair.json").unlink(missing_ok=True)
+        self.daemon = self.dra.start(None, *self.arguments)
         self.settle([self.dra.submit(first := f"victim{self.submitted}", SMALL)])
         card = self.running[first][0]
         victims = {name for name, got in self.running.items() if got[0] == card}
