@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
 from hami_plugin import cli
@@ -16,26 +16,30 @@ from hami_plugin.simulation.stage import Stage, wait_for
 
 OPTIONS = ()
 EXAMPLE = "demo"
+_GPU = "nvidia.com/gpu"
 _GPU_REGISTER = "hami.io/node-nvidia-register"
 _CHIP = "huawei.com/Ascend910B3"
 _REGISTER = "hami.io/node-register-Ascend910B3"
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:
-    print("The real daemon on simulated hardware, with stand-ins for the cluster.")
+    print("This is the real daemon on simulated hardware, with stand-ins for the cluster.")
+    with _node("pcie", "gpu-node", "--repair=reset") as stage:
+        cards = [device["id"] for device in _registered(stage, _GPU_REGISTER)]
+        _share_a_gpu(stage, cards)
+        _exceed_a_share(stage)
+        _repair_a_card(stage)
     with _node("910b3", "ascend-node") as stage:
         _share_a_chip(stage)
-        _heal(stage)
     _neuron_geometry()
-    _share_a_gpu()
-    print("\nNext: `hami-plugin discover` on a real node, or docs/install/install.md for a cluster.")
+    print("\nNext, run `hami-plugin discover` on a real node, or read docs/install/install.md.")
     return 0
 
 
 @contextlib.contextmanager
-def _node(profile: str, name: str) -> Iterator[Stage]:
+def _node(profile: str, name: str, *arguments: str) -> Iterator[Stage]:
     with contextlib.closing(Stage(profile, name)) as stage:
-        stage.start(f"--limiter-source={stage.machine.folder}/limiters")
+        stage.start(f"--limiter-source={stage.machine.folder}/limiters", *arguments)
         yield stage
 
 
@@ -66,13 +70,8 @@ def _slice(stage: Stage, name: str, chip: str) -> Json:
 
 
 def _share_a_chip(stage: Stage) -> None:
-    _say(f"Eight 910B3 chips, as the scheduler reads them in {_REGISTER}")
-    columns = ("index", "id", "count", "devmem", "devcore", "health")
+    _say("Four pods of 16384 MiB share chip 2 of an Ascend 910B3 node")
     chips = _registered(stage, _REGISTER)
-    shown = (chip | {"id": short_id(chip["id"])} for chip in chips[:3])
-    print(table(columns, ([chip.get(column, 0) for column in columns] for chip in shown)))
-    print(f"... and five more. The kubelet has {len(stage.kubelet.healthy(_CHIP))} of {_CHIP}.")
-    _say("Four pods of 16384 MiB share chip 2")
     rows = []
     for name in ("train-a", "train-b", "serve-c", "serve-d"):
         env = stage.run(_slice(stage, name, chips[2]["id"]))[0].response.envs
@@ -88,25 +87,6 @@ def _share_a_chip(stage: Stage) -> None:
         raise PluginError("the fifth pod was served, which is a bug")
 
 
-def _wait_for_change(stage: Stage, allocatable: int) -> None:
-    wait_for(lambda: len(stage.kubelet.healthy(_CHIP)) != allocatable, "the daemon to notice")
-
-
-def _heal(stage: Stage) -> None:
-    _say("Chip 5 raises an alarm and recovers; then the kubelet restarts")
-    rows = []
-    for step, fault in (("alarm", "Alarm"), ("recovered", None), ("kubelet restarted", None)):
-        before = len(stage.kubelet.healthy(_CHIP))
-        stage.machine.set_fault("ascend", 5, fault)
-        if step == "kubelet restarted":
-            stage.kubelet.stop()
-            stage.kubelet.start()
-            before = 0
-        _wait_for_change(stage, before)
-        rows.append((step, _registered(stage, _REGISTER)[5].get("health", False), len(stage.kubelet.healthy(_CHIP))))
-    print(table(("after", "chip 5 healthy in the annotation", "allocatable"), rows))
-
-
 def _neuron_geometry() -> None:
     _say("An Inferentia1 node beside an Inferentia2 node: each pod is assigned host core 5")
     rows = []
@@ -119,16 +99,7 @@ def _neuron_geometry() -> None:
             counts = [len(stage.kubelet.healthy(f"aws.amazon.com/{name}")) for name in ("neuron", "neuroncore")]
             file = response.devices[0].container_path
             rows.append((profile, *counts, file, response.envs["NEURON_RT_VISIBLE_CORES"]))
-            if profile.startswith("inf2"):
-                print(table(("node", "devices", "cores", "device file", "NEURON_RT_VISIBLE_CORES"), rows))
-                _show_use(stage, index, core)
-
-
-def _show_use(stage: Stage, index: int, core: int) -> None:
-    _say("The pod on Inferentia2 loads a model of 9 GiB")
-    with stage.machine.edit() as state:
-        state["neuron"]["devices"][index]["used"] = {str(core): 9 << 30}
-    _run("top", "--namespace=default", unseen=f"--url={stage.daemons[-1].address}")
+    print(table(("node", "devices", "cores", "device file", "NEURON_RT_VISIBLE_CORES"), rows))
 
 
 def _run(*words: str, unseen: str) -> None:
@@ -138,32 +109,48 @@ def _run(*words: str, unseen: str) -> None:
         raise PluginError(f"`{words[0]}` failed, which is a bug")
 
 
-def _share_a_gpu() -> None:
-    _say("Two pods share a Tesla T4")
+def _share_a_gpu(stage: Stage, cards: Sequence[str]) -> None:
+    _say("Two pods share card 0 of an NVIDIA node, and a third has a share of card 1")
     names = ("CUDA_DEVICE_MEMORY_LIMIT_0", "CUDA_DEVICE_SM_LIMIT")
-    with _node("t4", "gpu-node") as stage:
-        card = _registered(stage, _GPU_REGISTER)[0]["id"]
-        rows = []
-        for name, memory, cores in (("notebook", 3000, 30), ("batch", 9000, 60)):
-            assignment = {"hami.io/vgpu-devices-allocated": f"{card},NVIDIA,{memory},{cores}:;"}
-            env = stage.run(_pod(stage, name, "nvidia.com/gpu", assignment))[0].response.envs
-            rows.append((name, *(env[variable] for variable in names)))
-        print(table(("pod", *names), rows))
-        _explain(stage)
+    rows = []
+    for name, index, memory, cores in (("notebook", 0, 3000, 30), ("batch", 0, 9000, 60), ("serving", 1, 4000, 50)):
+        assignment = {"hami.io/vgpu-devices-allocated": f"{cards[index]},NVIDIA,{memory},{cores}:;"}
+        env = stage.run(_pod(stage, name, _GPU, assignment))[0].response.envs
+        rows.append((name, short_id(env["NVIDIA_VISIBLE_DEVICES"]), *(env[variable] for variable in names)))
+    print(table(("pod", "card", *names), rows))
 
 
-def _explain(stage: Stage) -> None:
-    cluster = f"--kubeconfig={stage.folder}/kubeconfig"
+def _events(stage: Stage, *reasons: str) -> list[Json]:
+    return [event for event in stage.api.events if event["reason"] in reasons]
 
-    def wait(name: str, memory: int) -> None:
-        container = {"name": "main", "resources": {"limits": {"nvidia.com/gpumem": str(memory)}}}
-        spec = {"schedulerName": "hami-scheduler", "containers": [container]}
-        stage.api.put("pods", {"metadata": {"name": name}, "spec": spec})
-        _run("why", name, unseen=cluster)
 
-    _say("A third pod waits")
-    wait("trainer", 8000)
-    _say("The card is taken out for repair. Its pods run on, and a small new one waits too")
-    _run("cordon", "gpu-node", "0", unseen=cluster)
-    wait_for(lambda: not _registered(stage, _GPU_REGISTER)[0].get("count"), "the daemon to close the card")
-    wait("small", 1000)
+def _exceed_a_share(stage: Stage) -> None:
+    _say("The pod `notebook` gets around its limiter, and the driver shows it")
+    for pid, name, index, memory in ((101, "notebook", 0, 5200), (102, "batch", 0, 7000), (103, "serving", 1, 3500)):
+        stage.add_process(pid, name)
+        with stage.machine.edit() as state:
+            state["nvidia"]["devices"][index]["processes"].append({"pid": pid, "mib": memory, "busy": 20})
+    wait_for(lambda: _events(stage, "ShareExceeded"), "the daemon to notice")
+    _run("top", "--namespace=default", unseen=f"--url={stage.daemons[-1].address}")
+
+
+def _repair_a_card(stage: Stage) -> None:
+    _say("Card 0 fails. With --repair=reset, the daemon empties it and resets it")
+    stage.machine.set_fault("nvidia", 0, "ecc")
+    for name in ("notebook", "batch"):
+        _end_once_evicted(stage, name)
+    with stage.machine.edit() as state:
+        state["nvidia"]["devices"][0]["processes"] = []
+    wait_for(lambda: _events(stage, "DeviceRepaired"), "the repair")
+    steps = _events(stage, "DeviceUnhealthy", "PodEvicted", "ResetStarted", "ResetFinished", "DeviceRepaired")
+    on_node = (event for event in steps if event["involvedObject"]["kind"] == "Node")
+    print(table(("Event", "message"), ((event["reason"], event["message"].partition("): ")[2]) for event in on_node)))
+    pods = stage.api.objects["pods"]
+    untouched = [name for name, pod in pods.items() if "deletionTimestamp" not in pod["metadata"]]
+    print(f"\nStill running, on the other card: {', '.join(untouched)}")
+
+
+def _end_once_evicted(stage: Stage, name: str) -> None:
+    """Plays the kubelet, which ends a pod that has been evicted."""
+    wait_for(lambda: "deletionTimestamp" in stage.api.objects["pods"][name]["metadata"], f"the eviction of {name}")
+    stage.delete(name)

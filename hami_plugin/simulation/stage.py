@@ -131,6 +131,19 @@ class Stage:
     def run(self, pod: Json) -> list[Served]:
         return self.admit(self.bind(pod))
 
+    def add_process(self, pid: int, pod_name: str | None) -> None:
+        """Adds a process to the host's /proc, in a pod's container `main`. Without a pod's name it is the host's."""
+        cgroup = "/user.slice"
+        if pod_name:
+            uid = self.api.objects["pods"][pod_name]["metadata"]["uid"]
+            cgroup = f"/kubepods/pod{uid}/{pid:064x}"
+            status = {"name": "main", "containerID": f"containerd://{pid:064x}", "state": {"running": {}}}
+            self.api.patch("pods", pod_name, {"status": {"containerStatuses": [status]}})
+        folder = self.host_root / f"proc/{pid}"
+        folder.mkdir(parents=True)
+        (folder / "cgroup").write_text(f"0::{cgroup}\n")
+        (folder / "stat").write_text(f"{pid} (python) S" + " 0" * 40)
+
     def set_phase(self, pod: Pod, phase: str) -> None:
         if phase != "Running":
             self.kubelet.release(pod.uid)

@@ -122,11 +122,15 @@ def test_a_removed_device_is_retired_on_request(cli, scene):
     wait_for(lambda: len(node.kubelet.devices[B3]) == 28)
 
 
-def test_the_demo_shows_pods_sharing_a_chip(cli):
+def test_the_demo_shows_shares_a_pod_above_its_share_and_a_repair(cli):
     result = cli("demo")
     rows = [line.split() for line in result.out.splitlines()]
     assert result.status == 0
     assert [row[1:] for row in rows if row[2:3] == ["vir05_1c_16g"]] == [["2", "vir05_1c_16g", "success"]] * 4
     assert ["inf1.6xlarge", "4", "16", "/dev/neuron1", "1"] in rows
     assert ["inf2.24xlarge", "6", "12", "/dev/neuron2", "1"] in rows
-    assert all(each in result.out for each in ("9/16 GiB", "trainer: MemoryFull", "small: DeviceCordoned"))
+    assert [row[2:] for row in rows if row[:1] == ["notebook"]] == [["3000m", "30"]]
+    assert ["ShareExceeded", "default/notebook"] in [row[:2] for row in rows]
+    story = ["DeviceUnhealthy", "PodEvicted", "PodEvicted", "ResetStarted", "ResetFinished", "DeviceRepaired"]
+    assert [row[0] for row in rows if row and row[0] in story] == story
+    assert "Still running, on the other card: serving\n" in result.out

@@ -10,16 +10,7 @@ from tests.support.regions import MIB, Region
 
 def start_process(node, pid, pod_name, mib, card=0):
     """Adds a process to the driver's listing and to the host's /proc. Without a pod's name it is the host's."""
-    path = "/user.slice"
-    if pod_name:
-        uid = node.api.objects["pods"][pod_name]["metadata"]["uid"]
-        path = f"/kubepods/pod{uid}/{pid:064x}"
-        status = {"name": "main", "containerID": f"containerd://{pid:064x}", "state": {"running": {}}}
-        node.api.patch("pods", pod_name, {"status": {"containerStatuses": [status]}})
-    folder = node.folder / f"host/proc/{pid}"
-    folder.mkdir(parents=True)
-    (folder / "cgroup").write_text(f"0::{path}\n")
-    (folder / "stat").write_text(f"{pid} (python) S" + " 0" * 40)
+    node.add_process(pid, pod_name)
     with node.machine.edit() as state:
         state["nvidia"]["devices"][card]["processes"].append({"pid": pid, "mib": mib, "busy": 20})
 
