@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import sys
+import textwrap
 from collections.abc import Collection, Sequence
 
 from hami_plugin import __version__
@@ -13,25 +14,35 @@ from hami_plugin.telemetry import logs
 from hami_plugin.text import printable
 
 COMMANDS = {
-    "run": "run the daemon",
-    "discover": "show what this machine has and would advertise",
-    "inspect": "show what nodes advertise, who holds it and what is wrong",
-    "why": "say why a device pod is Pending or has failed",
-    "capacity": "show what is free by model, and where a request fits",
-    "top": "show use beside share, for each container and device",
+    "run": "run the daemon that offers this node's devices to Kubernetes",
+    "discover": "show this machine's devices, and what the daemon would advertise",
+    "inspect": "show the devices of nodes, the pods that hold them, and their faults",
+    "why": "explain why a pod that asks for a device is Pending or has failed",
+    "capacity": "show the free capacity of each model, and the nodes on which a request fits",
+    "top": "show how much of its share of a device each container uses",
     "bill": "print device-hours by namespace for a period, from Prometheus",
-    "verify": "run canary pods on a node, and check what they really get",
-    "cordon": "close one device to new pods",
-    "uncordon": "open a cordoned device again",
+    "verify": "run test pods on nodes, and check the devices and limits that they get",
+    "cordon": "keep new pods off one device; its running pods stay",
+    "uncordon": "let new pods use a cordoned device again",
     "drain": "cordon one device, and evict only its pods",
-    "doctor": "check this node's prerequisites",
+    "doctor": "check that this node has what the daemon needs",
     "config": "show each effective setting and where it came from",
     "cleanup": "remove what the daemon wrote on the Node, or retire a device",
-    "clear-fault": "clear a fault from the kernel log, after a reset",
+    "clear-fault": "return a device to service after a fault in the kernel log, once you have reset it",
     "simulate": "make a simulated machine, or give it faults",
     "demo": "watch the daemon share simulated hardware",
     "completion": "print a script for shell completion",
 }
+
+
+class _HelpFormatter(argparse.HelpFormatter):
+    """Wraps help between words only, so that a path or a flag's name stays in one piece."""
+
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        return textwrap.indent("\n".join(self._split_lines(text, width - len(indent))), indent)
 
 
 def _add_command(parser: argparse.ArgumentParser, name: str, program: str, hide_shared: bool) -> None:
@@ -48,12 +59,16 @@ def _add_command(parser: argparse.ArgumentParser, name: str, program: str, hide_
 
 def build_parser(program: str, loaded: Collection[str], hide_shared: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        program, description="A device plugin for shared Ascend, Neuron and NVIDIA devices."
+        program,
+        description="A Kubernetes device plugin and DRA driver that shares GPUs and NPUs among pods.",
+        formatter_class=_HelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"hami-plugin {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command = commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False, formatter_class=_HelpFormatter
+        )
         if name in loaded:
             _add_command(command, name, program, hide_shared)
     return parser

@@ -1,10 +1,13 @@
 """Tables and JSON for the terminal. Every cell is untrusted text."""
 
 import json
+import re
 import shutil
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console, RenderableType
+from rich.measure import measure_renderables
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -12,8 +15,16 @@ from rich.text import Text
 from hami_plugin.config.flags import Option, one_of
 from hami_plugin.text import printable, size
 
-OUTPUT = Option("output", one_of("table", "wide", "json"), "table", "table, wide or json", spellings=("-o",))
+OUTPUT = Option(
+    "output",
+    one_of("table", "wide", "json"),
+    "table",
+    "the format of the output; wide adds columns and never wraps",
+    spellings=("-o",),
+)
 _UNBOUNDED = 10_000
+_PATH = re.compile(r"^/|/.*/|\.(json|ya?ml)\b")  # one slash alone is a pod's or a resource's name
+_GAP = 2
 _SHORT_ID = 12
 
 
@@ -33,19 +44,50 @@ def _cell(value: object) -> RenderableType:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "", wide: bool = False) -> str:
-    """Draws a table that fits the terminal, or 80 columns, by folding the widest columns."""
+    """Draws a table that fits the terminal, or 80 columns, by wrapping its widest columns.
+
+    It grows wider than that sooner than split a path, which in two pieces cannot be copied.
+    """
+    cells = [list(map(_cell, row)) for row in rows]
+    columns = list(zip(map(Text, headers), *cells, strict=True)) if cells else [(Text(name),) for name in headers]
+    room = _UNBOUNDED if wide else shutil.get_terminal_size().columns - len(indent)
+    widths = _column_widths(columns, room - _GAP * (len(headers) - 1))
     drawn = Table(box=None, pad_edge=False)
-    for header in headers:
-        drawn.add_column(Text(header), overflow="fold")
-    for row in rows:
-        drawn.add_row(*map(_cell, row))
-    return _render(drawn, _UNBOUNDED if wide else shutil.get_terminal_size().columns, indent)
+    for header, width in zip(headers, widths, strict=True):
+        drawn.add_column(Text(header), width=width, overflow="fold")
+    for row in cells:
+        drawn.add_row(*row)
+    return _render(drawn, _UNBOUNDED, indent)
+
+
+def _column_widths(columns: Sequence[Sequence[RenderableType]], room: int) -> list[int]:
+    """Narrows the widest columns until all fit into `room`: between words if that is enough, and never in a path."""
+    console = Console(width=_UNBOUNDED)
+    needs = [measure_renderables(console, console.options, column) for column in columns]
+    least = [need.minimum for need in needs]
+    if sum(least) > room:
+        least = [
+            max(_longest_path(column), min(width, _SHORT_ID)) for column, width in zip(columns, least, strict=True)
+        ]
+    for limit in range(min(room, max(need.maximum for need in needs)), 0, -1):
+        widths = [max(width, min(need.maximum, limit)) for need, width in zip(needs, least, strict=True)]
+        if sum(widths) <= room:
+            return widths
+    return least
+
+
+def _longest_path(column: Iterable[RenderableType]) -> int:
+    words = (word for cell in column if isinstance(cell, Text) for word in cell.plain.split())
+    return max((len(word) for word in words if _PATH.search(word)), default=0)
 
 
 def paragraph(text: str, indent: str = "", style: str = "") -> str:
-    """Wraps text on a terminal. In a pipe it stays one line, which grep can match."""
-    width = shutil.get_terminal_size().columns if Console().is_terminal else _UNBOUNDED
-    return _render(Text(printable(text), style), width, indent)
+    """Wraps text between words on a terminal. In a pipe it stays one line, which grep can match."""
+    lines = [printable(text)]
+    if Console().is_terminal:
+        width = max(1, shutil.get_terminal_size().columns - len(indent))
+        lines = textwrap.wrap(lines[0], width, break_long_words=False, break_on_hyphens=False)
+    return _render(Text("\n".join(lines), style), _UNBOUNDED, indent)
 
 
 def alarming(word: str, colour: str = "red") -> Text:
@@ -96,6 +138,8 @@ def ranges(numbers: Iterable[int]) -> str:
 
 def shown(value: object) -> str:
     """Formats a setting's value as a user would write it."""
+    if value is None:
+        return "-"
     if isinstance(value, list | tuple):
-        return ", ".join(map(str, value))
+        return ", ".join(map(shown, value))
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -22,43 +22,46 @@ def text(value: object) -> str:
     return value.strip()
 
 
-def _reader(schema: Any, expected: str) -> Reader[Any]:
-    """Returns a reader for a pydantic type. Whatever is wrong with a value, its error says what is `expected`."""
-    adapter = TypeAdapter(schema)
+class _Schema:
+    """A reader for a pydantic type. Whatever is wrong with a value, its error says what is `expected`."""
 
-    def read(value: object) -> Any:
+    def __init__(self, schema: Any, expected: str, placeholder: str = "") -> None:
+        self._adapter = TypeAdapter(schema)
+        self.expected = expected
+        self.placeholder = placeholder
+
+    def __call__(self, value: object) -> Any:
         try:
-            return adapter.validate_python(value)
+            return self._adapter.validate_python(value)
         except ValidationError:
-            raise ValueError(expected) from None
-
-    return read
+            raise ValueError(self.expected) from None
 
 
 def matching(pattern: str, expected: str) -> Reader[str]:
-    return _reader(Annotated[str, Field(pattern=f"^(?:{pattern})$"), BeforeValidator(text)], expected)
+    return _Schema(Annotated[str, Field(pattern=f"^(?:{pattern})$"), BeforeValidator(text)], expected)
 
 
 @functools.cache
 def number(low: float, high: float) -> Reader[float]:
     plain = matching("[^_]+", "a number")
     parsed = BeforeValidator(lambda value: float(plain(value)))  # Python's float also reads full-width digits
-    return _reader(Annotated[float, Field(ge=low, le=high), parsed], f"a number from {low:g} to {high:g}")
+    return _Schema(Annotated[float, Field(ge=low, le=high), parsed], f"a number from {low:g} to {high:g}", "NUMBER")
 
 
 @functools.cache
 def whole(low: int = 0, high: int = 2**31 - 1) -> Reader[int]:
-    return _reader(Annotated[int, BeforeValidator(number(low, high))], f"a whole number from {low} to {high}")
+    return _Schema(Annotated[int, BeforeValidator(number(low, high))], f"a whole number from {low} to {high}", "NUMBER")
 
 
 @functools.cache
 def one_of(*choices: str) -> Reader[str]:
     lower_case = BeforeValidator(lambda value: text(value).lower())
-    return _reader(Annotated[Literal[choices], lower_case], "one of " + ", ".join(choices))
+    placeholder = "|".join(filter(None, choices))
+    return _Schema(Annotated[Literal[choices], lower_case], "one of " + ", ".join(choices), placeholder)
 
 
 _BOOLEAN_WORDS = one_of("true", "t", "1", "yes", "on", "false", "f", "0", "no", "off")
-boolean: Reader[bool] = _reader(Annotated[bool, BeforeValidator(_BOOLEAN_WORDS)], "true or false")
+boolean: Reader[bool] = _Schema(Annotated[bool, BeforeValidator(_BOOLEAN_WORDS)], "true or false", "true|false")
 
 
 def duration(value: object) -> int:
@@ -95,14 +98,36 @@ class Option(Generic[T]):
     variables: tuple[str, ...] = ()  # upstream's names, read after ours
     spellings: tuple[str, ...] = ()
     repeatable: bool = False
+    placeholder: str = ""  # stands for the value in --help, where neither its type nor the flag's name says enough
 
     @property
     def variable(self) -> str:
         return "HAMI_PLUGIN_" + self.name.upper().replace("-", "_")
 
+    @property
+    def metavar(self) -> str:
+        """Returns the word for the value in --help: its choices or type, or else the last word of the flag's name."""
+        if self.placeholder:
+            return self.placeholder
+        if isinstance(self.read, _Schema) and self.read.placeholder:
+            return self.read.placeholder
+        return "DURATION" if self.read is duration else self.name.rpartition("-")[2].upper()
+
+    @property
+    def shown_default(self) -> str:
+        """Returns the default as a user would type it, or nothing if the flag has none."""
+        if self.default is None:
+            return ""
+        if self.read is duration and isinstance(self.default, int):
+            return f"{self.default}s" if self.default else ""
+        if isinstance(self.default, tuple):
+            return ",".join(map(str, self.default))
+        if isinstance(self.default, bool):
+            return str(self.default).lower()
+        return f"{self.default:g}" if isinstance(self.default, float) else str(self.default)
+
     def add_to(self, parser: argparse._ActionsContainer, hidden: bool = False) -> None:
-        shown = ",".join(map(str, self.default)) if isinstance(self.default, tuple) else self.default
-        default = f" (default: {shown})" if shown not in (None, "") else ""
+        default = f" (default: {self.shown_default})" if self.shown_default else ""
         extra: dict[str, Any] = {"nargs": "?", "const": "true"} if self.read is boolean else {}
         variables = ", ".join(f"${name}" for name in (self.variable, *self.variables))
         parser.add_argument(
@@ -110,7 +135,7 @@ class Option(Generic[T]):
             *self.spellings,
             dest=self.name,
             action="append",
-            metavar="BOOL" if extra else "VALUE",
+            metavar=self.metavar,
             help=argparse.SUPPRESS if hidden else f"{self.help}{default} [{variables}]",
             **extra,
         )

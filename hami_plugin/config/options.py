@@ -46,16 +46,30 @@ def _socket_path(value: object) -> str:
 
 _node_name = matching("[A-Za-z0-9][A-Za-z0-9._-]{0,252}", "a node's name")
 
-NODE_NAME = Option("node-name", _node_name, "", "this node's name", ("NODE_NAME",), ("--node_name",))
-KUBECONFIG = Option("kubeconfig", text, "", "kubeconfig file; a pod needs none", ("KUBECONFIG",))
+NODE_NAME = Option(
+    "node-name", _node_name, "", "the name of this node in the cluster", ("NODE_NAME",), ("--node_name",)
+)
+KUBECONFIG = Option(
+    "kubeconfig",
+    text,
+    "",
+    "the kubeconfig file to use; inside a pod, the service account is used instead",
+    ("KUBECONFIG",),
+    placeholder="FILE",
+)
 VENDORS: Option[tuple[str, ...]] = Option(
-    "vendors", listed(text), (), "vendors to serve; without it, all that are found", repeatable=True
+    "vendors",
+    listed(text),
+    (),
+    "the vendors to serve, separated by commas; by default, every vendor whose devices are found",
+    repeatable=True,
+    placeholder="VENDOR,...",
 )
 CONFIG_FILE: Option[tuple[Path, ...]] = Option(
     "config-file",
     listed(folder),
     (),
-    "the scheduler's device-config.yaml, or a folder that may hold it; repeatable",
+    "the scheduler's device-config.yaml, or a folder that may hold it; can be repeated",
     ("CONFIG_FILE",),
     ("--config_file",),
     repeatable=True,
@@ -64,60 +78,134 @@ NODE_CONFIG_FILE: Option[tuple[Path, ...]] = Option(
     "node-config-file",
     listed(folder),
     (),
-    "a per-node file in either upstream format, or a folder that may hold one; repeatable",
+    "a file with settings for single nodes, or a folder that may hold one; can be repeated",
     spellings=("--node_config_file",),
     repeatable=True,
 )
 KUBELET_DIR = Option("kubelet-dir", folder, Path("/var/lib/kubelet"), "the kubelet's root folder")
-HOST_ROOT = Option("host-root", folder, Path("/"), "where the host's root is mounted; vendor CLIs run there")
-STATE_DIR = Option("state-dir", folder, Path("/var/lib/hami-plugin"), "where facts are remembered")
+HOST_ROOT = Option(
+    "host-root",
+    folder,
+    Path("/"),
+    "where the host's root file system is mounted; the vendors' tools are run there",
+    placeholder="DIR",
+)
+STATE_DIR = Option(
+    "state-dir", folder, Path("/var/lib/hami-plugin"), "the folder in which the daemon keeps its state across restarts"
+)
 HOOK_PATH: Option[tuple[tuple[str, str], ...]] = Option(
-    "hook-path", listed(_hook), (), "[VENDOR=]DIR on the host for limiters and caches; repeatable", repeatable=True
+    "hook-path",
+    listed(_hook),
+    (),
+    "the folder on the host for limiter libraries and their caches; can be repeated, once for each vendor",
+    repeatable=True,
+    placeholder="[VENDOR=]DIR",
 )
-UPSTREAM_HOOK_PATH = Option("upstream-hook-path", host_path, "", "as upstream's plugins read it", ("HOOK_PATH",))
+UPSTREAM_HOOK_PATH = Option(
+    "upstream-hook-path",
+    host_path,
+    "",
+    "the folder for limiters in the form that HAMi's own plugins take it; --hook-path takes precedence",
+    ("HOOK_PATH",),
+    placeholder="DIR",
+)
 LIMITER_SOURCE: Option[tuple[Path, ...]] = Option(
-    "limiter-source", listed(folder), (), "a folder with a limiter library to install; repeatable", repeatable=True
+    "limiter-source",
+    listed(folder),
+    (),
+    "a folder that holds a limiter library, which is copied to the host; can be repeated",
+    repeatable=True,
+    placeholder="DIR",
 )
-POLL_INTERVAL = Option("poll-interval", number(0.05, 3600), 10.0, "seconds between health probes")
-COMMAND_TIMEOUT = Option("command-timeout", number(0.1, 600), 30.0, "seconds before a vendor CLI is killed")
-ALLOCATE_TIMEOUT = Option("allocate-timeout", number(0.5, 300), 15.0, "seconds before Allocate gives up and refuses")
-SHARE_POLICY = Option("share-policy", one_of("pack", "spread"), "pack", "where a share goes when no scheduler picks")
+POLL_INTERVAL = Option(
+    "poll-interval",
+    number(0.05, 3600),
+    10.0,
+    "the time between two checks of the devices' health and use",
+    placeholder="SECONDS",
+)
+COMMAND_TIMEOUT = Option(
+    "command-timeout",
+    number(0.1, 600),
+    30.0,
+    "how long a vendor's tool may run before it is killed",
+    placeholder="SECONDS",
+)
+ALLOCATE_TIMEOUT = Option(
+    "allocate-timeout",
+    number(0.5, 300),
+    15.0,
+    "how long the daemon may take to serve a container before it refuses it",
+    placeholder="SECONDS",
+)
+SHARE_POLICY = Option(
+    "share-policy",
+    one_of("pack", "spread"),
+    "pack",
+    "when no scheduler picks the device, whether to fill one device first or to spread shares over all",
+)
 PARTITION_CLEANUP = Option(
     "partition-cleanup",
     one_of("owned", "all", "off"),
     "owned",
-    "destroy leaked partitions known to be ours (owned), idle vNPUs of unknown origin too (all), or nothing (off)",
+    "which unused partitions to destroy: those that this daemon made (owned), also idle vNPUs of unknown origin "
+    "(all), or none (off)",
 )
-CLEANUP_GRACE = Option("cleanup-grace", number(0, 86400), 120.0, "seconds that a leftover stays before it is removed")
+CLEANUP_GRACE = Option(
+    "cleanup-grace",
+    number(0, 86400),
+    120.0,
+    "how long an unused partition or cache stays before it is removed",
+    placeholder="SECONDS",
+)
 REPAIR = Option(
     "repair",
     one_of("report", "evict", "reset"),
     "report",
     "what to do about a faulty device: report it, evict its pods too, or then reset it as well",
 )
-REPAIR_LIMIT = Option("repair-limit", whole(1, 100), 3, "nodes of the cluster that may be under repair at once")
+REPAIR_LIMIT = Option("repair-limit", whole(1, 100), 3, "how many nodes of the cluster may be under repair at once")
 REPAIR_NAMESPACE = Option(
     "repair-namespace",
     matching("[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "a namespace's name"),
     "kube-system",
-    "where the Leases that enforce --repair-limit are kept",
+    "the namespace of the Leases that enforce --repair-limit",
 )
 ALLOW_WIDENING = Option(
-    "allow-widening", boolean, False, "on a new node, serve even if that offers more than the previous plugin did"
+    "allow-widening",
+    boolean,
+    False,
+    "on a first install, serve the devices even if that offers more than the previous plugin did",
 )
 REPLACE_CONDITION = Option(
     "replace-condition", _condition, "", "a node condition to set to False when a device needs a reboot or service"
 )
-LISTEN = Option("listen", _address, ":9396", "address of /metrics, /healthz and /readyz, or off")
+LISTEN = Option(
+    "listen",
+    _address,
+    ":9396",
+    "the address that serves /metrics, /healthz and /readyz, or off",
+    placeholder="HOST:PORT",
+)
 PROBE_SOCKET = Option(
-    "probe-socket", _socket_path, "", "a Unix socket that serves the same routes, for probes on the host's network"
+    "probe-socket",
+    _socket_path,
+    "",
+    "a Unix socket that serves the same routes as --listen, for the probes of a pod with hostNetwork",
+    placeholder="PATH",
 )
-LEGACY_METRICS = Option("legacy-metrics", boolean, False, "also export the names of HAMi's monitor before 2.9")
+LEGACY_METRICS = Option(
+    "legacy-metrics", boolean, False, "also export metrics under the names that HAMi's monitor used before 2.9"
+)
 SIMULATE = Option(
-    "simulate", text, "", "simulated hardware: profile names joined by +, or a simulated machine's folder"
+    "simulate",
+    text,
+    "",
+    "use simulated hardware: profile names joined by +, or a folder that `simulate` made",
+    placeholder="PROFILE",
 )
-LOG_FORMAT = Option("log-format", one_of("text", "json"), "text", "text or json")
-LOG_LEVEL = Option("log-level", one_of("debug", "info", "warning", "error"), "info", "least level that is logged")
+LOG_FORMAT = Option("log-format", one_of("text", "json"), "text", "the format of the log")
+LOG_LEVEL = Option("log-level", one_of("debug", "info", "warning", "error"), "info", "the lowest level that is logged")
 
 OF_A_NODE = (
     NODE_NAME,
