@@ -28,9 +28,9 @@ _GAP = 2
 _SHORT_ID = 12
 
 
-def _render(what: RenderableType, width: int, indent: str) -> str:
+def _render(what: RenderableType, indent: str) -> str:
     """Renders to text. rich adds colour on a terminal only."""
-    console = Console(width=width - len(indent), highlight=False)
+    console = Console(width=_UNBOUNDED, height=_UNBOUNDED, highlight=False)
     with console.capture() as capture:
         console.print(what)
     return "\n".join(indent + line.rstrip() for line in capture.get().splitlines())
@@ -57,12 +57,12 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], indent: str 
         drawn.add_column(Text(header), width=width, overflow="fold")
     for row in cells:
         drawn.add_row(*row)
-    return _render(drawn, _UNBOUNDED, indent)
+    return _render(drawn, indent)
 
 
 def _column_widths(columns: Sequence[Sequence[RenderableType]], room: int) -> list[int]:
     """Narrows the widest columns until all fit into `room`: between words if that is enough, and never in a path."""
-    console = Console(width=_UNBOUNDED)
+    console = Console(width=_UNBOUNDED, height=_UNBOUNDED)
     needs = [measure_renderables(console, console.options, column) for column in columns]
     least = [need.minimum for need in needs]
     if sum(least) > room:
@@ -87,7 +87,7 @@ def paragraph(text: str, indent: str = "", style: str = "") -> str:
     if Console().is_terminal:
         width = max(1, shutil.get_terminal_size().columns - len(indent))
         lines = textwrap.wrap(lines[0], width, break_long_words=False, break_on_hyphens=False)
-    return _render(Text("\n".join(lines), style), _UNBOUNDED, indent)
+    return _render(Text("\n".join(lines), style), indent)
 
 
 def alarming(word: str, colour: str = "red") -> Text:
