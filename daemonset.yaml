@@ -3,15 +3,15 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: hami-plugin
-  namespace: kube-system
+  name: "hami-plugin"
+  namespace: "kube-system"
   labels:
     app.kubernetes.io/name: hami-plugin
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: hami-plugin
+  name: "hami-plugin"
 rules:
   - apiGroups: [""]
     resources: [nodes, pods]
@@ -19,7 +19,7 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
-  # A device plugin needs these two after a move from DRA, to release the old claims and take back the slices.
+  # A device plugin needs these two after a move from DRA, to release the old claims and delete the slices.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get]
@@ -29,58 +29,66 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # This rule allows nothing. The admission policies recognise the daemon by it if Kustomize renames or moves its account.
+  - apiGroups: [hami-plugin.io]
+    resources: [policies]
+    resourceNames: ["hami-plugin.kube-system"]
+    verbs: [obey]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: hami-plugin
+  name: "hami-plugin"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: hami-plugin
+  name: "hami-plugin"
 subjects:
   - kind: ServiceAccount
-    name: hami-plugin
-    namespace: kube-system
+    name: "hami-plugin"
+    namespace: "kube-system"
 ---
-# With the label and the port name by which HAMi's and its WebUI's ServiceMonitors find upstream's monitor.
+# The ServiceMonitors of HAMi and its WebUI find this Service by its component label and its port name.
 apiVersion: v1
 kind: Service
 metadata:
-  name: hami-plugin-monitor
-  namespace: kube-system
+  name: "hami-plugin-monitor"
+  namespace: "kube-system"
   labels:
-    app.kubernetes.io/name: hami-plugin-monitor
     app.kubernetes.io/component: hami-device-plugin
+    app.kubernetes.io/name: hami-plugin-monitor
 spec:
   clusterIP: None
   publishNotReadyAddresses: true
   selector:
-    app.kubernetes.io/name: hami-plugin
+    app.kubernetes.io/name: "hami-plugin"
   ports:
     - {name: monitorport, port: 9396}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: hami-plugin
-  namespace: kube-system
+  name: "hami-plugin"
+  namespace: "kube-system"
   labels:
     app.kubernetes.io/name: hami-plugin
 spec:
-  # Pods bound while no plugin is registered fail for good, so the new daemon starts before the old one stops.
   minReadySeconds: 10
   updateStrategy:
-    rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
+    type: RollingUpdate
+    # Pods that arrive while no plugin is registered fail for good. With maxSurge the new daemon starts before the old one stops.
+    rollingUpdate:
+      maxSurge: 10%
+      maxUnavailable: 0
   selector:
     matchLabels:
-      app.kubernetes.io/name: hami-plugin
+      app.kubernetes.io/name: "hami-plugin"
   template:
     metadata:
       labels:
         app.kubernetes.io/name: hami-plugin
-        hami.io/webhook: ignore
         hami-plugin.io/component: daemon
+        hami.io/webhook: ignore
     spec:
       priorityClassName: system-node-critical
       hostNetwork: false
@@ -89,8 +97,8 @@ spec:
         hami-plugin.io/enabled: "true"
       tolerations:
         - operator: Exists
-      serviceAccountName: hami-plugin
-      # A pod's two calls and a handover can together outlast the default.
+      serviceAccountName: "hami-plugin"
+      # Finishing a pod's admission and then handing over to the new daemon can take longer than the default 30 seconds.
       terminationGracePeriodSeconds: 60
       hostPID: true
       containers:
@@ -150,18 +158,18 @@ spec:
         - {name: config-1, configMap: {name: hami-device-plugin, optional: true}}
         - {name: config-2, configMap: {name: hami-device-node-config, optional: true}}
 ---
-# Apart from the daemon, so that other vendors' nodes never pull this image or wait for it.
+# This DaemonSet is separate from the daemon's, so that other vendors' nodes never pull this image or wait for it.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: hami-plugin-ascend-limiter
-  namespace: kube-system
+  name: "hami-plugin-ascend-limiter"
+  namespace: "kube-system"
   labels:
     app.kubernetes.io/name: hami-plugin-ascend-limiter
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/name: hami-plugin-ascend-limiter
+      app.kubernetes.io/name: "hami-plugin-ascend-limiter"
   template:
     metadata:
       labels:
@@ -206,18 +214,18 @@ spec:
       volumes:
         - {name: limiters, hostPath: {path: /var/lib/hami-plugin/limiters, type: DirectoryOrCreate}}
 ---
-# Apart from the daemon, so that other vendors' nodes never pull this image or wait for it.
+# This DaemonSet is separate from the daemon's, so that other vendors' nodes never pull this image or wait for it.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: hami-plugin-nvidia-limiter
-  namespace: kube-system
+  name: "hami-plugin-nvidia-limiter"
+  namespace: "kube-system"
   labels:
     app.kubernetes.io/name: hami-plugin-nvidia-limiter
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/name: hami-plugin-nvidia-limiter
+      app.kubernetes.io/name: "hami-plugin-nvidia-limiter"
   template:
     metadata:
       labels:
@@ -266,7 +274,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: hami-plugin.kube-system.assignments
+  name: "hami-plugin.kube-system.assignments"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -313,7 +321,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: hami-plugin.kube-system.confinement
+  name: "hami-plugin.kube-system.confinement"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -328,7 +336,11 @@ spec:
         resources: [resourceslices]
   matchConditions:
     - name: is-the-daemon
-      expression: request.userInfo.username == 'system:serviceaccount:kube-system:hami-plugin'
+      expression: >-
+        request.userInfo.username == 'system:serviceaccount:kube-system:hami-plugin' ||
+        (request.userInfo.username.matches(r'^system:serviceaccount:[^:]+:.*hami-plugin') &&
+        authorizer.group('hami-plugin.io').resource('policies').name('hami-plugin.kube-system').check('obey').allowed() &&
+        !authorizer.group('hami-plugin.io').resource('policies').name('never-granted').check('obey').allowed())
   variables:
     - name: ownNode
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
@@ -350,11 +362,11 @@ spec:
       reason: Forbidden
       message: hami-plugin may not change a pod's spec
 ---
-# Only a warning: the daemon decides what becomes of such a variable, but by then nobody is watching.
+# This policy only warns. The daemon overrules such a variable or refuses the pod later, when its author may not be watching.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: hami-plugin.kube-system.variables
+  name: "hami-plugin.kube-system.variables"
 spec:
   failurePolicy: Ignore
   matchConstraints:
@@ -401,7 +413,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: hami-plugin.kube-system.assignments
+  name: "hami-plugin.kube-system.assignments"
 spec:
   policyName: hami-plugin.kube-system.assignments
   validationActions: [Deny]
@@ -409,7 +421,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: hami-plugin.kube-system.confinement
+  name: "hami-plugin.kube-system.confinement"
 spec:
   policyName: hami-plugin.kube-system.confinement
   validationActions: [Deny]
@@ -417,7 +429,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: hami-plugin.kube-system.variables
+  name: "hami-plugin.kube-system.variables"
 spec:
   policyName: hami-plugin.kube-system.variables
   validationActions: [Warn]

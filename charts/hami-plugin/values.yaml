@@ -1,53 +1,111 @@
+# The values of the hami-plugin chart. docs/install/install.md walks through an install, and docs/install/gitops.md
+# covers Argo CD, Flux, Kustomize and two releases in one cluster.
+
 image:
-  # No image is published. Build one as docs/install/install.md says, and name it here with its registry.
+  # No image is published. Build one as docs/install/install.md describes, and name it here with its registry.
   repository: localhost/hami-plugin
-  tag: ""  # in quotes; without one, the chart's appVersion
-  digest: ""  # sha256:..., which beats the tag
+  # The default is the chart's appVersion. Put the tag in quotes, because YAML reads 1.10 as the number 1.1.
+  tag: ""
+  # A digest such as sha256:... takes precedence over the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-scheduler: hami  # hami, volcano, none or dra
-vendors: []  # all that are found
+# Who assigns devices to pods: hami, volcano, none (the kubelet alone) or dra (Dynamic Resource Allocation).
+scheduler: hami
+# The vendors to serve, from amd, ascend, neuron and nvidia. An empty list serves every vendor that a node has.
+vendors: []
 
-# Under dra. A class that another release or driver has made is left alone, unless the chart is only rendered.
+# The DeviceClasses to create when the scheduler is dra: true for all, false for none, or a list of their names.
+# `helm install` leaves out a class that another driver or release has created. Argo CD and Kustomize cannot see
+# the cluster when they render the chart, so under them list only the classes that nothing else creates.
 deviceClasses: true
 
-# Existing ConfigMaps in the release's namespace: one name, a list, or [] for none.
-# With null, `helm install` finds HAMi's under any release name, and stops if they are in another namespace.
-# Under hami a new node offers nothing while those named here are missing, so say [] where there is none.
+# The existing ConfigMaps, in the release's namespace, from which the daemon reads its config. Each value is a name,
+# a list of names, or [] to say that there is no such config. A new node offers no devices until it finds the config
+# that is named here, because that config may hide devices or limit shares.
+#
+# With null, `helm install` finds the ConfigMaps of a HAMi release of any name. Argo CD and Kustomize cannot, and
+# use the default names below.
 configMaps:
-  # Those with a device-config.yaml; for each vendor the first that has its block is used.
-  # Failing that: hami-scheduler-device under hami, volcano-vgpu-device-config under volcano, both under dra.
+  # ConfigMaps with a device-config.yaml, or the ConfigMap of NVIDIA's device plugin. Each vendor uses the first that
+  # has settings for it. The default is hami-scheduler-device under hami, volcano-vgpu-device-config under volcano,
+  # and both under dra.
   device: null
-  # Those with a config.json or node-config.yaml.
-  # Failing that: hami-device-plugin (volcano-vgpu-node-config under volcano, both under dra) and hami-device-node-config,
-  # and RELEASE-device-plugin where `device` has RELEASE-scheduler-device.
+  # ConfigMaps with a config.json or node-config.yaml. The default is hami-device-plugin under hami and none,
+  # volcano-vgpu-node-config under volcano, and both under dra. The default also includes hami-device-node-config,
+  # and RELEASE-device-plugin when `device` names RELEASE-scheduler-device.
   node: null
 
-# Any flag, as its variable: HAMI_PLUGIN_REGISTER_FORMAT: legacy. Commands run by `kubectl exec` see them too.
+# Sets any flag of the daemon through its environment variable, for example HAMI_PLUGIN_REGISTER_FORMAT: legacy.
+# Commands that you run in the pod with `kubectl exec` use these settings too.
 env: {}
 
+# Set this to true to honour nvidia.com/priority, and to lend idle cores to a container that has its GPU to itself.
+taskPriorities: false
+
+# What the daemon may do about a faulty device: report it, also evict its pods, or also reset it.
+# The choices are report, evict and reset. See docs/operate/repair.md.
+repair: report
+# How many nodes may be under repair at the same time. Releases in the same namespace share this limit.
+repairLimit: 3
+
+# Objects are named after the release. nameOverride changes that to RELEASE-NAME, and fullnameOverride replaces the
+# name altogether. Changing either one later replaces the DaemonSet, so cordon its nodes first.
+nameOverride: ""
+fullnameOverride: ""
+# Labels for every object and pod of the release. They are not added to selectors, so you can change them later.
+commonLabels: {}
+
+serviceAccount:
+  # Set this to false, and set the name, to use an account that you have created. Use that account for nothing else,
+  # because the admission policies confine it to the node of the pod that holds its token.
+  create: true
+  # The default is the name of the DaemonSet.
+  name: ""
+  annotations: {}
+rbac:
+  # Set this to false to grant the daemon's rights yourself. docs/install/install.md lists them.
+  create: true
+
+# With maxSurge, the new daemon takes over a node before the old one stops, so pods can keep arriving during an upgrade.
+# Change maxSurge to set how many nodes are upgraded at a time. With OnDelete, or with maxSurge: 0 and a maxUnavailable,
+# the node is briefly without a daemon and device pods that arrive then fail. Running pods are never affected.
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate:
+    maxSurge: 10%
+    maxUnavailable: 0
+
+# The daemon runs on nodes that have these labels. Helm merges your labels with this one. Give a second release
+# another value for it, such as "dra", so that no node can match both.
 nodeSelector:
   hami-plugin.io/enabled: "true"
 affinity: {}
 tolerations:
   - operator: Exists
 hostNetwork: false
-hostPID: true  # without it npu-smi refuses vNPU commands, and nvidia-smi shows no processes
+# Without the host's PID namespace, npu-smi refuses vNPU commands and nvidia-smi shows no processes.
+hostPID: true
 priorityClassName: system-node-critical
 runtimeClassName: ""
 podAnnotations: {}
 podLabels: {}
 extraVolumes: []
 extraVolumeMounts: []
-kubeletDir: /var/lib/kubelet  # the kubelet's --root-dir
+# The kubelet's --root-dir on the host.
+kubeletDir: /var/lib/kubelet
+# The folder on the host in which the daemon keeps its state across restarts.
 stateDir: /var/lib/hami-plugin
+# The port of the metrics and the probes.
 port: 9396
+# The vendors' command-line tools run in the daemon's container, so their memory counts towards its limit.
 resources:
   requests: {cpu: 50m, memory: 128Mi}
-  limits: {memory: 1Gi}  # the vendor CLIs count too
+  limits: {memory: 1Gi}
 
-# Each copies a limiter out of upstream's image, on nodes that match nodeSelector and its own as well.
+# A limiter is a library from the HAMi project that holds a container to its share of a device. Each entry is a small
+# DaemonSet that copies `files` from `image` to the nodes that match both its own nodeSelector and the one above.
 limiters:
   nvidia:
     enabled: true
@@ -60,33 +118,56 @@ limiters:
     files: /usr/local/hami-vnpu-core-assets/libvnpu.so
     nodeSelector: {hami-plugin.io/soft-slicing: "true"}
 
-# Set by `helm template` only, to render the pod that cleans this node. See docs/install/install.md.
-cleanupNode: ""
-
-# Honour nvidia.com/priority, and lend idle cores to a container that runs alone.
-taskPriorities: false
-
-# What the daemon may do about a faulty device: report, evict or reset. See docs/operate/repair.md.
-repair: report
-repairLimit: 3  # nodes under repair at once
-
-# ValidatingAdmissionPolicies. See docs/install/admission.md.
+# The ValidatingAdmissionPolicies to install. See docs/install/admission.md.
 admission:
-  assignments: true  # only schedulers and device plugins may write a pod's device assignment
-  trustedUsers: []  # further users who may, such as system:serviceaccount:NAMESPACE:NAME
-  confinement: true  # each daemon may change only its own Node, that node's pods and its ResourceSlices
-  variables: true  # kubectl warns when a pod sets a variable that carries a share
+  # Only schedulers and device plugins may write a pod's device assignment.
+  assignments: true
+  # Further users who may write it, such as system:serviceaccount:NAMESPACE:NAME.
+  trustedUsers: []
+  # Each daemon may change only its own Node, that node's pods and that node's ResourceSlices.
+  confinement: true
+  # kubectl prints a warning when a pod sets an environment variable that could widen its share.
+  variables: true
 
-# Closes the HTTP port, which shows the names and use of every tenant's pods, to all but these NetworkPolicy peers.
+# The HTTP port needs no credentials, and shows the names and the device use of every tenant's pods.
+# This NetworkPolicy closes it to everyone except the peers that you list.
 networkPolicy:
   enabled: false
-  from: []  # Prometheus, and the API server's addresses for `kubectl hami top`
+  # List Prometheus here, and the addresses of the API servers if you use `kubectl hami top`.
+  from: []
 
+# A headless Service through which HAMi's own ServiceMonitor finds the daemons.
 service:
   enabled: true
-  labels: {}  # those that an existing ServiceMonitor selects, such as HAMi's release labels
+  # Add the labels that your ServiceMonitor selects, such as the labels of HAMi's release.
+  labels: {}
 
+# A PodMonitor that scrapes the daemons. It needs the Prometheus Operator's CRDs.
 podMonitor:
   enabled: false
   interval: 30s
+  # Add the labels that your Prometheus selects PodMonitors by.
   labels: {}
+
+# A PrometheusRule with the rules in files/. It needs the Prometheus Operator's CRDs.
+# The rules and the dashboard cover every daemon of the cluster, so switch them on in one release only.
+prometheusRule:
+  enabled: false
+  alerts: true
+  # The dashboard needs these to show device-hours.
+  recordingRules: true
+  # The default is the release's namespace.
+  namespace: ""
+  # Add the labels that your Prometheus selects rules by.
+  labels: {}
+
+# A ConfigMap with the Grafana dashboard. It has the label grafana_dashboard: "1", which Grafana's sidecar looks for.
+dashboard:
+  enabled: false
+  # The default is the release's namespace.
+  namespace: ""
+  labels: {}
+  annotations: {}
+
+# Set this only with `helm template`, to render the pod that cleans one node. See "Uninstall" in docs/install/install.md.
+cleanupNode: ""

@@ -3,7 +3,7 @@
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
-  name: hami-core-gpu.project-hami.io
+  name: "hami-core-gpu.project-hami.io"
 spec:
   selectors:
     - cel:
@@ -13,7 +13,7 @@ spec:
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
-  name: gpu.nvidia.com
+  name: "gpu.nvidia.com"
 spec:
   selectors:
     - cel:
@@ -22,7 +22,7 @@ spec:
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
-  name: mig.nvidia.com
+  name: "mig.nvidia.com"
 spec:
   selectors:
     - cel:
@@ -31,7 +31,7 @@ spec:
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
-  name: ascend.project-hami.io
+  name: "ascend.project-hami.io"
 spec:
   selectors:
     - cel:
@@ -40,7 +40,7 @@ spec:
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
-  name: npu.huawei.com
+  name: "npu.huawei.com"
 spec:
   selectors:
     - cel:
@@ -49,7 +49,7 @@ spec:
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
-  name: neuron.aws.com
+  name: "neuron.aws.com"
 spec:
   selectors:
     - cel:

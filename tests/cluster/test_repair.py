@@ -105,8 +105,10 @@ def test_the_chart_grants_nothing_for_repair_unless_it_is_switched_on(node):
     assert not any(word in str(rendered("a")) for word in ("eviction", "leases", "HAMI_PLUGIN_REPAIR"))
     text = str(rendered("a", "repair=evict", "repairLimit=5", namespace="gpu"))
     assert "hami-plugin-repair-4" in text and "hami-plugin-repair-5" not in text
-    for name, value in (("", "evict"), ("_LIMIT", "5"), ("_NAMESPACE", "gpu")):
+    for name, value in (("", "evict"), ("_LIMIT", "5")):
         assert str({"name": f"HAMI_PLUGIN_REPAIR{name}", "value": value}) in text
+    own_namespace = {"fieldRef": {"fieldPath": "metadata.namespace"}}
+    assert str({"name": "HAMI_PLUGIN_REPAIR_NAMESPACE", "valueFrom": own_namespace}) in text
 
 
 def test_an_eviction_spares_a_new_pod_of_the_same_name(node):

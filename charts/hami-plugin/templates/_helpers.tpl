@@ -1,182 +1,102 @@
-{{- define "hami-plugin.metadata" -}}
-name: {{ .name }}
-namespace: {{ .root.Release.Namespace }}
-labels:
-  app.kubernetes.io/name: {{ .name }}
-{{- end }}
-
-{{/* The part of a DaemonSet's spec that the daemon and the limiters share, down to the pod's placement. */}}
-{{- define "hami-plugin.placement" -}}
-selector:
-  matchLabels:
-    app.kubernetes.io/name: {{ .name }}
-template:
-  metadata:
-    labels:
-      app.kubernetes.io/name: {{ .name }}
-      hami.io/webhook: ignore
-      {{- with .component }}
-      hami-plugin.io/component: {{ . }}
-      {{- end }}
-      {{- with .root.Values.podLabels }}{{ toYaml . | nindent 6 }}{{ end }}
-    {{- with .root.Values.podAnnotations }}
-    annotations:
-      {{- toYaml . | nindent 6 }}
-    {{- end }}
-  spec:
-    priorityClassName: {{ hasKey .root.Values "priorityClassName" | ternary .root.Values.priorityClassName "system-node-critical" }}
-    hostNetwork: {{ .root.Values.hostNetwork }}
-    enableServiceLinks: false
-    nodeSelector:
-      {{- merge (dict) .nodeSelector .root.Values.nodeSelector | toYaml | nindent 6 }}
-    tolerations:
-      {{- toYaml .root.Values.tolerations | nindent 6 }}
-    {{- with .root.Values.affinity }}
-    affinity:
-      {{- toYaml . | nindent 6 }}
-    {{- end }}
-    {{- with .root.Values.imagePullSecrets }}
-    imagePullSecrets:
-      {{- toYaml . | nindent 6 }}
-    {{- end }}
-{{- end }}
-
 {{/*
-The ConfigMaps to mount, as JSON with the lists `device` and `node`.
-`lookup` finds nothing without a cluster, as under `helm template`; a new node then waits while a mount is empty.
-Under DRA they are HAMi's and Volcano's, so that a node which moves there from either keeps its filters.
+Names, labels and the daemon's identity.
+`helm upgrade --reuse-values` leaves out the values that an earlier chart lacked, so every newer value may be absent.
 */}}
-{{- define "hami-plugin.configMaps" -}}
-{{- $scheduler := .Values.scheduler }}
-{{- $device := get (dict "hami" (list "hami-scheduler-device") "volcano" (list "volcano-vgpu-device-config") "none" (list) "dra" (list "hami-scheduler-device" "volcano-vgpu-device-config")) $scheduler }}
-{{- $maps := dict "device" $device "node" (list (ternary "volcano-vgpu-node-config" "hami-device-plugin" (eq $scheduler "volcano"))) }}
-{{- $existing := list }}
-{{- $followsHami := has $scheduler (list "hami" "dra") }}
-{{- if and $followsHami (or (kindIs "invalid" .Values.configMaps.device) (kindIs "invalid" .Values.configMaps.node)) }}
-{{- $existing = (lookup "v1" "ConfigMap" (ternary "" .Release.Namespace (eq $scheduler "hami")) "").items | default list }}
-{{- end }}
-{{- range $kind, $sign := dict "device" (list "-scheduler-device" "device-config.yaml") "node" (list "-device-plugin" "config.json") }}
-{{- $given := get $.Values.configMaps $kind }}
-{{- if or (kindIs "slice" $given) $given }}
-{{- $_ := set $maps $kind (kindIs "slice" $given | ternary $given (list $given) | compact) }}
+
+{{/* The name that every object's name starts with. It is the release's name unless an override is set. */}}
+{{- define "hami-plugin.fullname" -}}
+{{- if .Values.fullnameOverride }}
+{{- .Values.fullnameOverride }}
+{{- else if contains (.Values.nameOverride | default "") .Release.Name }}
+{{- .Release.Name }}
 {{- else }}
-{{- $here := list }}
-{{- $elsewhere := list }}
-{{- range $existing }}
-{{- $isHamis := contains "hami" (printf "%s %v" .metadata.name .metadata.labels) }}
-{{- if and $isHamis (hasSuffix (first $sign) .metadata.name) (hasKey (.data | default dict) (last $sign)) }}
-{{- if eq .metadata.namespace $.Release.Namespace }}{{ $here = append $here .metadata.name }}
-{{- else }}{{ $elsewhere = append $elsewhere .metadata }}{{ end }}
+{{- $name := printf "%s-%s" .Release.Name .Values.nameOverride }}
+{{- if gt (len $name) 53 }}
+{{- fail (printf "The name %s is longer than 53 characters. Shorten nameOverride, or set fullnameOverride." $name) }}
+{{- end }}
+{{- $name }}
 {{- end }}
 {{- end }}
-{{- if gt (len $here) 1 }}
-{{- fail (printf "several ConfigMaps could be HAMi's (%s); choose one with --set configMaps.%s=NAME" (join ", " $here) $kind) }}
-{{- else if $here }}
-{{- $_ := set $maps $kind $here }}
-{{- else if $elsewhere }}
-{{- $one := first $elsewhere }}
-{{- fail (printf "HAMi's ConfigMap %s is in the namespace %s, and a pod cannot mount it from another; install with -n %s" $one.name $one.namespace $one.namespace) }}
-{{- end }}
-{{- if eq $kind "node" }}
-{{- $names := $maps.node }}
-{{- range $maps.device }}
-{{- if and $followsHami (hasSuffix "-scheduler-device" .) }}
-{{- $names = append $names (printf "%s-device-plugin" (trimSuffix "-scheduler-device" .)) }}
-{{- end }}
-{{- end }}
-{{- if eq $scheduler "dra" }}{{ $names = append $names "volcano-vgpu-node-config" }}{{ end }}
-{{- $_ := set $maps $kind (append $names "hami-device-node-config" | uniq) }}
-{{- end }}
-{{- end }}
-{{- end }}
-{{- toJson $maps }}
+
+{{/* Tells this release from every other in the cluster. A namespace has no dot in its name, so no two ids are equal. */}}
+{{- define "hami-plugin.id" -}}
+{{ include "hami-plugin.fullname" . }}.{{ .Release.Namespace }}
 {{- end }}
 
 {{/*
-The tag of our image. An integer from --set is exact. Any other number has become a float, from which the text cannot be
-recovered: 1.10 is 1.1, 1.0 is 1, and 0123456 is 42798.
+The name of the ClusterRole and its binding. In kube-system it is the name that daemonset.yaml has always used,
+so that `kubectl apply` replaces the earlier role instead of leaving its rights behind.
 */}}
-{{- define "hami-plugin.tag" -}}
-{{- $tag := .Values.image.tag }}
-{{- if kindIs "float64" $tag }}
-{{- fail (printf "image.tag was read as the number %v, which may not be the tag that you wrote; put it in quotes in the values file, or pass --set-string image.tag=TAG" $tag) }}
-{{- end }}
-{{- kindIs "int64" $tag | ternary $tag ($tag | default .Chart.AppVersion) }}
+{{- define "hami-plugin.clusterRoleName" -}}
+{{ include "hami-plugin.fullname" . }}{{ if ne .Release.Namespace "kube-system" }}:{{ .Release.Namespace }}{{ end }}
 {{- end }}
 
-{{/* Adds the registry to HAMi's short image names, which CRI-O can refuse and `helm upgrade --reuse-values` keeps. */}}
-{{- define "hami-plugin.upstreamImage" -}}
-{{ if hasPrefix "projecthami/" . }}docker.io/{{ end }}{{ . }}
-{{- end }}
-
-{{/* On the host's network the old daemon holds the port during an upgrade, so probes use a socket in the pod's own /tmp. */}}
-{{- define "hami-plugin.probeSocket" -}}/tmp/probe.sock{{- end }}
-
-{{- define "hami-plugin.probe" -}}
-{{- if .root.Values.hostNetwork -}}
-exec: {command: [python3, -m, hami_plugin.daemon.probe, {{ include "hami-plugin.probeSocket" . }}, {{ .path }}]}
-{{- else -}}
-httpGet: {path: {{ .path }}, port: {{ .root.Values.port }}}
+{{/* Merges a list of label maps, in which a later map takes precedence. Numbers and booleans become text. */}}
+{{- define "hami-plugin.labels" -}}
+{{- $merged := dict }}
+{{- range $labels := . }}
+{{- range $key, $value := $labels }}
+{{- if not (kindIs "invalid" $value) }}{{ $_ := set $merged $key (kindIs "string" $value | ternary $value (toJson $value)) }}{{ end }}
 {{- end }}
 {{- end }}
-
-{{/* What the daemon's container and the clean-up's have in common. */}}
-{{- define "hami-plugin.container" -}}
-{{- $root := .root }}
-{{- $values := $root.Values }}
-{{- $maps := .maps -}}
-{{- $image := $values.image -}}
-image: {{ $image.repository }}{{ if $image.digest }}@{{ $image.digest }}{{ else }}:{{ include "hami-plugin.tag" $root }}{{ end }}
-imagePullPolicy: {{ $image.pullPolicy }}
-# Variables rather than flags, so that `kubectl exec ... hami-plugin doctor` sees the same settings.
-env:
-  - name: NODE_NAME
-    valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-  {{- $env := dict "HAMI_PLUGIN_SCHEDULER" $values.scheduler "HAMI_PLUGIN_VENDORS" (join "," $values.vendors) }}
-  {{- if $values.taskPriorities }}{{ $_ := set $env "HAMI_PLUGIN_TASK_PRIORITIES" "true" }}{{ end }}
-  {{- if ne (($values.env | default dict).HAMI_PLUGIN_REPAIR | default $values.repair | default "report") "report" }}
-  {{- $_ := set $env "HAMI_PLUGIN_REPAIR" $values.repair }}
-  {{- $_ := set $env "HAMI_PLUGIN_REPAIR_LIMIT" ($values.repairLimit | default 3 | toString) }}
-  {{- $_ := set $env "HAMI_PLUGIN_REPAIR_NAMESPACE" $root.Release.Namespace }}
-  {{- end }}
-  {{- $_ := set $env "HAMI_PLUGIN_HOST_ROOT" "/host" }}
-  {{- $_ := set $env "HAMI_PLUGIN_LISTEN" (printf ":%v" $values.port) }}
-  {{- if $values.hostNetwork }}{{ $_ := set $env "HAMI_PLUGIN_PROBE_SOCKET" (include "hami-plugin.probeSocket" .) }}{{ end }}
-  {{- $_ := set $env "HAMI_PLUGIN_LIMITER_SOURCE" "/var/lib/hami-plugin/limiters" }}
-  {{- range $name, $names := dict "HAMI_PLUGIN_CONFIG_FILE" $maps.device "HAMI_PLUGIN_NODE_CONFIG_FILE" $maps.node }}
-  {{- if $names }}{{ $_ := set $env $name (printf "/etc/hami-plugin/%s" (join ",/etc/hami-plugin/" $names)) }}{{ end }}
-  {{- end }}
-  {{- range $name, $value := $values.env }}{{ $_ := set $env $name (toString $value) }}{{ end }}
-  {{- range $name, $value := $env }}
-  {{- if $value }}
-  - name: {{ $name }}
-    value: {{ $value | quote }}
-  {{- end }}
-  {{- end }}
-securityContext:
-  privileged: true
-  readOnlyRootFilesystem: true
-resources:
-  {{- toYaml $values.resources | nindent 2 }}
-volumeMounts:
-  - {name: host, mountPath: /host, mountPropagation: HostToContainer}
-  - {name: kubelet, mountPath: /var/lib/kubelet, mountPropagation: HostToContainer}
-  - {name: state, mountPath: /var/lib/hami-plugin}
-  - {name: tmp, mountPath: /tmp}
-  {{- range $i, $name := concat $maps.device $maps.node | uniq }}
-  - {name: config-{{ $i }}, mountPath: /etc/hami-plugin/{{ $name }}, readOnly: true}
-  {{- end }}
-  {{- with $values.extraVolumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- toYaml $merged }}
 {{- end }}
 
-{{- define "hami-plugin.volumes" -}}
-volumes:
-  - {name: host, hostPath: {path: /, type: Directory}}
-  - {name: kubelet, hostPath: {path: {{ .root.Values.kubeletDir }}, type: Directory}}
-  - {name: state, hostPath: {path: {{ .root.Values.stateDir }}, type: DirectoryOrCreate}}
-  - {name: tmp, emptyDir: {}}
-  {{- range $i, $name := concat .maps.device .maps.node | uniq }}
-  - {name: config-{{ $i }}, configMap: {name: {{ $name }}, optional: true}}
-  {{- end }}
-  {{- with .root.Values.extraVolumes }}{{ toYaml . | nindent 2 }}{{ end }}
+{{/* A namespaced object's metadata. Takes `root`, and optionally `name`, `namespace` and further `labels`. */}}
+{{- define "hami-plugin.metadata" -}}
+{{- $name := .name | default (include "hami-plugin.fullname" .root) -}}
+name: {{ $name | quote }}
+namespace: {{ .namespace | default .root.Release.Namespace | quote }}
+labels:
+  {{- include "hami-plugin.labels" (list .root.Values.commonLabels (dict "app.kubernetes.io/name" ($name | trunc 63 | trimAll "-.")) .labels) | nindent 2 }}
+{{- end }}
+
+{{/* A cluster-wide object's metadata. Takes `root` and `name`. */}}
+{{- define "hami-plugin.clusterMetadata" -}}
+name: {{ .name | quote }}
+{{- with .root.Values.commonLabels }}
+labels:
+  {{- include "hami-plugin.labels" (list .) | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "hami-plugin.serviceAccountName" -}}
+{{- $account := .Values.serviceAccount | default dict }}
+{{- if and (eq (toString $account.create) "false") (not $account.name) }}
+{{- fail "serviceAccount.create is false, so set serviceAccount.name to the ServiceAccount that you have made for the daemon." }}
+{{- end }}
+{{- if eq (toString $account.name) "default" }}
+{{- fail "serviceAccount.name must not be default, because every pod of the namespace would then get the daemon's rights. Choose another name." }}
+{{- end }}
+{{- $account.name | default (include "hami-plugin.fullname" .) }}
+{{- end }}
+
+{{- define "hami-plugin.subjects" -}}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "hami-plugin.serviceAccountName" . | quote }}
+    namespace: {{ .Release.Namespace | quote }}
+{{- end }}
+
+{{/*
+The match condition by which a policy recognises this release's daemon.
+Kustomize can rename the ServiceAccount or move it to another namespace after rendering. It then updates the bindings but
+not this text, so an account with a similar name also counts when it has the marker rule of this release's ClusterRole.
+An administrator's wildcard covers that rule too, which the check of a second name reveals.
+*/}}
+{{- define "hami-plugin.isTheDaemon" -}}
+{{- $account := include "hami-plugin.serviceAccountName" . }}
+{{- $marker := "authorizer.group('hami-plugin.io').resource('policies').name('%s').check('obey').allowed()" -}}
+matchConditions:
+  - name: is-the-daemon
+    expression: >-
+      request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ $account }}' ||
+      (request.userInfo.username.matches(r'^system:serviceaccount:[^:]+:.*{{ regexQuoteMeta $account }}') &&
+      {{ printf $marker (include "hami-plugin.id" .) }} &&
+      !{{ printf $marker "never-granted" }})
+{{- end }}
+
+{{/* What the daemon may do about a fault. A variable under `env` takes precedence over the value `repair`. */}}
+{{- define "hami-plugin.repairLevel" -}}
+{{ (.Values.env | default dict).HAMI_PLUGIN_REPAIR | default .Values.repair | default "report" | lower }}
 {{- end }}

@@ -1,7 +1,6 @@
 {{- $admission := .Values.admission | default dict }}
 {{- if and (ne (toString $admission.assignments) "false") (has .Values.scheduler (list "hami" "volcano")) }}
-{{- /* A namespace has no dot in its name, so no two releases get the same name. */}}
-{{- $name := printf "%s.%s.assignments" .Release.Name .Release.Namespace }}
+{{- $name := printf "%s.assignments" (include "hami-plugin.id" .) }}
 {{- $patterns := list
   `hami\.io/(vgpu-node|vgpu-time|bind-time|bind-phase|vgpu-mig-allocations|.+-devices-(allocated|to-allocate))`
   `volcano\.sh/(vgpu-node|vgpu-time|bind-time|bind-phase|vgpu-ids-new|devices-to-allocate)`
@@ -12,7 +11,7 @@
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: {{ $name }}
+  {{- include "hami-plugin.clusterMetadata" (dict "name" $name "root" $) | nindent 2 }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -62,7 +61,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: {{ $name }}
+  {{- include "hami-plugin.clusterMetadata" (dict "name" $name "root" $) | nindent 2 }}
 spec:
   policyName: {{ $name }}
   validationActions: [Deny]

@@ -1,10 +1,10 @@
 {{- if ne (toString (.Values.admission | default dict).confinement) "false" }}
-{{- $name := printf "%s.%s.confinement" .Release.Name .Release.Namespace }}
+{{- $name := printf "%s.confinement" (include "hami-plugin.id" .) }}
 # RBAC cannot limit a DaemonSet to its own node. A pod's token names the node, so a policy can.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: {{ $name }}
+  {{- include "hami-plugin.clusterMetadata" (dict "name" $name "root" $) | nindent 2 }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -17,9 +17,7 @@ spec:
         apiVersions: ["*"]
         operations: [CREATE, UPDATE, DELETE]
         resources: [resourceslices]
-  matchConditions:
-    - name: is-the-daemon
-      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ .Release.Name }}'
+  {{- include "hami-plugin.isTheDaemon" . | nindent 2 }}
   variables:
     - name: ownNode
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
@@ -44,7 +42,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: {{ $name }}
+  {{- include "hami-plugin.clusterMetadata" (dict "name" $name "root" $) | nindent 2 }}
 spec:
   policyName: {{ $name }}
   validationActions: [Deny]

@@ -1,10 +1,10 @@
 {{- if ne (toString (.Values.admission | default dict).variables) "false" }}
-{{- $name := printf "%s.%s.variables" .Release.Name .Release.Namespace }}
-# Only a warning: the daemon decides what becomes of such a variable, but by then nobody is watching.
+{{- $name := printf "%s.variables" (include "hami-plugin.id" .) }}
+# This policy only warns. The daemon overrules such a variable or refuses the pod later, when its author may not be watching.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: {{ $name }}
+  {{- include "hami-plugin.clusterMetadata" (dict "name" $name "root" $) | nindent 2 }}
 spec:
   failurePolicy: Ignore
   matchConstraints:
@@ -51,7 +51,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: {{ $name }}
+  {{- include "hami-plugin.clusterMetadata" (dict "name" $name "root" $) | nindent 2 }}
 spec:
   policyName: {{ $name }}
   validationActions: [Warn]

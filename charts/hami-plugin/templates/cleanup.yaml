@@ -1,15 +1,15 @@
 {{- with .Values.cleanupNode }}
-{{- $parts := dict "root" $ "maps" (include "hami-plugin.configMaps" $ | fromJson) -}}
+{{- $parts := dict "root" $ "maps" (set (include "hami-plugin.configMaps" $ | fromJson) "required" list) }}
+{{- $name := printf "%s-cleanup" (include "hami-plugin.fullname" $) -}}
 apiVersion: v1
 kind: Pod
 metadata:
-  {{- include "hami-plugin.metadata" (dict "name" (printf "%s-cleanup" $.Release.Name) "root" $) | nindent 2 }}
-    hami.io/webhook: ignore
+  {{- include "hami-plugin.metadata" (dict "name" $name "root" $ "labels" (dict "hami.io/webhook" "ignore")) | nindent 2 }}
 spec:
-  nodeName: {{ . }}
+  nodeName: {{ . | quote }}
   restartPolicy: Never
   hostNetwork: {{ $.Values.hostNetwork }}
-  serviceAccountName: {{ $.Release.Name }}
+  serviceAccountName: {{ include "hami-plugin.serviceAccountName" $ | quote }}
   tolerations:
     - operator: Exists
   {{- with $.Values.imagePullSecrets }}

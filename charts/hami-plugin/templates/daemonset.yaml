@@ -1,16 +1,30 @@
-{{- $parts := dict "root" . "maps" (include "hami-plugin.configMaps" . | fromJson) -}}
+{{- $parts := dict "root" . "maps" (include "hami-plugin.configMaps" . | fromJson) }}
+{{- include "hami-plugin.checkOtherReleases" . }}
+{{- $strategy := .Values.updateStrategy | default dict }}
+{{- $rolling := mergeOverwrite (dict "maxSurge" "10%" "maxUnavailable" 0) ($strategy.rollingUpdate | default dict) }}
+{{- $zero := list "0" "0%" }}
+{{- $isRolling := ne (toString $strategy.type) "OnDelete" }}
+{{- if and $isRolling (eq (has (toString $rolling.maxSurge) $zero) (has (toString $rolling.maxUnavailable) $zero)) }}
+{{- fail "Exactly one of maxSurge and maxUnavailable under updateStrategy.rollingUpdate must be 0. To set the pace of an upgrade, change maxSurge only. With maxSurge: 0 the old daemon stops before the new one starts, and device pods that arrive in between fail." }}
+{{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  {{- include "hami-plugin.metadata" (dict "name" .Release.Name "root" .) | nindent 2 }}
+  {{- include "hami-plugin.metadata" (dict "root" .) | nindent 2 }}
 spec:
-  # Pods bound while no plugin is registered fail for good, so the new daemon starts before the old one stops.
   minReadySeconds: 10
   updateStrategy:
-    rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
-  {{- include "hami-plugin.placement" (dict "name" .Release.Name "root" . "nodeSelector" dict "component" "daemon") | nindent 2 }}
-      serviceAccountName: {{ .Release.Name }}
-      # A pod's two calls and a handover can together outlast the default.
+    {{- if $isRolling }}
+    type: RollingUpdate
+    # Pods that arrive while no plugin is registered fail for good. With maxSurge the new daemon starts before the old one stops.
+    rollingUpdate:
+      {{- toYaml $rolling | nindent 6 }}
+    {{- else }}
+    type: OnDelete
+    {{- end }}
+  {{- include "hami-plugin.placement" (dict "name" (include "hami-plugin.fullname" .) "root" . "nodeSelector" dict "component" "daemon") | nindent 2 }}
+      serviceAccountName: {{ include "hami-plugin.serviceAccountName" . | quote }}
+      # Finishing a pod's admission and then handing over to the new daemon can take longer than the default 30 seconds.
       terminationGracePeriodSeconds: 60
       hostPID: {{ ne (toString .Values.hostPID) "false" }}
       {{- with .Values.runtimeClassName }}

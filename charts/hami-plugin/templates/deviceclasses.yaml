@@ -1,5 +1,6 @@
 {{- /*
 The DeviceClasses of this release, as a YAML list. One that exists and is not this release's is marked `foreign`.
+Without a cluster none can be seen, so the value `deviceClasses` may also list the classes to make.
 The classes gpu.nvidia.com and npu.huawei.com also select their own driver's devices, which other nodes may still have.
 */}}
 {{- define "hami-plugin.deviceClasses" }}
@@ -9,7 +10,7 @@ The classes gpu.nvidia.com and npu.huawei.com also select their own driver's dev
 {{- $ours := "device.driver == '%[1]s' && device.attributes['%[1]s'].%[2]s" }}
 {{- $chips := printf $ours $npus "type in ['NPU', 'HAMivNPUCore']" }}
 {{- $cards := printf "device.driver in ['gpu.nvidia.com', '%s'] && 'type' in %[2]s && %[2]s.type == 'gpu'" $gpus "device.attributes['gpu.nvidia.com']" }}
-{{- range list
+{{- $classes := list
   (dict "vendor" "nvidia" "name" $gpus "test" (printf $ours $gpus "type == 'hami-gpu'") "resource" "nvidia.com/gpu")
   (dict "vendor" "nvidia" "name" "gpu.nvidia.com" "test" $cards)
   (dict "vendor" "nvidia" "name" "mig.nvidia.com" "test" (printf $ours "gpu.nvidia.com" "type == 'mig'"))
@@ -17,7 +18,16 @@ The classes gpu.nvidia.com and npu.huawei.com also select their own driver's dev
   (dict "vendor" "ascend" "name" "npu.huawei.com" "test" (printf "device.driver == 'npu.huawei.com' || %s" $chips))
   (dict "vendor" "neuron" "name" "neuron.aws.com" "test" (printf $ours "neuron.aws.com" "resourceType == 'neuron_device'"))
 }}
-{{- if or (not $.Values.vendors) (has .vendor $.Values.vendors) }}
+{{- $known := list }}
+{{- range $classes }}{{ $known = append $known .name }}{{ end }}
+{{- $wanted := kindIs "slice" .Values.deviceClasses | ternary .Values.deviceClasses $known | compact }}
+{{- range $wanted }}
+{{- if not (has . $known) }}
+{{- fail (printf "deviceClasses names %s, which this chart cannot make. Choose from %s." . (join ", " $known)) }}
+{{- end }}
+{{- end }}
+{{- range $classes }}
+{{- if and (has .name $wanted) (or (not $.Values.vendors) (has .vendor $.Values.vendors)) }}
 {{- $existing := lookup "resource.k8s.io/v1" "DeviceClass" "" .name }}
 {{- $release := dig "metadata" "annotations" "meta.helm.sh/release-name" "" $existing }}
 {{- $namespace := dig "metadata" "annotations" "meta.helm.sh/release-namespace" "" $existing }}
@@ -33,7 +43,7 @@ The classes gpu.nvidia.com and npu.huawei.com also select their own driver's dev
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
-  name: {{ .name }}
+  {{- include "hami-plugin.clusterMetadata" (dict "name" .name "root" $) | nindent 2 }}
 spec:
   selectors:
     - cel:

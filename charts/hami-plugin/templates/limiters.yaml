@@ -1,8 +1,8 @@
 {{- range $vendor, $limiter := .Values.limiters }}
 {{- if and $limiter.enabled (or (not $.Values.vendors) (has $vendor $.Values.vendors)) }}
-{{- $name := printf "%s-%s-limiter" $.Release.Name $vendor }}
+{{- $name := printf "%s-%s-limiter" (include "hami-plugin.fullname" $) $vendor | trunc 63 | trimSuffix "-" }}
 ---
-# Apart from the daemon, so that other vendors' nodes never pull this image or wait for it.
+# This DaemonSet is separate from the daemon's, so that other vendors' nodes never pull this image or wait for it.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

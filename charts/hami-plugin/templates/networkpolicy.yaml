@@ -1,16 +1,16 @@
 {{- $policy := .Values.networkPolicy | default dict }}
 {{- if $policy.enabled }}
 {{- if .Values.hostNetwork }}
-{{- fail "a NetworkPolicy does not apply to pods on the host's network; set hostNetwork=false, or close the port in the node's firewall and set networkPolicy.enabled=false" }}
+{{- fail "A NetworkPolicy does not apply to pods on the host's network. Set hostNetwork=false, or close the port in the node's firewall and set networkPolicy.enabled=false." }}
 {{- end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  {{- include "hami-plugin.metadata" (dict "name" .Release.Name "root" .) | nindent 2 }}
+  {{- include "hami-plugin.metadata" (dict "root" .) | nindent 2 }}
 spec:
   podSelector:
     matchLabels:
-      app.kubernetes.io/name: {{ .Release.Name }}
+      app.kubernetes.io/name: {{ include "hami-plugin.fullname" . | quote }}
   policyTypes: [Ingress]
   {{- /* A rule with an empty `from` would admit everyone. */}}
   {{- with $policy.from }}

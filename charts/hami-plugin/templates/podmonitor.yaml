@@ -2,12 +2,11 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  {{- include "hami-plugin.metadata" (dict "name" .Release.Name "root" .) | nindent 2 }}
-    {{- with .Values.podMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "hami-plugin.metadata" (dict "root" . "labels" .Values.podMonitor.labels) | nindent 2 }}
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/name: {{ .Release.Name }}
+      app.kubernetes.io/name: {{ include "hami-plugin.fullname" . | quote }}
   podMetricsEndpoints:
     - interval: {{ .Values.podMonitor.interval }}
       {{- if not .Values.hostNetwork }}

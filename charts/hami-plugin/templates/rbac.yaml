@@ -1,12 +1,21 @@
+{{- $account := .Values.serviceAccount | default dict }}
+{{- if ne (toString $account.create) "false" }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  {{- include "hami-plugin.metadata" (dict "name" .Release.Name "root" .) | nindent 2 }}
+  {{- include "hami-plugin.metadata" (dict "name" (include "hami-plugin.serviceAccountName" .) "root" .) | nindent 2 }}
+  {{- with $account.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}
+{{- if ne (toString (.Values.rbac | default dict).create) "false" }}
+{{- $name := include "hami-plugin.clusterRoleName" . }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: {{ .Release.Name }}
+  {{- include "hami-plugin.clusterMetadata" (dict "name" $name "root" $) | nindent 2 }}
 rules:
   - apiGroups: [""]
     resources: [nodes, pods]
@@ -14,7 +23,7 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
-  # A device plugin needs these two after a move from DRA, to release the old claims and take back the slices.
+  # A device plugin needs these two after a move from DRA, to release the old claims and delete the slices.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get]
@@ -24,16 +33,19 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # This rule allows nothing. The admission policies recognise the daemon by it if Kustomize renames or moves its account.
+  - apiGroups: [hami-plugin.io]
+    resources: [policies]
+    resourceNames: [{{ include "hami-plugin.id" . | quote }}]
+    verbs: [obey]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: {{ .Release.Name }}
+  {{- include "hami-plugin.clusterMetadata" (dict "name" $name "root" $) | nindent 2 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: {{ .Release.Name }}
-subjects:
-  - kind: ServiceAccount
-    name: {{ .Release.Name }}
-    namespace: {{ .Release.Namespace }}
+  name: {{ $name | quote }}
+{{ include "hami-plugin.subjects" . }}
+{{- end }}

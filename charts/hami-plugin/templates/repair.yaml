@@ -1,16 +1,16 @@
-{{- $level := (.Values.env | default dict).HAMI_PLUGIN_REPAIR | default .Values.repair | default "report" | lower }}
-{{- if ne $level "report" }}
-{{- $name := printf "%s-repair" .Release.Name }}
-{{- $namespace := (.Values.env | default dict).HAMI_PLUGIN_REPAIR_NAMESPACE | default .Release.Namespace }}
+{{- if ne (include "hami-plugin.repairLevel" .) "report" }}
+{{- $env := .Values.env | default dict }}
 {{- $leases := list }}
-{{- range until ((.Values.env | default dict).HAMI_PLUGIN_REPAIR_LIMIT | default .Values.repairLimit | default 3 | int) }}
+{{- range until ($env.HAMI_PLUGIN_REPAIR_LIMIT | default .Values.repairLimit | default 3 | int) }}
 {{- $leases = append $leases (printf "hami-plugin-repair-%d" .) }}
 {{- end }}
-{{- $subjects := list (dict "kind" "ServiceAccount" "name" .Release.Name "namespace" .Release.Namespace) }}
+{{- if ne (toString (.Values.rbac | default dict).create) "false" }}
+{{- $name := printf "%s:%s:repair" (include "hami-plugin.fullname" .) .Release.Namespace }}
+{{- $namespace := $env.HAMI_PLUGIN_REPAIR_NAMESPACE | default .Release.Namespace }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: {{ $name }}
+  {{- include "hami-plugin.clusterMetadata" (dict "name" $name "root" $) | nindent 2 }}
 rules:
   - apiGroups: [""]
     resources: [pods/eviction]
@@ -19,15 +19,15 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: {{ $name }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
-subjects: {{ toJson $subjects }}
+  {{- include "hami-plugin.clusterMetadata" (dict "name" $name "root" $) | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name | quote }}}
+{{ include "hami-plugin.subjects" . }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  name: {{ $name }}
-  namespace: {{ $namespace }}
+  {{- include "hami-plugin.clusterMetadata" (dict "name" $name "root" $) | nindent 2 }}
+  namespace: {{ $namespace | quote }}
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -41,20 +41,20 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  name: {{ $name }}
-  namespace: {{ $namespace }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
-subjects: {{ toJson $subjects }}
+  {{- include "hami-plugin.clusterMetadata" (dict "name" $name "root" $) | nindent 2 }}
+  namespace: {{ $namespace | quote }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name | quote }}}
+{{ include "hami-plugin.subjects" . }}
+{{- end }}
 {{- if ne (toString (.Values.admission | default dict).confinement) "false" }}
-{{- $policy := printf "%s.%s" .Release.Name .Release.Namespace }}
-{{- $isDaemon := printf "request.userInfo.username == 'system:serviceaccount:%s:%s'" .Release.Namespace .Release.Name }}
+{{- $policy := include "hami-plugin.id" . }}
 {{- $ownNode := "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')" }}
 ---
 # An Eviction does not name the pod's node, so the policy takes the pods of the request's namespace as its parameters.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: {{ $policy }}.evictions
+  {{- include "hami-plugin.clusterMetadata" (dict "name" (print $policy ".evictions") "root" $) | nindent 2 }}
 spec:
   failurePolicy: Fail
   paramKind: {apiVersion: v1, kind: Pod}
@@ -64,9 +64,7 @@ spec:
         apiVersions: [v1]
         operations: [CREATE]
         resources: [pods/eviction]
-  matchConditions:
-    - name: is-the-daemon
-      expression: {{ $isDaemon }}
+  {{- include "hami-plugin.isTheDaemon" . | nindent 2 }}
   variables:
     - name: ownNode
       expression: {{ $ownNode }}
@@ -80,7 +78,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: {{ $policy }}.evictions
+  {{- include "hami-plugin.clusterMetadata" (dict "name" (print $policy ".evictions") "root" $) | nindent 2 }}
 spec:
   policyName: {{ $policy }}.evictions
   paramRef: {selector: {}, parameterNotFoundAction: Allow}
@@ -89,24 +87,24 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: {{ $policy }}.leases
+  {{- include "hami-plugin.clusterMetadata" (dict "name" (print $policy ".leases") "root" $) | nindent 2 }}
 spec:
   failurePolicy: Fail
   matchConstraints:
+    # The kubelets' heartbeats are most of a cluster's Lease writes, and the daemon has no rights among them.
     namespaceSelector:
-      matchLabels: {kubernetes.io/metadata.name: {{ $namespace | quote }}}
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-node-lease]}
     resourceRules:
       - apiGroups: [coordination.k8s.io]
         apiVersions: [v1]
         operations: [CREATE, UPDATE]
         resources: [leases]
-  matchConditions:
-    - name: is-the-daemon
-      expression: {{ $isDaemon }}
+  {{- include "hami-plugin.isTheDaemon" . | nindent 2 }}
   variables:
     - name: ownNode
       expression: {{ $ownNode }}
-    # The one who takes the Lease, or else the one who gives it back.
+    # The holder who takes the Lease or, when it is released, the holder who had it.
     - name: holder
       expression: >-
         object.spec.?holderIdentity.orValue(oldObject == null ? '' : oldObject.spec.?holderIdentity.orValue(''))
@@ -119,7 +117,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: {{ $policy }}.leases
+  {{- include "hami-plugin.clusterMetadata" (dict "name" (print $policy ".leases") "root" $) | nindent 2 }}
 spec:
   policyName: {{ $policy }}.leases
   validationActions: [Deny]

@@ -1,18 +1,17 @@
-{{- /* `helm upgrade --reuse-values` leaves out the values that an earlier chart lacked. */}}
 {{- $service := .Values.service | default dict }}
 {{- if ne (toString $service.enabled) "false" }}
-# With the label and the port name by which HAMi's and its WebUI's ServiceMonitors find upstream's monitor.
+{{- $name := printf "%s-monitor" (include "hami-plugin.fullname" . | replace "." "-") }}
+{{- $labels := mergeOverwrite (dict "app.kubernetes.io/component" "hami-device-plugin") ($service.labels | default dict) }}
+# The ServiceMonitors of HAMi and its WebUI find this Service by its component label and its port name.
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "hami-plugin.metadata" (dict "name" (printf "%s-monitor" .Release.Name) "root" .) | nindent 2 }}
-    app.kubernetes.io/component: hami-device-plugin
-    {{- with $service.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "hami-plugin.metadata" (dict "name" $name "root" . "labels" $labels) | nindent 2 }}
 spec:
   clusterIP: None
   publishNotReadyAddresses: true
   selector:
-    app.kubernetes.io/name: {{ .Release.Name }}
+    app.kubernetes.io/name: {{ include "hami-plugin.fullname" . | quote }}
   ports:
     - {name: monitorport, port: {{ .Values.port }}}
 {{- end }}
