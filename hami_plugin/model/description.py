@@ -11,6 +11,7 @@ from hami_plugin.model import foreign_labels
 from hami_plugin.model.allocation import Allocation
 from hami_plugin.model.devices import Device, Inventory, Resource, UnitKind
 from hami_plugin.model.pods import Node
+from hami_plugin.model.policy import Mode, Policy
 from hami_plugin.text import compact_json, load_json, printable
 
 DEVICES = "hami-plugin.io/devices"
@@ -18,6 +19,7 @@ CORDON = "hami-plugin.io/cordon"
 CLEAR_FAULT = "hami-plugin.io/clear-fault"  # a device's id, until the daemon takes the request
 _LABELS = ("present", "model", "memory", "count", "driver", "sharing")
 _FAULT_LENGTH = 200
+_MOST_AWAITED = 10
 Metadata = dict[str, dict[str, str | None]]  # labels and annotations; None for one that must be absent
 
 
@@ -55,14 +57,30 @@ class DeviceSummary:
     published_as: str = ""  # its name in a ResourceSlice; `resource` is then its DeviceClass
     sizes: tuple[int, ...] = ()  # in MiB, where a claim's memory is rounded up to one of them
     remedy: str = ""  # of the fault; earlier releases gave none
+    mode: str = Mode.SHARED.value  # this and the following come from its policy, and are set for every device
+    reserved_as: str = ""  # the resource name that a rule has given it
+    becomes: str = ""  # the policy that takes effect once it is empty; it is cordoned until then
+    waits_for: tuple[str, ...] = ()
 
 
 def basics(device: Device) -> DeviceSummary:
-    fault = printable(device.fault or "", _FAULT_LENGTH)
-    bus = pci_address(device.bus_id) if device.bus_id else ""
-    remedy = device.fault.remedy.value if device.fault else ""
+    """Returns what the Node says of every device, whoever hands it out."""
+    awaited = device.pending.waits_for if device.pending else ()
+    if len(awaited) > _MOST_AWAITED:
+        awaited = (*awaited[:_MOST_AWAITED], f"{len(awaited) - _MOST_AWAITED} more")
     return DeviceSummary(
-        device.id, device.vendor, device.index, device.shares, fault, device.cordoned, bus=bus, remedy=remedy
+        id=device.id,
+        vendor=device.vendor,
+        index=device.index,
+        count=device.shares,
+        fault=printable(device.fault or "", _FAULT_LENGTH),
+        cordoned=device.cordoned,
+        bus=pci_address(device.bus_id) if device.bus_id else "",
+        remedy=device.fault.remedy.value if device.fault else "",
+        mode=device.policy.mode.value,
+        reserved_as=device.policy.resource_name,
+        becomes=str(device.pending.policy) if device.pending else "",
+        waits_for=awaited,
     )
 
 
@@ -106,6 +124,15 @@ def decode(annotations: Mapping[str, str]) -> dict[str, DeviceSummary]:
         raise ParseError(f"{DEVICES} cannot be read: {printable(' '.join(str(error).split()), 120)}") from None
 
 
+def policies(annotations: Mapping[str, str]) -> dict[str, Policy]:
+    """Returns the policies that a daemon has published, by device id. An unreadable annotation has none."""
+    try:
+        summaries = decode(annotations).values()
+        return {device.id: Policy(mode=Mode(device.mode), resource_name=device.reserved_as) for device in summaries}
+    except (ParseError, ValueError):
+        return {}
+
+
 def tells_of_claims(node: Node) -> bool:
     return '"published_as"' in node.annotations.get(DEVICES, "")
 
@@ -125,13 +152,14 @@ def labels(found: Inventory) -> dict[str, str | None]:
         return dict.fromkeys(label_keys(found.vendor))
     models = {device.model for device in offered}
     is_divided = any(device.shares > 1 or device.parent for device in offered)
+    sharing = found.sharing if is_divided else "whole"
     values = (
         "true",
         models.pop() if len(models) == 1 else "mixed",
         str(min(device.memory_mib or 0 for device in offered) or ""),
         str(len(offered)),
         found.driver,
-        found.sharing if is_divided else "whole",
+        sharing if len({device.policy.mode for device in offered if not device.parent}) <= 1 else "mixed",
     )
     cleaned = (re.sub(r"[^A-Za-z0-9_.]+", "-", value)[:63].strip("-_.") or None for value in values)
     return dict(zip(label_keys(found.vendor), cleaned, strict=True))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hami_plugin.model.faults import Fault
+from hami_plugin.model.policy import PendingChange, Policy
 from hami_plugin.model.problems import Problem
 
 
@@ -76,7 +77,9 @@ class Device:
     card: int | None = None  # the index that a filter calls it by, where that is not `index`
     listed: bool = field(default=True, compare=False)  # the last probe found it, so its index is current
     hidden: bool = False  # the operator's filter keeps it from pods
-    cordoned: bool = False  # closed to new pods by the operator, while its own run on
+    cordoned: bool = False  # closed to new pods, while its own run on
+    policy: Policy = field(default_factory=Policy)  # the one in force
+    pending: PendingChange | None = None  # the device is cordoned meanwhile
     slices: tuple[Slice, ...] = ()  # the only sizes below the whole that it can be cut to, smallest first
     traits: Mapping[str, str] = field(default_factory=dict)  # further facts, by the vendor's names for them
 

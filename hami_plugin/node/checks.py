@@ -10,6 +10,7 @@ from hami_plugin.model import topology
 from hami_plugin.model.allocation import Allocation, AllocationRequest, Share
 from hami_plugin.model.devices import Device
 from hami_plugin.model.pods import Container, Pod, Role
+from hami_plugin.model.policy import Mode
 
 
 class FaultyDevice(Refusal):
@@ -80,8 +81,18 @@ def check_capacity(requests: Sequence[AllocationRequest], allocations: Sequence[
             _check_slots(request, device, holders)
             if request.shares[0].booking:
                 _check_bookings(request, device, [holder.share for holder in holders], counts_shares)
-            elif request.resource.scheduled and any(holder.share.memory_mib for holder in asking):
-                _check_memory(request, device, holders)
+            elif request.resource.scheduled:
+                _check_whole(request, device, holders)
+                if any(holder.share.memory_mib for holder in asking):
+                    _check_memory(request, device, holders)
+
+
+def _check_whole(request: AllocationRequest, device: Device, holders: Sequence[_Holder]) -> None:
+    """Raises Conflict if a device that takes one pod at a time has another."""
+    for holder in holders:
+        is_other = holder.pod and request.pod and holder.pod.uid != request.pod.uid and not holder.pod.terminating
+        if is_other and device.policy.mode is Mode.WHOLE:
+            raise Conflict(f"{device.id} takes one pod at a time, and {holder.name} has it; create the pod again")
 
 
 def _holders(device: Device, allocations: Sequence[Allocation], request: AllocationRequest) -> list[_Holder]:

@@ -17,6 +17,7 @@ from hami_plugin.model.allocation import IdsInUse
 from hami_plugin.model.devices import Inventory
 from hami_plugin.model.problems import Problem
 from hami_plugin.model.scheduling import SchedulerCapabilities
+from hami_plugin.node.policy_changes import Occupancy
 from hami_plugin.node.tracker import DeviceTracker
 from hami_plugin.text import excerpt
 from hami_plugin.vendors.api import Context, Notice
@@ -176,6 +177,7 @@ def wanted_vendors(
     capabilities: Callable[[str], SchedulerCapabilities],
     node_name: str,
     report: Callable[[Notice], None] = lambda notice: None,
+    occupancy: Occupancy | None = None,
 ) -> list[ConfiguredVendor]:
     wanted = [name.lower() for name in flags[options.VENDORS]]
     for name in (*wanted, *(vendor for vendor, _ in flags[options.HOOK_PATH] if vendor)):
@@ -183,7 +185,7 @@ def wanted_vendors(
             raise ConfigError(f"there is no vendor {excerpt(name)}; choose from {', '.join(VENDORS)}")
     shared = functools.partial(Context, host=host, state=state, flags=flags, node_name=node_name, report=report)
     return [
-        ConfiguredVendor(DeviceTracker(vendor, shared(capabilities=capabilities(name))))
+        ConfiguredVendor(DeviceTracker(vendor, shared(capabilities=capabilities(name)), occupancy))
         for name, vendor in VENDORS.items()
         if name in wanted or not wanted
     ]

@@ -12,22 +12,26 @@ from hami_plugin.config.sources import read_sources
 from hami_plugin.host.state import StateDirectory
 from hami_plugin.host.system import Host
 from hami_plugin.kube.client import NodeClient
-from hami_plugin.model import conditions
+from hami_plugin.model import conditions, description
 from hami_plugin.model.allocation import IdsInUse
 from hami_plugin.model.description import cordoned_ids
 from hami_plugin.model.devices import Device
+from hami_plugin.model.policy import Policy
 from hami_plugin.model.scheduling import SchedulerCapabilities
 from hami_plugin.node import clearing
 from hami_plugin.node.configured import remembered_node, wanted_vendors
 from hami_plugin.node.ledger import Ledger
 from hami_plugin.node.ownership import Owner, Ownership
+from hami_plugin.node.policy_changes import Occupancy
 from hami_plugin.node.problems import Reporter, absences
+from hami_plugin.node.renaming import name_clashes
 from hami_plugin.node.runner import VendorRunner
 from hami_plugin.node.store import NodeState, Store, with_cordons
 from hami_plugin.node.writer import Handshake, NodeWriter
 from hami_plugin.tasks import Tasks
 
 _CONFIG_SECONDS = 5
+_CLOSING_SECONDS = 20  # HAMi reads the registers every 15 s
 _BURST_SECONDS = 0.5  # gathers a burst of pod events into one pass
 
 
@@ -57,6 +61,12 @@ class NodeCore:
         self._labels, self._cordoned = remembered_node(state)
         self._cordon_keys = cordon_keys
         self._node_file = state.file("node")
+        occupancy = Occupancy(
+            allocations=self.ledger.allocations,
+            published=self._published_policies,
+            closing_seconds=min(_CLOSING_SECONDS, 2 * flags[options.POLL_INTERVAL]),
+        )
+        vendors = wanted_vendors(flags, host, state, capabilities, cluster.node_name, self.reporter.notice, occupancy)
         self.runners = {
             configured.name: VendorRunner(
                 configured,
@@ -64,7 +74,7 @@ class NodeCore:
                 owner=functools.partial(self._owner, configured.name),
                 on_change=functools.partial(self._derive, configured.name),
             )
-            for configured in wanted_vendors(flags, host, state, capabilities, cluster.node_name, self.reporter.notice)
+            for configured in vendors
         }
         self._in_use = IdsInUse()
         self._announced: dict[str, object] = {}
@@ -89,6 +99,9 @@ class NodeCore:
     async def stop(self) -> None:
         """Lets go of running containers. It is called after the tasks have ended."""
         await asyncio.gather(*(runner.stop() for runner in self.runners.values()))
+
+    def _published_policies(self) -> dict[str, Policy] | None:
+        return description.policies(self.cluster.node.annotations) if self.cluster.node else None
 
     def _clear_fault(self, device: Device) -> None:
         """Has a device's logged faults dropped, and probes at once. A fixed partition's faults are its card's."""
@@ -183,6 +196,7 @@ class NodeCore:
         problems = [problem for found in inventories.values() for problem in found.problems]
         if len(inventories) == len(self.runners):
             problems += absences(inventories, bool(self._flags[options.VENDORS]))
+        problems += name_clashes(inventories.values())
         self.reporter.update("node", problems)
         hidden = {device.id for device in self.state.devices if device.hidden}
         health = conditions.wanted(problems, hidden, self._flags[options.REPLACE_CONDITION])

@@ -1,112 +1,25 @@
-"""Applies the operator's filter: which devices its ids and indexes stand for."""
+"""Applies the operator's filter, which keeps devices from pods."""
 
-import re
-import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 
 from hami_plugin.host.state import StateFile
 from hami_plugin.model.devices import Device
-from hami_plugin.text import excerpt
+from hami_plugin.node.selection import PinnedIndexes, index_complaints, match_ids
 from hami_plugin.vendors.filters import DeviceFilter
-
-_SHORTEST_PREFIX = 6
-_SHORT_ID = 12  # as the commands print an id
-_SPACED_DIE_ID = re.compile(r"\b[0-9a-f]{8}(?: [0-9a-f]{8}){4}\b")  # as npu-smi prints it
-Pins = dict[int, dict[str, str | None]]  # for each index of the filter, the bus address of its devices by their id
-
-
-def _names(device: Device) -> tuple[str, ...]:
-    return device.id, *device.aliases
-
-
-def _index(device: Device) -> int:
-    return device.index if device.card is None else device.card
-
-
-def _words(entry: str) -> list[str]:
-    """Splits an entry into ids, without the brackets, spaces and invisible characters that pasting adds."""
-    visible = (char for char in unicodedata.normalize("NFKC", entry) if unicodedata.category(char) != "Cf")
-    plain = "".join("-" if unicodedata.category(char) == "Pd" else char for char in visible).lower()
-    plain = _SPACED_DIE_ID.sub(lambda die: die[0].replace(" ", "-"), plain)
-    words = re.split(r"[^a-z0-9.-]+|(?<=[0-9a-f])-?(?=gpu-)", plain)
-    return [word for word in (word.strip(".-").removeprefix("gpu-") for word in words) if word]
-
-
-def _is_short_for(word: str, name: str) -> bool:
-    """Tells whether the word is the start of a random id, or the end of an id that counts up."""
-    if len(name.rpartition("-")[2]) <= 3:
-        return word == name[-_SHORT_ID:]
-    return len(word) >= _SHORTEST_PREFIX and name.startswith(word)
-
-
-def _named(word: str, devices: Sequence[Device]) -> list[str]:
-    names = [(name.lower().removeprefix("gpu-"), device.id) for device in devices for name in _names(device)]
-    exact = [device for name, device in names if name == word]
-    return list(dict.fromkeys(exact or [device for name, device in names if _is_short_for(word, name)]))
-
-
-def match_ids(entries: Sequence[str], devices: Sequence[Device]) -> tuple[set[str], list[str]]:
-    """Returns the ids of the devices that the entries name, and a complaint for whatever names none or several."""
-    hidden: set[str] = set()
-    complaints = []
-    for entry in filter(str.strip, entries):
-        matches = {word: _named(word, devices) for word in _words(entry)}
-        hidden.update(device for found in matches.values() for device in found)
-        unmatched = [word for word, found in matches.items() if not found and len(word) >= _SHORTEST_PREFIX]
-        complaints += [
-            f"uuid {excerpt(word)} matches no device of this node, so it hides nothing; "
-            "copy the id from `hami-plugin discover -o wide`"
-            for word in (unmatched if any(matches.values()) else [entry])
-        ]
-        complaints += [
-            f"uuid {excerpt(word)} fits {' and '.join(found)}, so all of them are hidden; write the whole id"
-            for word, found in matches.items()
-            if len(found) > 1
-        ]
-    return hidden, complaints
-
-
-def _pinned(index: int, pinned: Mapping[str, str | None], devices: Sequence[Device]) -> list[Device]:
-    """Finds the devices that an index stands for: those it matched first, or their replacements in the same slot."""
-    if not pinned:
-        numbered = [device for device in devices if _index(device) == index]
-        return [device for device in numbered if device.listed] or numbered
-    known = {name for device in devices for name in _names(device)}
-    vacated = {bus for name, bus in pinned.items() if bus and name not in known}
-    found = [device for device in devices if pinned.keys() & _names(device) or device.bus_id in vacated]
-    cards = {_index(device) for device in found if device.listed}  # the chips of an Ascend card share an index
-    return [device for device in devices if device in found or (device.listed and _index(device) in cards)]
-
-
-def _index_complaints(index: int, found: Sequence[Device]) -> Iterator[str]:
-    if not found:
-        yield f"index {index} matches no device of this node, so it hides nothing; see `hami-plugin discover`"
-    for device in found:
-        if _index(device) != index:
-            yield (
-                f"index {index} still hides {device.id}, which it first matched and whose index is now "
-                f"{_index(device)}; name the device by uuid to end this warning"
-            )
 
 
 class HiddenDevices:
-    """Applies a filter. An index stays with the device that it first matched, since a lost card renumbers the rest."""
+    """Finds the devices that a filter hides."""
 
     def __init__(self, file: StateFile) -> None:
-        self._file = file
+        self._pins = PinnedIndexes(file)
 
     def resolve(self, rules: DeviceFilter, devices: Sequence[Device]) -> tuple[frozenset[str], list[str]]:
         """Returns the ids of the hidden devices, and warnings about the rules."""
         if not devices or not rules.configured:
             return frozenset(), []
         hidden, complaints = match_ids(rules.ids, devices)
-        stored = self._file.load_as(Pins, {})
-        pins: Pins = {}
-        for index in dict.fromkeys(rules.indexes):
-            found = _pinned(index, stored.get(index, {}), [device for device in devices if not device.parent])
-            pins[index] = stored.get(index, {}) | {device.id: device.bus_id for device in found}
+        for index, found in self._pins.resolve(rules.indexes, devices).items():
             hidden.update(device.id for device in found)
-            complaints += _index_complaints(index, found)
-        if pins or stored:
-            self._file.save({str(index): pinned for index, pinned in pins.items()})
+            complaints += index_complaints(index, found)
         return frozenset(hidden), [f"filterDevices.{complaint}" for complaint in dict.fromkeys(complaints)]

@@ -12,9 +12,13 @@ from hami_plugin.host.files import signature
 from hami_plugin.model.allocation import IdsInUse
 from hami_plugin.model.devices import Device, Inventory
 from hami_plugin.model.faults import Fault, Remedy
+from hami_plugin.model.policy import Policy
 from hami_plugin.model.problems import Problem, unhealthy
 from hami_plugin.node.health import Health
 from hami_plugin.node.hiding import HiddenDevices
+from hami_plugin.node.policy_changes import Occupancy, PolicyChanges
+from hami_plugin.node.policy_rules import RuleMatcher
+from hami_plugin.node.renaming import with_resource_names
 from hami_plugin.node.upgrade import DriverUpgrade
 from hami_plugin.vendors.api import Context, ForgetsDevices, Vendor, WatchesKernelLog
 
@@ -42,7 +46,7 @@ class _Stored:
 class DeviceTracker:
     """Probes through a vendor, and gives each of its devices a steady health and the operator's policy."""
 
-    def __init__(self, vendor_class: type[Vendor], context: Context) -> None:
+    def __init__(self, vendor_class: type[Vendor], context: Context, occupancy: Occupancy | None = None) -> None:
         self._name = vendor_class.name
         self._context = context
         self._file = context.state.file(self._name)
@@ -55,6 +59,8 @@ class DeviceTracker:
         self.health = Health(stored.remembered_faults())
         self.upgrade = DriverUpgrade(self.vendor, stored.upgrading)
         self._hidden = HiddenDevices(context.state.file(f"{self._name}-pins"))
+        self._rules = RuleMatcher(context.state.file(f"{self._name}-rule-pins"))
+        self._changes = PolicyChanges(context.state.file(f"{self._name}-policies"), occupancy)
         self._probed_load = stored.driver_load
         self._failure: CommandError | ParseError | None = None
         self._driver_version = self._read_driver_version()
@@ -93,12 +99,17 @@ class DeviceTracker:
         devices = self.vendor.devices()
         self.health.rename({device.slot: device.id for device in devices if device.slot})
         hidden, warnings = self._hidden.resolve(self.vendor.device_filter, devices)
-        found = self.vendor.inventory([self._with_policy(device, hidden) for device in devices], in_use)
+        wanted, rule_warnings = self._rules.resolve(self.vendor.device_rules, devices)
+        devices = self._changes.apply(devices, wanted, Policy(mode=self.vendor.device_rules.usual_mode), in_use)
+        found = self.vendor.inventory([self._with_state(device, hidden) for device in devices], in_use)
+        if not self._context.capabilities.selects_by_attributes:
+            found = with_resource_names(found)
         if found.devices or self._failure is None:
             self._save()
         if isinstance(self._failure, NotFound) and not found.devices and not self._has_hardware():
             return Inventory(self._name, absence=f"{self._failure}, and the PCI bus shows no such device")
-        problems = [Problem("ConfigWarning", warning, self._name) for warning in warnings]
+        problems = [Problem("ConfigWarning", warning, self._name) for warning in (*warnings, *rule_warnings)]
+        problems += self._waiting(found.devices)
         problems += self._probe_problems(found.devices)
         return replace(found, problems=(*found.problems, *problems), driver=self._driver_version)
 
@@ -113,14 +124,28 @@ class DeviceTracker:
         }
         self._file.save(stored)
 
-    def _with_policy(self, device: Device, hidden: frozenset[str]) -> Device:
-        """Adds a device's fault and whether it is hidden. A fixed partition has both from its card."""
+    def _with_state(self, device: Device, hidden: frozenset[str]) -> Device:
+        """Adds a device's fault and whether it is hidden or closed. A fixed partition has these from its card."""
         fault = self.health.fault(device.parent or device.id) or device.fault
         upgrading = self.upgrade.under_way
         if fault and upgrading:  # loading the new driver resets the device, so the fault is no ground for a repair
             fault = replace(fault, from_device=False)
         is_hidden = not hidden.isdisjoint((device.id, device.parent))
-        return replace(device, fault=fault, hidden=is_hidden, cordoned=upgrading)
+        is_changing = bool(device.pending) and not fault  # a fault closes it too, and a cordon would stop its repair
+        return replace(device, fault=fault, hidden=is_hidden, cordoned=upgrading or is_changing)
+
+    def _waiting(self, devices: Sequence[Device]) -> list[Problem]:
+        return [
+            Problem(
+                "PolicyChangePending",
+                f"{device.id} (index {device.index}) changes from {device.policy} to {device.pending.policy} once "
+                "it is empty, and takes no new pod until then; `kubectl hami inspect` shows what it waits for",
+                self._name,
+                device.id,
+            )
+            for device in devices
+            if device.pending and not device.parent
+        ]
 
     def _probe_problems(self, devices: Sequence[Device]) -> list[Problem]:
         problems = self.upgrade.problems()

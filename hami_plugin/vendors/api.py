@@ -36,6 +36,7 @@ from hami_plugin.vendors.canary import Canary
 from hami_plugin.vendors.dra import DraProfile
 from hami_plugin.vendors.filters import DeviceFilter
 from hami_plugin.vendors.queries import OptionalQueries
+from hami_plugin.vendors.rules import DeviceRules
 
 
 class Notice(NamedTuple):
@@ -105,6 +106,7 @@ class Vendor(abc.ABC):
     canary: ClassVar[Canary | None] = None  # without one, `verify` only sees that a pod starts
 
     device_filter = DeviceFilter()  # set by `configure`
+    device_rules = DeviceRules()  # likewise; the core turns them into the `policy` of each device
     min_probe_pause = 0.0  # seconds between two probes, for a driver that they keep busy
 
     def __init__(self, context: Context, facts: Mapping[str, Any]) -> None:
@@ -131,7 +133,10 @@ class Vendor(abc.ABC):
 
     @abc.abstractmethod
     def inventory(self, devices: Sequence[Device], in_use: IdsInUse) -> Inventory:
-        """Divides the devices into shares and groups them into resources. A hidden device gets no shares."""
+        """Divides each device into shares as its `policy` says, and groups the devices into their usual resources.
+
+        A hidden device gets no shares. The core then moves devices whose policy has a resource name into that resource.
+        """
 
     @abc.abstractmethod
     async def container_edits(self, request: AllocationRequest, pods: PodLister) -> ContainerEdits:

@@ -130,7 +130,7 @@ def test_a_short_id_that_fits_two_cards_hides_both_and_says_so(bench):
             gpu["uuid"] = f"GPU-aaaaaaaa-000{number}-0000-0000-000000000000"
     gpu = bench("pcie", node=hiding(uuid=["GPU-aaaaaaaa"]))
     assert hidden(gpu.scan()) == cards(gpu.machine)[:2]
-    assert "so all of them are hidden" in warnings(gpu.inventory)[0]
+    assert "so it hides all of them" in warnings(gpu.inventory)[0]
 
 
 def test_nothing_is_offered_before_the_labels_that_a_filter_goes_by_are_known(scene):

@@ -1,7 +1,8 @@
 """Which devices the operator's filter stands for."""
 
 from hami_plugin.host.state import StateDirectory
-from hami_plugin.node.hiding import HiddenDevices, match_ids
+from hami_plugin.node.hiding import HiddenDevices
+from hami_plugin.node.selection import match_ids
 from hami_plugin.vendors.filters import DeviceFilter
 from tests.support.values import device
 

@@ -171,8 +171,10 @@ class CheckpointAllocations:
         chosen = {name: r for name, r in resources.items() if not r.scheduled and r.unit_kind is not UnitKind.TALLY}
         if not chosen:
             return
+        # Under a scheduler an id is only a token, and says nothing of the device whose name it bears.
+        tokens = {name for name, resource in resources.items() if resource.scheduled and resource.devices_by_name}
         for entry, owner in self._live_entries():
-            if its_resource := _resource_of(entry, chosen):
+            if entry.resource not in tokens and (its_resource := _resource_of(entry, chosen)):
                 yield self._allocation(entry[:3], its_resource, resources, owner, entry)
 
     def _allocation(

@@ -10,6 +10,7 @@ from hami_plugin.model.devices import Slice
 from hami_plugin.text import integer
 from hami_plugin.vendors.filters import DeviceFilter, read_filter
 from hami_plugin.vendors.names import resource_name, word
+from hami_plugin.vendors.rules import RULES_KEY, DeviceRules, read_rules
 
 MAX_SHARES = 1000
 SOFT_SHARES = 10  # upstream's default
@@ -69,6 +70,7 @@ class Settings:
     core_scaling: float
     share_count: int  # 0 leaves it to the templates, or to SOFT_SHARES
     hidden: DeviceFilter  # indexes are card ids
+    rules: DeviceRules  # likewise
     physical_ids: Mapping[str, int]  # by "card/chip"
 
     def spec(self, chip_name: str) -> ChipSpec | None:
@@ -136,7 +138,7 @@ def _read_softness(config: ConfigView, entries: list[Section], switches: Section
 
 def read_settings(config: ConfigView) -> Settings:
     chips, switches = read_chips(config)
-    matching = config.entries("nodes", _ENTRY_KEYS, _POLICIES)
+    matching = config.entries("nodes", (*_ENTRY_KEYS, RULES_KEY), _POLICIES)
     entries = matching[:1]
     for entry in matching[1:]:
         entry.warn("", f"also matches this node, and only the first entry counts; merge it into {entries[0].where()}")
@@ -161,5 +163,11 @@ def read_settings(config: ConfigView) -> Settings:
         core_scaling=max(1, config.pick("deviceCoreScaling", number(0, 1000), 1.0, *scaled, switches)),
         share_count=config.pick("vDeviceCount", whole(0, MAX_SHARES), 0, *counts, *soft_counts),
         hidden=read_filter(config, [*entries, *(entry for entry in matching[1:] if "name" in entry)]),
+        rules=read_rules(
+            config,
+            entries,
+            usual_resources=[chip.resource for chip in chips],
+            other_resources=[name for chip in chips for name in (chip.memory_resource, f"{chip.resource}-core")],
+        ),
         physical_ids=physical_ids,
     )

@@ -23,6 +23,7 @@ from hami_plugin.model.allocation import (
 )
 from hami_plugin.model.devices import Device, Inventory, Link, Resource, Shape, Slice, Unit
 from hami_plugin.model.faults import Fault, Remedy
+from hami_plugin.model.policy import Policy
 from hami_plugin.model.problems import Problem
 from hami_plugin.model.processes import ProcessListing
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
@@ -94,6 +95,7 @@ class Ascend(Vendor):
     def configure(self, config: ConfigView) -> None:
         self._settings = read_settings(config)
         self.device_filter = self._settings.hidden
+        self.device_rules = self._settings.rules
 
     async def probe(self, reloaded: bool) -> Sequence[Device]:
         self._chips = await self._probe.run(self._chips, reloaded)
@@ -236,7 +238,7 @@ class Ascend(Vendor):
         else:
             return replace(
                 device,
-                shares=self._share_count(spec),
+                shares=self._share_count(spec, device.policy),
                 offered_memory_mib=spec.memory_mib,
                 offered_cores=round(100 * settings.core_scaling) if settings.soft else spec.ai_cores,
                 mode=SOFT_MODE if settings.soft else "",
@@ -249,14 +251,14 @@ class Ascend(Vendor):
         supported = self._chips.templates.get(spec.name)
         return tuple(template for template in spec.templates if supported is None or template.name in supported)
 
-    def _share_count(self, spec: ChipSpec) -> int:
+    def _share_count(self, spec: ChipSpec, policy: Policy) -> int:
         capabilities = self.context.capabilities
-        if capabilities.scheduled:
-            most = spec.shares if capabilities.has_device_config else min(spec.shares, spec.ai_cpus or spec.shares)
-            return self._settings.share_count or (SOFT_SHARES if self._settings.soft else most)
-        # Nobody counts memory here, so there can be no more shares than templates fit.
-        wanted = self._settings.share_count or 1
-        return wanted if self._settings.soft else min(wanted, spec.shares)
+        most = spec.shares if capabilities.has_device_config else min(spec.shares, spec.ai_cpus or spec.shares)
+        built_in = (SOFT_SHARES if self._settings.soft else most) if capabilities.scheduled else 1
+        wanted = policy.shares(self._settings.share_count or built_in)
+        # Where nobody counts memory, there can be no more shares than templates fit.
+        is_counted = capabilities.scheduled and not policy.resource_name
+        return wanted if is_counted or self._settings.soft else min(wanted, spec.shares)
 
     def _resource(self, spec: ChipSpec, devices: list[Device], measured: bool) -> Resource:
         ringed = measured and len({device.group for device in devices}) < len(devices)

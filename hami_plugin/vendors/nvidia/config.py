@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from hami_plugin.config.flags import Option, Reader, boolean, listed, number, one_of, text, whole
 from hami_plugin.config.view import BUILT_IN, ConfigView, Section
 from hami_plugin.errors import ConfigError
+from hami_plugin.model.devices import Device
+from hami_plugin.model.policy import Mode
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.vendors.filters import DeviceFilter, read_filter
 from hami_plugin.vendors.names import resource_name
 from hami_plugin.vendors.nvidia import flags
 from hami_plugin.vendors.nvidia.exposure import Delivery, read_delivery
 from hami_plugin.vendors.nvidia.plugin_file import PluginFile, TimeSlicing
+from hami_plugin.vendors.rules import RULES_KEY, DeviceRules, read_rules
 
 T = TypeVar("T")
 Allowlist = tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]  # (models, profiles)
@@ -52,6 +55,7 @@ _ENTRY_KEYS = (
     "limitdelivery",
     "reportnodecapacity",
 )
+_ENTRY_KEYS_NOT_HONOURED = ("enablegetpreferredallocation", "resourceCountName")
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,12 @@ class Settings:
     mig_strategy: str
     time_slicing: TimeSlicing
     delivery: Delivery
+    rules: DeviceRules = field(default_factory=DeviceRules)
+    why_no_dynamic_mig: str = ""  # empty where instances can be made on demand
+
+    def makes_instances(self, device: Device) -> bool:
+        """Tells whether a card's MIG instances are made on demand, where the scheduler places them."""
+        return device.policy.mode is Mode.MIG and not self.why_no_dynamic_mig
 
     def may_partition(self, model: str) -> bool:
         return self.allowlist is DEFAULT_ALLOWLIST or bool(self.allowed_profiles(model))
@@ -96,7 +106,7 @@ class Settings:
 def read_settings(config: ConfigView, capabilities: SchedulerCapabilities) -> Settings:
     block = config.shared("nvidia").section("nvidia")
     block.check_keys(_BLOCK_KEYS, _SCHEDULER_KEYS)
-    entries = config.entries("nodeconfig", _ENTRY_KEYS, ("enablegetpreferredallocation",))
+    entries = config.entries("nodeconfig", (*_ENTRY_KEYS, RULES_KEY), _ENTRY_KEYS_NOT_HONOURED)
     # Later entries override earlier ones, and one that names the node beats one that matches its labels.
     entries.reverse()
     entries.sort(key=lambda entry: "name" not in entry)
@@ -106,9 +116,10 @@ def read_settings(config: ConfigView, capabilities: SchedulerCapabilities) -> Se
     def pick(key: str, read: Reader[T], default: T, *flag: Option[Any]) -> T:
         layers: tuple[Section | Option[Any], ...] = (*flag, block) if capabilities.flags_beat_file else (block, *flag)
         default = capabilities.defaults.get(key, default)
+        per_node = entries if key.lower() in _ENTRY_KEYS else []
         # Upstream's sample entry spells "not set" as 0.
         setting = [
-            entry for entry in entries if key not in _UNSET_IF_ZERO or entry.get(key, str, "") not in ("0", "0.0")
+            entry for entry in per_node if key not in _UNSET_IF_ZERO or entry.get(key, str, "") not in ("0", "0.0")
         ]
         return config.pick(key, read, default, *setting, *layers)
 
@@ -148,10 +159,24 @@ def read_settings(config: ConfigView, capabilities: SchedulerCapabilities) -> Se
         settings = replace(settings, delivery=delivery)
     if capabilities.selects_by_attributes:
         settings = replace(settings, mig_strategy="mixed")
-    if settings.mode == "mig":
-        _check_dynamic_mig(settings, block, capabilities)
+    why_no_dynamic_mig = _why_no_dynamic_mig(settings, block, capabilities)
+    if settings.mode == "mig" and why_no_dynamic_mig:
+        raise ConfigError(f"operatingmode mig cannot be used, because {why_no_dynamic_mig}")
+    for entry in entries:
+        if "resourceCountName" in entry:
+            entry.warn(
+                "resourceCountName", "has no effect for one node; use a rule under `devices` with a resourceName"
+            )
+    rules = read_rules(
+        config,
+        entries,
+        usual_resources=[settings.resource],
+        other_resources=[settings.memory_resource, settings.core_resource, settings.priority_resource],
+        modes=tuple(Mode),
+        usual_mode=Mode.MIG if settings.mode == "mig" else Mode.SHARED,
+    )
     config.warnings += _not_honoured(config, [*entries, block], settings, capabilities)
-    return settings
+    return replace(settings, rules=rules, why_no_dynamic_mig=why_no_dynamic_mig)
 
 
 def read_family(config: ConfigView, capabilities: SchedulerCapabilities, word: str) -> Family:
@@ -194,17 +219,24 @@ def _read_allowlist(config: ConfigView, block: Section) -> Allowlist:
     return allowlist
 
 
-def _check_dynamic_mig(settings: Settings, block: Section, capabilities: SchedulerCapabilities) -> None:
+def _why_no_dynamic_mig(settings: Settings, block: Section, capabilities: SchedulerCapabilities) -> str:
+    """Says why MIG instances cannot be made on demand here and what to do instead, or nothing if they can."""
+    by_hand = "make the instances beforehand and set --mig-strategy to mixed"
     if capabilities.selects_by_attributes:
-        raise ConfigError("operatingmode mig is not supported under DRA; use hami-core, with instances made beforehand")
+        return "making MIG instances on demand is not supported under DRA; make the instances beforehand"
+    if capabilities.tallied:
+        return (
+            "Volcano cannot mix MIG cards with others on one node, and its knownMigGeometries form, which reshapes "
+            f"whole cards, is not supported; {by_hand}"
+        )
     if not capabilities.partitions_on_demand or ("knownMigGeometries" in block and "migProfileAllowlist" not in block):
-        raise ConfigError(
-            "operatingmode mig needs HAMi 2.10 and its migProfileAllowlist. The knownMigGeometries form (HAMi up to "
-            "2.9, Volcano) reshapes whole cards and is not supported; use hami-core, or --mig-strategy with "
-            "instances made beforehand"
+        return (
+            "making MIG instances on demand needs HAMi 2.10 and its migProfileAllowlist, and the knownMigGeometries "
+            f"form of earlier releases is not supported; {by_hand}"
         )
     if settings.mig_strategy != "none":
-        raise ConfigError("operatingmode mig makes instances on demand, so --mig-strategy must be none")
+        return "--mig-strategy must be none for MIG instances to be made on demand; set that, or make them beforehand"
+    return ""
 
 
 def _not_honoured(

@@ -1,11 +1,13 @@
 """Builds the node's NVIDIA devices and resources from its cards, MIG instances and settings."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hami_plugin.model.devices import Device, Inventory, Link, Resource, UnitKind, Usage
 from hami_plugin.model.faults import Fault, Remedy
+from hami_plugin.model.policy import Mode
 from hami_plugin.model.problems import Problem
 from hami_plugin.model.scheduling import SchedulerCapabilities
 from hami_plugin.model.topology import PCIE_SCORES
@@ -17,6 +19,7 @@ from hami_plugin.vendors.nvidia.mig_cli import Instance
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice
 
 WORD = "NVIDIA"
+TIME_SLICED_IDS = "{id}::{number}"
 
 
 def link_score(name: str, same_numa_node: bool) -> int:
@@ -96,7 +99,7 @@ class InventoryBuilder:
 
     def inventory(self, known: Sequence[Device]) -> Inventory:
         problems: list[Problem] = []
-        known = [replace(device, mode=self.settings.mode) for device in known]
+        known = [replace(device, mode=self._mode(device)) for device in known]
         partitioned = {device.parent for device in known if device.parent}
         cards = [self._card(card, card.id in partitioned, problems) for card in known if not card.parent]
         first_index = max((card.index for card in cards), default=0) + 1
@@ -118,47 +121,63 @@ class InventoryBuilder:
             problems.append(Problem("MigLayoutInvalid", message, self.vendor, blocking=True))
             by_resource = {}
         resources = [
-            self._time_sliced(resource)
+            sliced
             for resource_name, devices in by_resource.items()
             if devices
             for resource in self._resources(resource_name, devices)
+            for sliced in self._time_sliced(resource)
+            if sliced.devices
         ]
         offered = {device.id: device for resource in resources for device in resource.devices}
         devices = tuple(offered.get(device.id, device) for device in (*cards, *instances))
-        mode = "time-slicing" if self.settings.time_slicing.replicas else self.settings.mode
+        modes = [card.mode for card in cards if card.shares] or [self.settings.mode]
+        mode = "time-slicing" if self.settings.time_slicing.replicas else modes[0]
         sharing = "static-mig" if partitioned else mode
-        labels = _opencost_labels(list(offered.values()) if self.settings.opencost_labels else [])
+        counted = [device for device in offered.values() if not device.policy.resource_name]
+        labels = _opencost_labels(counted if self.settings.opencost_labels else [])
         return Inventory(
             self.vendor, devices, tuple(resources), tuple(problems), sharing=sharing, foreign_labels=labels
         )
 
-    def _time_sliced(self, resource: Resource) -> Resource:
-        """Gives a time-sliced resource the ids and the name that NVIDIA's plugin gives it. Returns any other as is."""
+    def _mode(self, device: Device) -> str:
+        """Returns the mode that HAMi's register shows, and that pods select by."""
+        if device.policy.mode is not Mode.SHARED and not device.parent:
+            return device.policy.mode.value
+        return "hami-core" if self.settings.mode == "mig" else self.settings.mode
+
+    def _time_sliced(self, resource: Resource) -> list[Resource]:
+        """Gives a time-sliced resource the ids and the name that NVIDIA's plugin gives it. Returns any other as is.
+
+        Where time-sliced cards get a name of their own, the whole ones stay under the plain name.
+        """
         slicing = self.settings.time_slicing
         if resource.name not in slicing.replicas:
-            return resource
-        resource_name = resource.name + slicing.suffix
-        return replace(
+            return [resource]
+        replicas = slicing.replicas[resource.name]
+        devices = [replace(device, shares=device.policy.shares(replicas)) for device in resource.devices]
+        plain = [device for device in devices if slicing.suffix and device.policy.mode is Mode.WHOLE]
+        sliced = replace(
             resource,
-            name=resource_name,
-            devices=tuple(replace(device, shares=slicing.replicas[resource.name]) for device in resource.devices),
-            unit_format="{id}::{number}",
-            rival_sockets=_upstream_sockets(resource_name),
+            name=resource.name + slicing.suffix,
+            devices=tuple(device for device in devices if device not in plain),
+            unit_format=TIME_SLICED_IDS,
+            rival_sockets=_upstream_sockets(resource.name + slicing.suffix),
         )
+        return [sliced, replace(resource, devices=tuple(plain))]
 
     def _card(self, card: Device, has_instances: bool, problems: list[Problem]) -> Device:
         """Gives a card its shares, or adds to `problems` why it gets none."""
         settings = self.settings
-        capabilities = self.capabilities
+        is_scheduled = self.capabilities.scheduled and not card.policy.resource_name
         gpu = self.gpus.by_uuid[card.id]
         memory = gpu.memory_mib or settings.fallback_memory_mib
         if card.hidden:
             code = "DeviceFiltered"
             reason = "filterdevices hides it"
-        elif not memory and (capabilities.scheduled or settings.split_count > 1):
+        elif not memory and (is_scheduled or card.policy.shares(settings.split_count) > 1):
             code = "MemoryUnknown"
             reason = "the driver reports no memory size; set preConfiguredDeviceMemory to its MiB"
-        elif settings.mode == "mig":
+        elif settings.makes_instances(card):
             rows, placements = self.mig_layouts.get(gpu.uuid, ([], {})) if gpu.mig_enabled else ([], {})
             allowed = settings.allowed_profiles(gpu.name, [row.name for row in rows])
             count, profiles = mig_profiles.offered_profiles(allowed, rows, placements, self.foreign.get(gpu.uuid, ()))
@@ -174,21 +193,40 @@ class InventoryBuilder:
                 if settings.may_partition(gpu.name) and self.gpus.can_partition(gpu.uuid) and not gpu.mig_enabled
                 else "it has no MIG profile, or migProfileAllowlist allows none of them"
             )
+        elif gpu.mig_enabled and has_instances:
+            if card.policy.mode is Mode.WHOLE or card.policy.split_count:
+                message = (
+                    f"{gpu.uuid} (index {gpu.index}) has MIG instances, so they are offered whatever its rule says"
+                )
+                problems.append(Problem("ConfigWarning", message, self.vendor, gpu.uuid))
+            return card
+        elif card.policy.mode is Mode.MIG:
+            code = "MigUnavailable"
+            reason = f"its mode is mig, but {settings.why_no_dynamic_mig}"
         elif gpu.mig_enabled:
-            if has_instances:
-                return card  # its instances are offered in its place
             code = "MigUnavailable"
             reason = (
-                "MIG is on, so it cannot be used whole; make instances and set --mig-strategy, or set operatingmode mig"
+                "MIG is on, so it cannot be used whole; make instances and set --mig-strategy, give it the mode mig, "
+                f"or run `nvidia-smi -i {gpu.uuid} -mig 0`"
             )
         else:
-            unit = settings.memory_unit_mib
-            memory = memory // unit * unit if capabilities.tallied else int(memory * settings.memory_scaling)
-            cores = int(settings.core_scaling * 100)
-            return replace(card, shares=settings.split_count, offered_memory_mib=memory, offered_cores=cores)
+            return self._shared(card, memory)
         message = f"{gpu.uuid} (index {gpu.index}) is not offered: {reason}"
         problems.append(Problem(code, message, self.vendor, gpu.uuid))
         return card
+
+    def _shared(self, card: Device, memory: int) -> Device:
+        """Gives a card without MIG its shares. A whole card is never oversubscribed, since nobody shares it."""
+        settings = self.settings
+        most = 1 if card.policy.mode is Mode.WHOLE else math.inf
+        unit = 1 if card.policy.resource_name else settings.memory_unit_mib
+        scaled = int(memory * min(most, settings.memory_scaling))
+        return replace(
+            card,
+            shares=card.policy.shares(settings.split_count),
+            offered_memory_mib=memory // unit * unit if self.capabilities.tallied else scaled,
+            offered_cores=int(100 * min(most, settings.core_scaling)),
+        )
 
     def _resources(self, resource_name: str, devices: list[Device]) -> list[Resource]:
         settings = self.settings
@@ -207,9 +245,10 @@ class InventoryBuilder:
             unit_setting=UNIT_SETTING,
         )
         if resource.scheduled and not capabilities.tallied and settings.reports_capacity:
+            registered = [device for device in devices if not device.policy.resource_name]
             totals = {
-                settings.memory_resource: sum(device.offered_memory_mib for device in devices),
-                settings.core_resource: sum(device.offered_cores for device in devices),
+                settings.memory_resource: sum(device.offered_memory_mib for device in registered),
+                settings.core_resource: sum(device.offered_cores for device in registered),
             }
             return [replace(resource, totals=totals)]
         if not (capabilities.tallied and resource.scheduled):

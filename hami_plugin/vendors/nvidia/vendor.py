@@ -23,6 +23,7 @@ from hami_plugin.model.allocation import (
 )
 from hami_plugin.model.devices import Device, Inventory, Resource, Unit
 from hami_plugin.model.faults import Fault, worst
+from hami_plugin.model.policy import Mode
 from hami_plugin.model.problems import Problem
 from hami_plugin.model.processes import ProcessListing
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
@@ -35,7 +36,7 @@ from hami_plugin.vendors.nvidia.dynamic_mig import DynamicMig, MigLayouts
 from hami_plugin.vendors.nvidia.exposure import Exposure
 from hami_plugin.vendors.nvidia.fabric import Registration
 from hami_plugin.vendors.nvidia.gpus import Gpu, Gpus
-from hami_plugin.vendors.nvidia.inventory import WORD, InventoryBuilder, as_devices
+from hami_plugin.vendors.nvidia.inventory import TIME_SLICED_IDS, WORD, InventoryBuilder, as_devices
 from hami_plugin.vendors.nvidia.limits import Limits
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice, MigDevices
 from hami_plugin.vendors.nvidia.probe import GpuProbe
@@ -113,6 +114,7 @@ class Nvidia(Vendor):
     def configure(self, config: ConfigView) -> None:
         self._settings = read_settings(config, self.context.capabilities)
         self.device_filter = self._settings.hidden
+        self.device_rules = self._settings.rules
         self._locate_driver()
 
     def follow_labels(self, labels: Mapping[str, str]) -> str | None:
@@ -184,12 +186,19 @@ class Nvidia(Vendor):
 
     async def _read_mig(self, split: Sequence[Gpu]) -> None:
         ask = self.context.queries.ask
-        if self._settings.mode == "mig":
+        if self._may_make_instances():
             for gpu in split:
                 read = functools.partial(self._dynamic.read_layouts, gpu)
                 await ask(f"profiles {gpu.uuid}", f"the MIG profiles of {gpu.uuid} are unknown", read)
         elif split and self._settings.mig_strategy != "none":
             await ask("instances", "changes to MIG instances go unnoticed", self._read_instances)
+
+    def _may_make_instances(self) -> bool:
+        """Tells whether any card has the mode mig or is to get it, and instances can be made on demand."""
+        rules = self._settings.rules
+        modes = {rules.usual_mode, *(rule.mode for rule in rules.rules)}
+        modes.update(card.policy.mode for card in self._cards.values())
+        return Mode.MIG in modes and not self._settings.why_no_dynamic_mig
 
     async def _read_instances(self) -> None:
         await self._instances.refresh()
@@ -238,33 +247,45 @@ class Nvidia(Vendor):
         if self._exposed and self._exposed.cdi:
             for kind, error in self._exposed.cdi.errors.items():
                 problems.append(Problem("CdiSpecMissing", error, self.name, kind, blocking=kind == "gpu"))
-        return problems + self._preparation_problems + (self._dynamic.problems if self._settings.mode == "mig" else [])
+        return problems + self._preparation_problems + self._dynamic.problems
 
     def _needs_limiter(self) -> bool:
-        lone_share_is_whole = not self.context.capabilities.has_device_config
-        shared = any(card.shares > (1 if lone_share_is_whole else 0) for card in self._cards.values())
+        return any(map(self._is_limited, self._cards.values()))
+
+    def _is_limited(self, card: Device) -> bool:
+        """Tells whether a container may get part of a card, and must then be held to it by the limiter."""
+        lone_share_is_whole = not self.context.capabilities.has_device_config or card.policy.resource_name
+        is_divided = card.shares > (1 if lone_share_is_whole else 0)
         time_sliced = self._settings.resource in self._settings.time_slicing.replicas
-        return shared and self._settings.mode != "mig" and not time_sliced
+        return is_divided and card.policy.mode is not Mode.MIG and not time_sliced
 
     def shares_of(self, resource: Resource, units: Sequence[Unit]) -> tuple[Share, ...]:
         slicing = self._settings.time_slicing
-        if resource.name.removesuffix(slicing.suffix) not in slicing.replicas:
+        if resource.unit_format != TIME_SLICED_IDS:
             return super().shares_of(resource, units)
         if len(units) > 1 and slicing.one_at_most:
             raise Refusal(f"failRequestsGreaterThanOne is set, and it asks for {len(units)} of {resource.name}")
         return tuple(map(Share, dict.fromkeys(unit.device.id for unit in units)))
 
     def validate_shares(self, resource: Resource, shares: Sequence[Share], count: int) -> tuple[Share, ...]:
-        if self._settings.mode == "mig" and len(shares) == count:
+        on_mig = [self._settings.makes_instances(resource.devices_by_name[share.device]) for share in shares]
+        if any(on_mig) and not all(on_mig):
+            raise Refusal(
+                "it is assigned a MIG instance together with a card without MIG, and CUDA would use only one kind; "
+                "set the pod's annotation nvidia.com/vgpu-mode to the kind that it needs"
+            )
+        if any(on_mig) and len(shares) == count:
             return tuple(mig_profiles.validate_shares(share, self._cards[share.device]) for share in shares)
         if any("placement" in share.details for share in shares):
-            raise Refusal("it is assigned a MIG instance, but this node's operatingmode is not mig")
+            raise Refusal(
+                "it is assigned a MIG instance, but neither the node's operatingmode nor the card's mode is mig"
+            )
         if any(share.memory_mib <= 0 for share in shares):
             raise Refusal("it is assigned 0 MiB, which the limiter would take for no limit at all")
         return super().validate_shares(resource, shares, count)
 
     async def container_edits(self, request: AllocationRequest, pods: PodLister) -> ContainerEdits:
-        if request.pod and self._settings.mode == "mig":
+        if request.pod and all(map(self._settings.makes_instances, request.devices)):
             made = [await self._dynamic.provide(share, request.pod.uid, pods) for share in request.shares]
             await self._refresh_cdi()
             latest = {instance.uuid: instance for instance in self._instances.known}
@@ -281,7 +302,7 @@ class Nvidia(Vendor):
         cards = [self._cards[known[device.id].gpu] if device.id in known else device for device in request.devices]
         edits = self._exposure.container_edits(cards, instances)
         # A claim keeps the size that it booked, whatever the settings have become since.
-        if not any(instances) and (self._needs_limiter() or (request.reusable and request.is_partial)):
+        if not any(instances) and (any(map(self._is_limited, cards)) or (request.reusable and request.is_partial)):
             self._limits.add_to(edits, request, self._settings)
         return edits
 
@@ -356,7 +377,11 @@ class Nvidia(Vendor):
 
     async def clean_up(self, pods: PodLister) -> None:
         await self._limits.caches.clean_up(pods)
-        if self._settings.mode == "mig" and not self._driver.paused_by:
-            usable = [gpu for gpu in self._gpus.in_order() if gpu.uuid in self._usable]
-            allowed = [gpu for gpu in usable if self._settings.may_partition(gpu.name)]
-            await self._dynamic.clean_up([gpu for gpu in allowed if self._gpus.can_partition(gpu.uuid)], pods)
+        if self._driver.paused_by:
+            return
+        usable = [
+            gpu for gpu in self._gpus.in_order() if gpu.uuid in self._usable and self._gpus.can_partition(gpu.uuid)
+        ]
+        in_mig_mode = [gpu for gpu in usable if self._settings.makes_instances(self._cards[gpu.uuid])]
+        allowed = [gpu for gpu in in_mig_mode if self._settings.may_partition(gpu.name)]
+        await self._dynamic.clean_up(allowed, pods)

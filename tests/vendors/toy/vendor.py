@@ -11,6 +11,7 @@ from hami_plugin.model.devices import Device, Inventory, Resource
 from hami_plugin.model.faults import Fault, Remedy
 from hami_plugin.vendors.api import PciMatch, Vendor
 from hami_plugin.vendors.filters import read_filter
+from hami_plugin.vendors.rules import RULES_KEY, read_rules
 from tests.vendors.toy import scheduling
 
 TOOL = Tool("toy-smi")
@@ -39,7 +40,9 @@ class Toy(Vendor):
 
     def configure(self, config):
         self._shares = config.pick("shares", whole(1, 16), 2, config.shared("toy").section("toy"))
-        self.device_filter = read_filter(config, config.entries("nodeconfig", ["filterdevices"]))
+        entries = config.entries("nodeconfig", ["filterdevices", RULES_KEY])
+        self.device_rules = read_rules(config, entries, usual_resources=["example.com/toy"])
+        self.device_filter = read_filter(config, entries)
 
     async def probe(self, reloaded):
         listed = parse_listing(await self.host.output(TOOL, "list"))
@@ -66,7 +69,9 @@ class Toy(Vendor):
 
     def inventory(self, devices, in_use):
         devices = tuple(
-            device if device.hidden else replace(device, shares=self._shares, offered_memory_mib=device.memory_mib)
+            device
+            if device.hidden
+            else replace(device, shares=device.policy.shares(self._shares), offered_memory_mib=device.memory_mib)
             for device in devices
         )
         offered = tuple(device for device in devices if device.shares)
