@@ -14,7 +14,7 @@ from hami_plugin.node.policy_changes import Occupancy, PolicyChanges
 from hami_plugin.simulation.kubelet import Rejected
 from hami_plugin.simulation.stage import wait_for
 from tests.node.test_policy_rules import REGISTER, V100, ruled
-from tests.support.pods import GPU, cards, gpu_pod, pod
+from tests.support.pods import cards, gpu_pod, pod
 from tests.support.values import allocation, device, made
 
 SHARED, WHOLE = Policy(), Policy(mode=Mode.WHOLE)
