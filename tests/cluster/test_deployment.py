@@ -30,7 +30,18 @@ def localised(text):
             for container in spec["containers"]:
                 container["image"] = IMAGE if "/hami-plugin:" in container["image"] else LIMITER_IMAGE
                 container.pop("ports", None)  # on the host's network they would be host ports, and forbid a surge
+                probe_through_a_socket(container)
     return objects
+
+
+def probe_through_a_socket(container):
+    """Does what the chart does on the host's network, where the old daemon would answer the new one's HTTP probes."""
+    socket = "/tmp/probe.sock"
+    probes = [container[kind] for kind in ("readinessProbe", "livenessProbe") if "httpGet" in container.get(kind, {})]
+    for probe in probes:
+        probe["exec"] = {"command": ["python3", "-m", "hami_plugin.daemon.probe", socket, probe.pop("httpGet")["path"]]}
+    if probes:
+        container["env"].append({"name": "HAMI_PLUGIN_PROBE_SOCKET", "value": socket})
 
 
 def inside(*command):
