@@ -2,12 +2,15 @@
 
 import argparse
 import re
+from typing import Any
 
 from hami_plugin.cli import fleet
-from hami_plugin.cli.output import OUTPUT, bar, of_total, print_json, ranges, short_model, table
-from hami_plugin.config.flags import Flags, Option, text, whole
+from hami_plugin.cli.output import OUTPUT, bar, of_total, paragraph, print_json, ranges, short_model, table
+from hami_plugin.config.flags import Flags, Option, listed, text, whole
 from hami_plugin.diagnostics import capacity
-from hami_plugin.model.pods import Json
+from hami_plugin.diagnostics.constraints import Constraints, Toleration
+from hami_plugin.diagnostics.reasons import names
+from hami_plugin.model.pods import Json, thousandths
 from hami_plugin.text import size
 
 _MOST_ROWS = 20
@@ -20,11 +23,41 @@ def _mebibytes(value: object) -> int:
     return mib
 
 
-MEMORY = Option("memory", _mebibytes, 0, "list the nodes that have this much free on a device, such as 20Gi")
-CORES = Option("cores", whole(0, 100), 0, "and these cores: a percentage, or a number of Neuron cores")
-COUNT = Option("count", whole(1, 1024), 1, "on each of this many devices")
+def _quantity(value: object) -> int:
+    if not (amount := thousandths(text(value))):
+        raise ValueError("an amount as in a pod's requests, such as 4, 500m or 16Gi")
+    return amount
+
+
+def _toleration(value: object) -> Toleration:
+    match = re.fullmatch(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|NoExecute))?", text(value))
+    if not match:
+        raise ValueError("a taint as KEY, KEY=VALUE or KEY=VALUE:NoSchedule")
+    operator = "Exists" if match[2] is None else "Equal"
+    return Toleration(key=match[1], operator=operator, value=match[2] or "", effect=match[3] or "")
+
+
+MEMORY = Option(
+    "memory", _mebibytes, 0, "list the nodes where a container can get this much device memory, such as 20Gi"
+)
+CORES = Option(
+    "cores", whole(0, 100), 0, "the cores that it needs of each device: a percentage, or a number of Neuron cores"
+)
+COUNT = Option("count", whole(1, 1024), 1, "the number of devices that it needs")
+CPU = Option("cpu", _quantity, 0, "the CPU that its pod requests, such as 500m")
+HOST_MEMORY = Option("host-memory", _quantity, 0, "the host memory that its pod requests, such as 16Gi")
+TOLERATE: Option[tuple[Toleration, ...]] = Option(
+    "tolerate",
+    listed(_toleration),
+    (),
+    "a taint that its pod tolerates, as KEY[=VALUE][:EFFECT]; repeatable",
+    (),
+    (),
+    True,
+)
 MODEL = Option("model", text, "", "only devices whose model has this in its name")
-OPTIONS = (MEMORY, CORES, COUNT, MODEL, *fleet.OPTIONS, fleet.SELECTOR)
+_REQUEST: tuple[Option[Any], ...] = (MEMORY, CORES, COUNT, CPU, HOST_MEMORY, TOLERATE)
+OPTIONS = (*_REQUEST, MODEL, *fleet.OPTIONS, fleet.SELECTOR)
 EXAMPLE = "capacity --memory 20Gi --count 2"
 
 
@@ -32,25 +65,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("nodes", nargs="*", metavar="NODE", help="without any, every node")
 
 
+def _wanted(flags: Flags) -> capacity.DeviceRequest:
+    requests = {"cpu": flags[CPU], "memory": flags[HOST_MEMORY]}
+    constraints = Constraints(
+        tolerations=flags[TOLERATE], requests=tuple((name, amount) for name, amount in requests.items() if amount)
+    )
+    return capacity.DeviceRequest(
+        devices=flags[COUNT], memory_mib=flags[MEMORY], cores=flags[CORES], constraints=constraints
+    )
+
+
 def main(flags: Flags, given: argparse.Namespace) -> int:
-    reports = fleet.read(flags, given.nodes).reports
-    models = capacity.totals(reports, flags[MODEL])
-    namespaces = capacity.by_namespace(reports, flags[MODEL])
+    found = fleet.read(flags, given.nodes)
+    models = capacity.totals(found.reports, flags[MODEL], found.objects.filters)
+    namespaces = capacity.by_namespace(found.reports, flags[MODEL])
     places = None
-    if any(map(flags.origin, (MEMORY, CORES, COUNT))):
-        places = capacity.places(
-            reports, flags[MODEL], capacity.DeviceRequest(flags[COUNT], flags[MEMORY], flags[CORES])
-        )
+    if any(map(flags.origin, _REQUEST)):
+        places = capacity.places(found.reports, flags[MODEL], _wanted(flags), found.objects.filters)
     wide = flags[OUTPUT] == "wide"
     if flags[OUTPUT] == "json":
-        print_json({"models": models, "namespaces": namespaces, "fits": places})
+        about_request = places._asdict() if places else dict.fromkeys(capacity.Places._fields)
+        print_json({"models": models, "namespaces": namespaces, **about_request})
     else:
         print(_draw_totals(models, wide) if models else "No node has such devices.")
-        if places is not None:
-            print(f"\n{_draw_places(places, wide)}")
+        if places:
+            print(f"\n{_draw_fits(places.fits, wide)}", *map(paragraph, _remarks(places)), sep="\n")
         elif namespaces:
             print(f"\n{_draw_namespaces(namespaces, wide)}")
-    return int(places == [])
+    return int(places is not None and not places.fits)
+
+
+def _remarks(places: capacity.Places) -> list[str]:
+    """Returns a sentence for each note, for each reason that rules nodes out, and for what was not checked."""
+    remarks = []
+    for entries, key, opening in ((places.fits, "note", "On"), (places.ruled_out, "reason", "Ruled out on")):
+        nodes: dict[str, list[str]] = {}
+        for entry in entries:
+            nodes.setdefault(entry[key], []).append(entry["node"])
+        remarks += [f"{opening} {names(nodes[words])}: {words}." for words in nodes if words][:_MOST_ROWS]
+    return [*remarks, "Not checked:", *(f"- {words}" for words in places.not_checked)]
 
 
 def _draw_totals(models: list[Json], wide: bool) -> str:
@@ -96,7 +149,7 @@ def _draw_namespaces(namespaces: list[Json], wide: bool) -> str:
     return table(("NAMESPACE", "MODEL", "PODS", "DEVICES HELD", "MEMORY HELD"), rows, wide=wide) + more
 
 
-def _draw_places(places: list[Json], wide: bool) -> str:
+def _draw_fits(places: list[Json], wide: bool) -> str:
     if not places:
         return "That request fits on no node."
     shown = places if wide else places[:_MOST_ROWS]

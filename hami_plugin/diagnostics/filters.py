@@ -23,6 +23,7 @@ _CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
 _PODS = "pods"
 _ONE = 1000  # amounts are kept in thousandths
 _MOST_RULES = 4
+CHECK_PLUGIN = "check that the device plugin runs and is ready on the nodes that have the devices"
 
 
 class Rule(enum.IntEnum):
@@ -30,10 +31,12 @@ class Rule(enum.IntEnum):
 
     RESOURCES = 1
     PORTS = 2
-    TAINT = 3
-    CORDON = 4
-    AFFINITY = 5
-    SELECTOR = 6
+    NOT_SERVED = 3  # this and the next are for callers that know the node's devices
+    UNREGISTERED = 4
+    TAINT = 5
+    CORDON = 6
+    AFFINITY = 7
+    SELECTOR = 8
 
 
 class Rejection(NamedTuple):
@@ -48,6 +51,8 @@ class Rejection(NamedTuple):
         return {
             Rule.RESOURCES: "no room for another pod" if subject == _PODS else f"too little free {subject}",
             Rule.PORTS: f"host port {subject} in use",
+            Rule.NOT_SERVED: f"allocatable {subject} is 0",
+            Rule.UNREGISTERED: f"devices not registered with {subject}",
             Rule.TAINT: f"the untolerated taint {subject}",
             Rule.CORDON: "cordoned",
             Rule.AFFINITY: "not matched by its node affinity",
@@ -157,6 +162,11 @@ class NodeFilters:
         state = self._state(node)
         return state.free(resource) // _ONE if state.reports(resource) else None
 
+    def is_out_of_service(self, node: str) -> bool:
+        """Tells whether a node is cordoned, or Kubernetes has tainted it, as it does with one that is not ready."""
+        state = self._state(node)
+        return state.cordoned or any(taint.key.startswith("node.kubernetes.io/") for taint in state.taints)
+
     def exclusion(self, constraints: Constraints, node: str) -> Rejection | None:
         """Applies the filters that do not depend on other pods: labels, the cordon and taints."""
         state = self._state(node)
@@ -209,6 +219,11 @@ class NodeFilters:
             case Rule.TAINT:
                 remedy = f"add a toleration to the pod, or look into the taint with `kubectl describe node {node}`"
                 return Reason("NodeTainted", message, remedy)
+            case Rule.NOT_SERVED:
+                return Reason("NoSuchResource", message, f"{CHECK_PLUGIN}; see `kubectl hami inspect {node}`")
+            case Rule.UNREGISTERED:
+                remedy = "run hami-plugin there with that scheduler's --scheduler, or give the pod to another scheduler"
+                return Reason("NodeUnregistered", message, remedy)
             case Rule.PORTS:
                 return Reason("HostPortInUse", message, "use another host port, or end the pod that has it")
         resource = nearest.subject

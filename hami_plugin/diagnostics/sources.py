@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from hami_plugin.config import documents
 from hami_plugin.diagnostics.dra.specs import ClaimSpec, DeviceClass, PodClaim, pod_claims
+from hami_plugin.diagnostics.filters import NodeFilters
 from hami_plugin.diagnostics.workloads import API_GROUPS, FAILED_CREATE, Workload
 from hami_plugin.errors import ApiError, ConfigError, ParseError
 from hami_plugin.kube.api import RESOURCES, Api, node_path
@@ -82,12 +83,14 @@ class Objects:
     failing_kinds: set[str] = field(default_factory=set)  # of the objects that those Events are about
     workloads: list[Workload] = field(default_factory=list)  # those that lack device pods
     labels: dict[str, Mapping[str, str]] = field(default_factory=dict)  # of the running device pods, by key
+    filters: NodeFilters = field(default_factory=NodeFilters)
     kinds_read: set[str] = field(default_factory=set)  # only of these kinds is an absent object known not to exist
     denied: list[str] = field(default_factory=list)  # the lists that the user may not read, such as `nodes`
     partial: bool = False  # one of those is needed to tell which devices are free
 
     def add(self, kind: str, raw: Json) -> None:
         self.kinds_read.add(kind)
+        self.filters.add(kind, raw)
         if kind == "Node":
             self.nodes.append(_checked(Node.parse(raw)))
         elif kind == "Pod":

@@ -1,234 +1,346 @@
 """Why a pod that has no node yet fits nowhere, or where it fits."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from hami_plugin.diagnostics import fitting
-from hami_plugin.diagnostics.fitting import Obstacle, Request, Verdict
-from hami_plugin.diagnostics.reasons import FITS, MOST_NODES, Reason
-from hami_plugin.diagnostics.reasons import names as _names
-from hami_plugin.diagnostics.report import Finding, NodeReport, Register, Use
+from hami_plugin.diagnostics import filters, fitting, misses, mistakes
+from hami_plugin.diagnostics.constraints import Constraints
+from hami_plugin.diagnostics.filters import Rejection
+from hami_plugin.diagnostics.fitting import Obstacle, Quota, Request, Verdict
+from hami_plugin.diagnostics.misses import Trial
+from hami_plugin.diagnostics.pools import Candidate, Pool, Pools, Supply, is_placed, sizing_names, uncounted_names
+from hami_plugin.diagnostics.reasons import FITS, MOST_NODES, NOT_CHECKED, Reason, names
+from hami_plugin.diagnostics.report import Finding, NodeReport, Register
+from hami_plugin.diagnostics.schemes import Scheme
 from hami_plugin.diagnostics.sources import Objects, PodDetails
 from hami_plugin.model.pods import Pod, Role
-from hami_plugin.text import printable
+from hami_plugin.model.scheduling import Family
+from hami_plugin.text import natural, printable
+
+_QUOTAS = (Obstacle.MEMORY_QUOTA, Obstacle.CORE_QUOTA)
+_LAST_VERDICT = "the scheduler's own configuration, and whether its last verdict is out of date"
 
 
-class _NodeFit(NamedTuple):
-    """One register's verdict on a pod."""
+class Demand(NamedTuple):
+    """All that decides where a waiting pod fits. Pods with equal demands share one answer."""
 
-    verdict: Verdict
-    requests: Sequence[Request]
-    report: NodeReport
-    register: Register
+    resources: tuple[str, ...]  # by the names that count shares
+    containers: tuple[tuple[Role, tuple[tuple[str, int], ...]], ...]  # each with its limits
+    annotations: tuple[tuple[str, str], ...]
+    constraints: Constraints
+    scheduler: str
+    namespace: str  # empty unless it has a quota
 
 
 class WaitingPods:
-    """Explains pods without a node. Those that ask for the same share one answer."""
+    """Explains the pods that wait for a node."""
 
-    def __init__(self, by_resource: Mapping[str, list[tuple[NodeReport, Register]]], objects: Objects) -> None:
-        self._by_resource = by_resource
-        self._quotas = objects.quotas
-        self._answers: dict[str, Reason] = {}
+    def __init__(self, reports: Sequence[NodeReport], schemes: Sequence[Scheme], objects: Objects) -> None:
+        self._filters = objects.filters
+        self._pools = Pools(reports, schemes, objects.filters)
+        self._quotas = _Quotas(objects.quotas, self._pools)
+        self._annotation_keys: dict[str, set[str]] = {}
+        self._answers: dict[Demand, Reason] = {}
 
-    def explain(self, details: PodDetails, resources: list[str]) -> Reason:
+    def memory_in_bytes(self, pod: Pod) -> Reason | None:
+        """Explains an amount such as `8Gi`. HAMi reads it as no request and binds the pod, so it may have a node."""
+        return mistakes.memory_in_bytes(pod, self._pools.families.values())
+
+    def explain(self, details: PodDetails, resources: Sequence[str]) -> Reason:
+        """Explains a pod without a node. `resources` are its device resources, by the names that count shares."""
         pod = details.pod
-        keys = [
-            key
-            for name in resources
-            for _, register in self._by_resource.get(name, ())[:1]
-            for key in register.selector_keys
-        ]
-        annotations = {key: value for key, value in pod.annotations.items() if key in keys}
-        limits = [(container.role, container.limits) for container in pod.containers]
-        key = repr(
-            (limits, annotations, details.node_selector, details.scheduler, pod.namespace if self._quotas else "")
+        keys = {key for resource in resources for key in self._keys_of(resource)}
+        demand = Demand(
+            resources=tuple(resources),
+            containers=tuple((container.role, tuple(container.limits.items())) for container in pod.containers),
+            annotations=tuple((key, value) for key, value in pod.annotations.items() if key in keys),
+            constraints=self._filters.constraints_of(pod.key),
+            scheduler=details.scheduler,
+            namespace=pod.namespace if pod.namespace in self._quotas.namespaces else "",
         )
-        if key not in self._answers:
-            self._answers[key] = self._explain_waiting(details, resources, annotations)
-        return self._answers[key]
+        if demand not in self._answers:
+            self._answers[demand] = _Question(demand, self._pools, self._filters, self._quotas).answer()
+        answer = self.memory_in_bytes(pod) or self._answers[demand]
+        said = printable(details.message, 400)
+        if answer.cause == FITS:
+            unmodelled = [
+                rule
+                for resource in resources
+                for scheme in self._pools.schemes_of(resource)
+                if details.scheduler == scheme.rules.usual_name
+                for rule in scheme.keys.placing.unmodelled(pod.annotations)
+            ]
+            answer = answer._replace(not_checked=(*answer.not_checked, *unmodelled))
+            answer = self._with_last_verdict(answer, details.scheduler, said)
+        return answer._replace(scheduler_message=said)
 
-    def _explain_waiting(self, details: PodDetails, resources: list[str], annotations: Mapping[str, str]) -> Reason:
-        fitting_nodes: dict[str, NodeReport] | None = None
-        for resource in resources:
-            offering = self._by_resource.get(resource, [])
-            if not offering:
-                offered = _names(sorted(self._by_resource), 8) or "no devices"
-                remedy = f"the nodes offer {offered}; correct the name, or see `inspect`"
-                return Reason("NoSuchResource", f"no node offers {resource}", remedy)
-            needs_extender = all(
-                register.scheme.keys.capabilities.scheduled and not register.uses_dra for _, register in offering
-            )
-            if details.scheduler == "default-scheduler" and needs_extender:
-                message = f"it waits for the default scheduler, which cannot share {resource}"
-                return Reason("WebhookMissed", message, offering[0][1].scheme.bypass_hint)
-            selected = [pair for pair in offering if details.node_selector.items() <= pair[0].node.labels.items()]
-            if not selected:
-                message = f"none of the {len(offering)} nodes that offer {resource} has the labels of its nodeSelector"
-                return Reason("SelectorMismatch", message, "correct the nodeSelector")
-            # With several resources, the nodes that suit all of them may be any.
-            trials = _trials(details.pod, selected, annotations, MOST_NODES if len(resources) == 1 else len(selected))
-            good = [trial for trial in trials if not trial.verdict.obstacle]
-            if not good:
-                return _miss(trials, annotations)
-            if over := self._over_quota(details.pod, good[0].register, annotations):
-                return over
-            names = {trial.report.node.name: trial.report for trial in good}
-            fitting_nodes = {name: names[name] for name in names if fitting_nodes is None or name in fitting_nodes}
-        return _fits(list((fitting_nodes or {}).values()), resources)
+    def _keys_of(self, resource: str) -> set[str]:
+        """Returns the pod annotations that steer the choice of a resource's devices."""
+        if resource not in self._annotation_keys:
+            registers = self._pools.registers.get(resource, {}).values()
+            kinds = {(register.scheme.scheduler, register.family.word): register for register in registers}
+            self._annotation_keys[resource] = {
+                key for register in kinds.values() for key in (*register.selector_keys, register.scheme.rules.policy)
+            }
+        return self._annotation_keys[resource]
 
-    def _over_quota(self, pod: Pod, register: Register, annotations: Mapping[str, str]) -> Reason | None:
-        family = register.family
-        if not register.scheme.keys.placing.enforces_quota or not self._quotas:
+    def _with_last_verdict(self, answer: Reason, scheduler: str, said: str) -> Reason:
+        """Completes the answer for a pod that passes every check. If it was turned down, the scheduler knows more."""
+        if not said:
+            remedy = f"if it keeps waiting, check that its scheduler, {printable(scheduler, 80)}, runs"
+            return answer._replace(message=f"{answer.message}; no scheduler has looked at it", remedy=remedy)
+        rules = self._pools.rules_of(scheduler)
+        hint = next((hint for words, hint in (rules.hints if rules else {}).items() if words in said), "")
+        message = f'{answer.message}; the scheduler says: "{said}"'
+        if answer.not_checked:
+            remedy = hint or "go by the scheduler's message, and look at what was not checked"
+            return answer._replace(cause=NOT_CHECKED, message=message, remedy=remedy)
+        remedy = "the scheduler can take five minutes to try again; if the pod waits longer, go by its message"
+        return answer._replace(
+            message=message, remedy="; ".join(filter(None, [remedy, hint])), not_checked=(_LAST_VERDICT,)
+        )
+
+
+class _Quotas:
+    """The limits on device memory and cores that a scheduler enforces itself, and what each namespace holds."""
+
+    def __init__(self, limits: Mapping[tuple[str, str], int], pools: Pools) -> None:
+        self._limits = limits
+        self.namespaces = {namespace for namespace, _ in limits}
+        self._held: Counter[tuple[str, str | None]] = Counter()
+        for registers in pools.registers.values():
+            for register in filter(is_placed, registers.values()):
+                for namespace, memory in register.memory_by_namespace.items():
+                    self._held[namespace, register.family.memory_resource] += memory
+                    self._held[namespace, register.family.core_resource] += register.cores_by_namespace[namespace]
+
+    def _limit(self, namespace: str, name: str | None, factor: int) -> float:
+        return self._limits.get((namespace, name or ""), math.inf) * factor
+
+    def left(self, demand: Demand, register: Register) -> Quota | None:
+        if not demand.namespace or not register.scheme.keys.placing.enforces_quota:
             return None
-        used: Counter[str | None] = Counter()
-        for use in (use for _, other in self._by_resource[family.resource] for use in other.uses.values()):
-            for holder in (holder for holder in use.holders if holder.pod.startswith(f"{pod.namespace}/")):
-                used.update({family.memory_resource: holder.memory, family.core_resource: holder.cores})
-        smallest = min(register.uses.values(), key=lambda use: use.device.memory)
-        requests = [request for request in _requests(pod, register, annotations) if request.lasts]
-        for name, asked, factor in (
-            (
-                family.memory_resource,
-                sum(request.devices * request.memory_on(smallest) for request in requests),
-                family.memory_factor,
-            ),
-            (family.core_resource, sum(request.devices * request.cores for request in requests), 1),
+        family = register.family
+        memory, cores = (
+            self._limit(demand.namespace, name, factor) - self._held[demand.namespace, name]
+            for name, factor in ((family.memory_resource, family.memory_factor), (family.core_resource, 1))
+        )
+        return Quota(memory, cores, demand.constraints.has_init_containers)
+
+    def explain(self, namespace: str, family: Family, verdict: Verdict) -> Reason:
+        is_memory = verdict.obstacle is Obstacle.MEMORY_QUOTA
+        name, factor = (family.memory_resource, family.memory_factor) if is_memory else (family.core_resource, 1)
+        holds = f"{self._held[namespace, name]} of {self._limit(namespace, name, factor)}"
+        message = f"it needs {verdict.charge} of {name} over all its devices, and its namespace holds {holds}"
+        return Reason("QuotaExceeded", message, "raise the ResourceQuota, or end another pod of the namespace")
+
+
+class _Question:
+    """Works out the answer for one demand."""
+
+    def __init__(self, demand: Demand, pools: Pools, node_filters: filters.NodeFilters, quotas: _Quotas) -> None:
+        self._demand = demand
+        self._pools = pools
+        self._filters = node_filters
+        self._quotas = quotas
+        self._annotations = dict(demand.annotations)
+        self._rules = pools.rules_of(demand.scheduler)
+        self._families = [pools.families.get(resource) or Family("", resource) for resource in demand.resources]
+        self._requested = {name: amount // 1000 for name, amount in demand.constraints.requests if amount}
+        self._asked = [
+            family.whole_resource if family.whole_resource in self._requested else family.resource
+            for family in self._families
+        ]
+        self._requests: dict[tuple[int, int], list[Request]] = {}
+        self._device_names = {
+            *(name for family in self._families for name in (family.resource, family.whole_resource) if name),
+            *(name for family in self._families for name in sizing_names(family)),
+        }
+
+    def answer(self) -> Reason:
+        demand = self._demand
+        if demand.constraints.gates:
+            return mistakes.gated(demand.constraints)
+        supplies = [
+            self._pools.supply(resource, asked or resource, demand.scheduler)
+            for resource, asked in zip(demand.resources, self._asked, strict=True)
+        ]
+        if mistake := self._mistake(supplies):
+            return mistake
+        pool = self._pools.pool(supplies, demand.constraints)
+        if not pool.candidates and not pool.rejected:
+            return Reason("NoSuchResource", f"no node has both {self._offering}", "ask for one kind of device")
+        answer = self._search(pool)
+        not_checked = [*answer.not_checked]
+        if self._rules is None:
+            not_checked.append(f"any further rules of its scheduler, {printable(demand.scheduler, 80)}")
+        if answer.cause == FITS:
+            not_checked += (*demand.constraints.not_checked, *(self._rules.not_checked if self._rules else ()))
+            return answer._replace(not_checked=tuple(not_checked))
+        if any(supply.needs for supply in supplies):
+            not_checked.append("the nodes whose devices only another scheduler can hand out")
+        if pool.candidates and self._filters.may_preempt(demand.constraints):
+            not_checked.append("whether it can preempt pods of lower priority")
+        if self._rules and self._rules.counts_pod_once and pool.has_pod_twice:
+            not_checked.append("whether the scheduler overlooks a pod's second share of a device")
+        return answer._replace(not_checked=tuple(not_checked))
+
+    @property
+    def _offering(self) -> str:
+        return " and ".join(filter(None, self._asked))
+
+    def _mistake(self, supplies: Sequence[Supply]) -> Reason | None:
+        """Finds what keeps the pod off every node: the wrong scheduler, or a resource that no node offers."""
+        demand = self._demand
+        read_names: set[str] = set()
+        for family, asked, supply in zip(self._families, self._asked, supplies, strict=True):
+            sizes = [name for name in sizing_names(family) if name in self._requested]
+            if supply.needs and (sizes or not supply.nodes):
+                return mistakes.wrong_scheduler(demand.scheduler, demand.constraints, asked or "", supply.needs)
+            if not supply.nodes and not supply.unusable:
+                return mistakes.not_offered(asked or "", self._pools)
+            for scheme in self._pools.schemes_of(family.resource):
+                if self._rules in (None, scheme.rules) and not scheme.keys.capabilities.tallied:
+                    read_names.update(sizing_names(family), scheme.keys.placing.extra_resources)
+        self._device_names |= read_names
+        known = {*read_names, *self._pools.offered, *demand.resources, *self._asked}
+        if self._pools.allocatable and (
+            unknown := [name for name in self._requested if "/" in name and name not in known]
         ):
-            limit = self._quotas.get((pod.namespace, name or ""))
-            if limit is not None and used[name] + asked > limit * factor:
-                message = f"it needs {asked} of {name}, and its namespace holds {used[name]} of {limit * factor}"
-                return Reason("QuotaExceeded", message, "raise the ResourceQuota, or end another pod of the namespace")
+            answer = mistakes.not_offered(unknown[0], self._pools, read_names)
+            if self._rules and self._rules.counts_allocatable:
+                return answer
+            return answer._replace(not_checked=(f"whether its scheduler is configured to read {unknown[0]} itself",))
         return None
 
+    def _search(self, pool: Pool) -> Reason:
+        """Tries the pod on the candidates, until enough would take it or no further one can come nearer."""
+        for register in filter(is_placed, pool.kinds):
+            # A webhook rejects such a pod, and what it lets through it may have rewritten to look like one.
+            is_unchecked = not register.scheme.rules.has_webhook
+            if is_unchecked and (
+                invalid := mistakes.partial_on_several(register, self._requests_for(register), self._annotations)
+            ):
+                return invalid
+        rejected = {rejection: nodes.copy() for rejection, nodes in pool.rejected.items()}
+        least_memory = self._least_memory(pool)
+        fits: list[tuple[Candidate, tuple[str, ...]]] = []
+        sure = 0
+        nearest: Trial | None = None
+        doubts: dict[str, None] = {}
+        for candidate in pool.candidates:
+            if sure >= MOST_NODES or (candidate.most_free < least_memory and (fits or _is_final(nearest, candidate))):
+                break
+            outcome = self._try(candidate)
+            if isinstance(outcome, Rejection):
+                rejected.setdefault(outcome, []).append(candidate.report.node.name)
+            elif isinstance(outcome, Trial):
+                nearest = outcome if nearest is None or outcome.distance < nearest.distance else nearest
+                doubts |= dict.fromkeys(outcome.verdict.not_checked)
+            else:
+                fits.append((candidate, outcome))
+                sure += not outcome and not _stale_lock(candidate)
+        if fits:
+            return _fits(fits)
+        if nearest is None:
+            return self._filters.explain(self._demand.constraints, rejected, self._offering)
+        if nearest.register and nearest.verdict.obstacle in _QUOTAS:
+            return self._quotas.explain(self._demand.namespace, nearest.register.family, nearest.verdict)
+        answer = misses.explain(nearest, pool, self._annotations)
+        others = f"; other nodes are ruled out: {filters.summary(rejected)}" if rejected else ""
+        return answer._replace(message=answer.message + others, not_checked=tuple(doubts))
 
-def _requests(pod: Pod, register: Register, annotations: Mapping[str, str]) -> list[Request]:
-    return [
-        fitting.request_of(register, container.limits, annotations)._replace(lasts=container.role is not Role.INIT)
-        for container in pod.containers
-        if fitting.asks_for(register.family, container.limits)
-    ] or [Request(1)]
+    def _least_memory(self, pool: Pool) -> int:
+        """Returns an amount of memory that must be free on one device of the first resource."""
+        kinds = [register for register in pool.kinds if register.family.resource == self._demand.resources[0]]
+        amounts = (max((request.memory for request in self._requests_for(kind)), default=0) for kind in kinds)
+        return min(amounts, default=0) or -1 << 62  # an overbooked device has less than none
+
+    def _requests_for(self, register: Register) -> list[Request]:
+        """Returns the requests that the register's scheduler places. Only one for single cores depends on the node."""
+        key = id(register.family), id(register) if register.by_core else 0
+        if key not in self._requests:
+            rules = register.scheme.rules
+            self._requests[key] = [
+                fitting.request_of(register, dict(limits), self._annotations)._replace(
+                    lasts=role is Role.REGULAR or (role is Role.SIDECAR and rules.sidecars_last)
+                )
+                for role, limits in self._demand.containers
+                if fitting.asks_for(register.family, dict(limits))
+                and (role is Role.REGULAR or rules.places_init_containers)
+            ]
+        return self._requests[key]
+
+    def _try(self, candidate: Candidate) -> Rejection | Trial | tuple[str, ...]:
+        """Returns the filter or the device that keeps the pod off a node, or else what was not checked there."""
+        node = candidate.report.node.name
+        if rejection := self._filters.shortage(self._demand.constraints, node, self._device_names):
+            return rejection
+        not_checked: tuple[str, ...] = ()
+        for trial in self._trials(candidate):
+            if trial.verdict.obstacle:
+                return trial
+            not_checked += trial.verdict.not_checked
+        uncounted = {name for register in candidate.registers if register for name in uncounted_names(register)}
+        return self._filters.shortage(self._demand.constraints, node, uncounted) or not_checked
+
+    def _trials(self, candidate: Candidate) -> Iterator[Trial]:
+        report = candidate.report
+        for asked, register in zip(self._asked, candidate.registers, strict=True):
+            if register is None or not is_placed(register):
+                yield self._count(report, register, asked or "")
+            elif requests := self._requests_for(register):
+                quota = self._quotas.left(self._demand, register)
+                verdict = fitting.fit(report.node, register, requests, self._annotations, quota)
+                yield Trial(verdict, requests, report, register)
+
+    def _count(self, report: NodeReport, register: Register | None, resource: str) -> Trial:
+        """Judges a resource as Kubernetes' own scheduler does, which knows no devices and only counts."""
+        request = Request(self._requested.get(resource, 0))
+        uses = list(register.uses.values()) if register else []
+        capacity = report.node.capacity.get(resource, 0)
+        free = self._filters.free(report.node.name, resource)
+        if free is None:
+            capacity = sum(use.device.count for use in uses)
+            free = sum(use.device.count - use.shares for use in uses if use.device.healthy and not use.cordoned)
+        withheld = capacity - report.node.allocatable.get(resource, capacity)
+        closed = next((use for use in uses if use.cordoned or not use.device.healthy), None)
+        if request.devices <= free:
+            verdict = Verdict(Obstacle.NONE, request)
+        elif request.devices > max(capacity, report.node.allocatable.get(resource, 0)):
+            verdict, free = Verdict(Obstacle.TOO_FEW_DEVICES, request), capacity
+        elif request.devices <= free + withheld and (closed or not register):
+            is_cordoned = closed and closed.device.healthy
+            verdict = Verdict(Obstacle.CORDONED if is_cordoned else Obstacle.FAULTY, request, closed)
+        else:
+            verdict = Verdict(Obstacle.SHARES, request)
+        return Trial(verdict, [request], report, register, resource, max(0, free))
 
 
-def _stale_lock(report: NodeReport) -> Finding | None:
-    return next((finding for finding in report.findings if finding.code == "StaleLock"), None)
+def _is_final(nearest: Trial | None, candidate: Candidate) -> bool:
+    """Tells whether a miss is at least as near as any on a node that has too little free memory."""
+    if nearest is None:
+        return False
+    if nearest.verdict.obstacle is Obstacle.TOO_LARGE:
+        return nearest.room >= candidate.largest_from_here
+    return nearest.distance <= (Obstacle.MEMORY, -candidate.most_free)
 
 
-def _trials(
-    pod: Pod, offering: Sequence[tuple[NodeReport, Register]], annotations: Mapping[str, str], enough: int
-) -> list[_NodeFit]:
-    """Tries the pod on each node in turn, until `enough` of them would take it."""
-    trials = []
-    requests: list[Request] = []
-    read_for = None
-    for report, register in offering:
-        if register.by_core or register.family is not read_for:  # only a request for cores depends on the node
-            requests = _requests(pod, register, annotations)
-            read_for = register.family
-        verdict = fitting.fit(report.node, register, requests, annotations)
-        trials.append(_NodeFit(verdict, requests, report, register))
-        if not verdict.obstacle and not _stale_lock(report) and not (enough := enough - 1):
-            break
-    return trials
+def _stale_lock(candidate: Candidate) -> Finding | None:
+    if not any(register and register.scheme.keys.lock for register in candidate.registers):
+        return None
+    return next((finding for finding in candidate.report.findings if finding.code == "StaleLock"), None)
 
 
-def _fits(reports: Sequence[NodeReport], resources: Sequence[str]) -> Reason:
-    if not reports:
-        return Reason("NoSuchResource", f"no node has room for {' and '.join(resources)} together", "ask for one kind")
-    names = [report.node.name for report in reports]
-    locks = list(map(_stale_lock, reports))
-    if locks[0] and all(locks):
-        return Reason(
-            "StuckLock",
-            f"it fits on {_names(names)}, but {locks[0].message}",
-            locks[0].remedy,
-            tuple(names[:MOST_NODES]),
-        )
-    remedy = "look at its CPU, memory, taints and affinity, and check that its scheduler runs"
-    where = _names(names) if len(names) < MOST_NODES else f"{', '.join(names[:3])} and many more"
-    return Reason(FITS, f"its devices would fit on {where}", remedy, tuple(names[:MOST_NODES]))
-
-
-def _all_devices_miss(obstacle: Obstacle, use: Use, node: str, holders: str) -> Reason:
-    """Explains the one device that keeps a request with `allocationMode: All` off a node."""
-    needs = f"it has allocationMode: All, so it also needs device {use.device.index} of {node}, which is"
-    otherwise = "or ask for a count"
-    if obstacle is Obstacle.FAULTY:
-        message = ": ".join(filter(None, [f"{needs} unhealthy", use.fault]))
-        return Reason("DeviceFaulty", message, f"mend the device, {otherwise}")
-    if obstacle is Obstacle.CORDONED:
-        remedy = f"kubectl hami uncordon {node} {use.device.id}, {otherwise}"
-        return Reason("DeviceCordoned", f"{needs} cordoned", remedy)
-    return Reason("SharesFull", f"{needs} held by {holders}", f"wait for that pod to end, {otherwise}")
-
-
-def _miss(trials: Sequence[_NodeFit], annotations: Mapping[str, str]) -> Reason:
-    """Explains the nearest miss among the nodes."""
-
-    def distance(trial: _NodeFit) -> tuple[int, int]:
-        use = trial.verdict.use
-        return trial.verdict.obstacle, use.memory - use.device.memory if use else -len(trial.register.uses)
-
-    (obstacle, request, use), requests, report, register = min(trials, key=distance)
-    node = report.node.name
-    if use is None:
-        message = f"it asks for {request.devices} devices, and the largest node, {node}, has {len(register.uses)}"
-        return Reason("TooManyDevices", message, "ask for fewer: each share of a container lies on a device of its own")
-    device = use.device
-    unit = register.memory_unit
-    asked = f"{request.memory_on(use) * unit} MiB" + (
-        f" on each of {request.devices} devices" if request.devices > 1 else ""
-    )
-    where = f"device {device.index} of {node}"
-    holders = (
-        _names(holder.pod for holder in sorted(use.holders, key=lambda holder: -holder.memory)) or "its own containers"
-    )
-    wait = "or wait for one of those pods to end"
-    if request.all_devices:
-        return _all_devices_miss(obstacle, use, node, holders)
-    match obstacle:
-        case Obstacle.SELECTOR:
-            given = ", ".join(f"{key}: {printable(value, 80)}" for key, value in annotations.items())
-            types = _names(other.device.type for trial in trials for other in trial.register.uses.values())
-            message = f"no node has {request.devices} of {register.family.resource} that match {given}"
-            return Reason("SelectorMismatch", message, f"correct that annotation; the nodes have {types}")
-        case Obstacle.TOO_LARGE:
-            largest = max(
-                other.device.memory * tried.register.memory_unit
-                for tried in trials
-                for other in tried.register.uses.values()
-            )
-            message = f"it asks for {asked}, and the largest device has {largest} MiB"
-            return Reason("LargerThanAnyDevice", message, "ask for less, or for several devices; the amount is in MiB")
-        case Obstacle.MEMORY:
-            free = sum(
-                max(0, other.device.memory - other.memory) * tried.register.memory_unit
-                for tried in trials
-                for other in tried.register.uses.values()
-                if other.device.healthy and not other.cordoned
-            )
-            piece = max(0, device.memory - use.memory) * unit
-            message = (
-                f"it asks for {asked}; {free} MiB are free in all, but the largest piece that it could use is "
-                f"{piece} MiB on {where}, where the rest is held by {holders}"
-            )
-            needed = sum(part.memory_on(use) * part.devices for part in requests if part.lasts or part is request)
-            is_enough = free >= needed * unit and not any(part.all_devices for part in requests)
-            cause = "MemoryFragmented" if is_enough else "MemoryFull"
-            return Reason(cause, message, f"ask for {piece} MiB or less, {wait}" if piece else wait.removeprefix("or "))
-        case Obstacle.CORES:
-            left = max(0, fitting.free_cores(register, use))
-            message = f"it asks for {request.cores} cores, and {where} has {left} free; it is held by {holders}"
-            note = "" if register.uses_dra else " (100 needs a device to itself)"
-            return Reason("CoresFull", message, f"ask for fewer{note}, {wait}")
-        case Obstacle.SHARES:
-            message = f"{where} has room, but all its {device.count} shares are held by {holders}"
-            return Reason("SharesFull", message, f"raise the node's {register.family.shares_setting}, {wait}")
-        case Obstacle.FAULTY:
-            message = ": ".join(filter(None, [f"it would need {where}, which is unhealthy", use.fault]))
-            return Reason("DeviceFaulty", message, f"mend the device; see `kubectl describe node {node}`")
-        case Obstacle.CORDONED:
-            remedy = f"kubectl hami uncordon {node} {device.id}"
-            return Reason("DeviceCordoned", f"it would need {where}, which is cordoned", remedy)
-    message = f"{node} has {request.devices} free devices, but not as a set that one container can use together"
-    return Reason("NoLinkedSet", message, "ask for another number, or wait for a neighbouring device to become free")
+def _fits(fits: Sequence[tuple[Candidate, tuple[str, ...]]]) -> Reason:
+    """Names the nodes that would take the pod. Those with a doubt or a stale lock count only if there is no other."""
+    unlocked = [(candidate, doubts) for candidate, doubts in fits if not _stale_lock(candidate)]
+    best = [(candidate, doubts) for candidate, doubts in unlocked if not doubts] or unlocked or fits
+    nodes = tuple(sorted((candidate.report.node.name for candidate, _ in best[:MOST_NODES]), key=natural))
+    where = names(nodes) if len(nodes) < MOST_NODES else f"{', '.join(nodes[:3])} and many more"
+    if lock := _stale_lock(best[0][0]):
+        return Reason("StuckLock", f"it fits on {where}, but {lock.message}", lock.remedy, nodes)
+    not_checked = tuple(dict.fromkeys(doubt for _, doubts in best for doubt in doubts))
+    return Reason(FITS, f"by the rules that were checked, it would fit on {where}", "", nodes, not_checked)

@@ -44,7 +44,7 @@ class Explainer:
             for family in (*(known for scheme in schemes for known in scheme.families), *offered)
         }
         self._prefixes = tuple(prefix for vendor in VENDORS.values() for prefix in vendor.resource_prefixes)
-        self._waiting = WaitingPods(self._by_resource, objects)
+        self._waiting = WaitingPods(reports, schemes, objects)
 
     def resources_of(self, pod: Pod) -> list[str]:
         """Returns the device resources that a pod asks for, by the names that count shares, or by class."""
@@ -60,6 +60,8 @@ class Explainer:
 
     def explain(self, details: PodDetails) -> Reason:
         pod = details.pod
+        if reason_in_spec := self._waiting.memory_in_bytes(pod):
+            return reason_in_spec
         if reason := refusal_in(details.message):
             return Reason("Refused", reason, "mend that, then delete the pod: the kubelet never tries it again")
         if details.reason == "UnexpectedAdmissionError":
@@ -81,18 +83,12 @@ class Explainer:
             pod = claimed.as_limits(pod, requests, self._classes)
             details = details._replace(pod=pod)
         answer = self._waiting.explain(details, resources)
-        if answer.cause == FITS:
-            said = (
-                f'the scheduler says: "{printable(details.message, 400)}"'
-                if details.message
-                else "no scheduler has looked at it"
-            )
-            answer = answer._replace(message=f"{answer.message}; {said}")
-            if selectors := [selector for request in requests for selector in request.selectors]:
-                remedy = f"check its selector, which is not evaluated here: {printable(selectors[0], 200)}"
-                if any(request.all_devices for request in requests):
-                    remedy += "; under allocationMode: All, one selected device that is out of service rules out a node"
-                return answer._replace(remedy=remedy)
+        selectors = [selector for request in requests for selector in request.selectors]
+        if answer.cause == FITS and selectors:
+            remedy = f"check its selector, which is not evaluated here: {printable(selectors[0], 200)}"
+            if any(request.all_devices for request in requests):
+                remedy += "; under allocationMode: All, one selected device that is out of service rules out a node"
+            return answer._replace(remedy=remedy)
         return answer
 
     def _unusable_class(self, requests: Sequence[DeviceRequest]) -> Reason | None:

@@ -32,15 +32,6 @@ def failed(reason, message):
     return running(pod("p", {GPU: 1})) | {"status": {"phase": "Failed", "reason": reason, "message": message}}
 
 
-@pytest.fixture
-def ask(cli, tmp_path):
-    def run(command, items, *arguments):
-        (tmp_path / "cluster").write_text(json.dumps({"kind": "List", "items": items}))
-        return cli(command, "-f", tmp_path / "cluster", *arguments)
-
-    return run
-
-
 SMALL = {GPU: 1, MEMORY: 1000}
 QUOTA = {"kind": "ResourceQuota", "metadata": {"namespace": "default"}, "spec": {"hard": {f"limits.{MEMORY}": "5k"}}}
 FAULT = {"hami-plugin.io/devices": json.dumps([{"id": "g1", "vendor": "nvidia", "fault": "XID 79"}])}
@@ -176,4 +167,4 @@ def test_without_a_kubeconfig_a_person_is_told_what_kubectl_needs(cli, monkeypat
 def test_nodes_with_stale_locks_do_not_end_the_search(ask):
     locked = [gpus(extra={LOCK: "2020-01-01T00:00:00Z"}, name=f"node-{n}") for n in range(25)]
     (answer,) = ask("why", [*locked, gpus(name="node-99"), waiting(SMALL)], "-o", "json").json["pods"]
-    assert (answer["cause"], len(answer["nodes"])) == ("WouldFit", 20)
+    assert (answer["cause"], answer["nodes"]) == ("WouldFit", ["node-99"])
