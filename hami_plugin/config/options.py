@@ -177,6 +177,14 @@ ALLOW_WIDENING = Option(
     False,
     "on a first install, serve the devices even if that offers more than the previous plugin did",
 )
+REQUIRE_CONFIG: Option[tuple[str, ...]] = Option(
+    "require-config",
+    listed(one_of("device", "node")),
+    (),
+    "on a first install, offer nothing while the folders given to --config-file (device) or to --node-config-file "
+    "(node) hold no config; under HAMi both are always required",
+    repeatable=True,
+)
 REPLACE_CONDITION = Option(
     "replace-condition", _condition, "", "a node condition to set to False when a device needs a reboot or service"
 )
@@ -229,6 +237,7 @@ OF_A_NODE = (
     REPAIR_LIMIT,
     REPAIR_NAMESPACE,
     ALLOW_WIDENING,
+    REQUIRE_CONFIG,
     REPLACE_CONDITION,
     LISTEN,
     PROBE_SOCKET,

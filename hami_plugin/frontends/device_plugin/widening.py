@@ -3,18 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
-from hami_plugin.config.sources import Source
+from hami_plugin.config.required import OVERRIDE, empty_mounts
 from hami_plugin.config.view import BUILT_IN
 from hami_plugin.errors import ParseError
 from hami_plugin.model.devices import Resource, UnitKind
 from hami_plugin.node.configured import ConfiguredVendor
 from hami_plugin.schedulers.api import Scheduler, SchedulerKeys
 
-_OVERRIDE = "or set HAMI_PLUGIN_ALLOW_WIDENING=true if built-in values are meant"
-# HAMi's chart names its two ConfigMaps after the release, with these endings.
-_DEVICE_SUFFIX, _NODE_SUFFIX = "-scheduler-device", "-device-plugin"
 _MEMORY_SLACK = 1.05  # plugins measure a card's memory in slightly different ways
 
 
@@ -28,33 +24,6 @@ class GivenConfig(NamedTuple):
     def of(cls, configured: ConfiguredVendor) -> "GivenConfig":
         origins = {setting.origin for setting in configured.view.effective} - {BUILT_IN, "per-node files"}
         return cls(per_node_file=any(source.per_node for source in configured.sources or ()), any_setting=bool(origins))
-
-
-def empty_mounts(flags: Flags, sources: Sequence[Source]) -> str | None:
-    """Describes a kind of config for which folders were given and no file was found.
-
-    An optional ConfigMap of the wrong name or namespace is mounted as an empty folder, which the daemon cannot tell
-    from a cluster that has none. So the installer has to say that there is none, by giving no folder.
-    """
-    device = [path for path in flags[options.CONFIG_FILE] if path.is_dir()]
-    node = [path for path in flags[options.NODE_CONFIG_FILE] if path.is_dir()]
-    # HAMi makes no node config while its own plugin is off. Its device config shows that we look at the right release.
-    siblings = {
-        folder.name.removesuffix(_DEVICE_SUFFIX) + _NODE_SUFFIX
-        for folder in device
-        if folder.name.endswith(_DEVICE_SUFFIX) and any(source.is_within(str(folder)) for source in sources)
-    }
-    has_node_config = any(source.per_node for source in sources)
-    if device and all(source.per_node for source in sources):
-        kind, folders = "device", device
-    elif node and not has_node_config and siblings.isdisjoint(folder.name for folder in node):
-        kind, folders = "node", node
-    else:
-        return None
-    return (
-        f"there is no {kind} config in {' or '.join(map(str, folders))}, and the scheduler's may hide devices or limit "
-        f"shares; install the chart in the namespace of its ConfigMaps with `--set configMaps.{kind}=NAME`, {_OVERRIDE}"
-    )
 
 
 def wider_than_before(
@@ -80,7 +49,7 @@ def wider_than_before(
         return None
     return (
         f"by {key} the previous plugin offered {' and '.join(grown)}; give the daemon that plugin's config files "
-        f"(the chart's configMaps), {_OVERRIDE}"
+        f"(the chart's configMaps), {OVERRIDE}"
     )
 
 
