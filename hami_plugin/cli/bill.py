@@ -43,24 +43,47 @@ def _month(value: object) -> Period:
         raise ValueError("a month such as 2026-03") from None
 
 
-URL = Option("prometheus", text, "", "the URL of the Prometheus that scrapes the daemons")
-MONTH: Option[Period | None] = Option("month", _month, None, "a calendar month in UTC, such as 2026-03")
-FROM: Option[int | None] = Option("from", _instant, None, "or the start of the period, as a date or a time")
-TO: Option[int | None] = Option("to", _instant, None, "and its end, which is not included; unset: now")
-BY = Option("by", one_of("namespace", "pod"), "namespace", "one line for each namespace or pod, and model")
-OUTPUT = Option("output", one_of("table", "wide", "json", "csv"), "table", "table, wide, json or csv", (), ("-o",))
+URL = Option("prometheus", text, "", "the URL of the Prometheus that scrapes the daemons", placeholder="URL")
+MONTH: Option[Period | None] = Option(
+    "month", _month, None, "the calendar month to bill, in UTC, such as 2026-03", placeholder="YYYY-MM"
+)
+FROM: Option[int | None] = Option(
+    "from",
+    _instant,
+    None,
+    "the start of the period to bill, as a date or a time; use it instead of --month",
+    placeholder="TIME",
+)
+TO: Option[int | None] = Option(
+    "to", _instant, None, "the end of that period, which is not included; by default, now", placeholder="TIME"
+)
+BY = Option(
+    "by",
+    one_of("namespace", "pod"),
+    "namespace",
+    "whether each line is for a namespace or a pod, together with a device model",
+)
+OUTPUT = Option("output", one_of("table", "wide", "json", "csv"), "table", "the format of the output", (), ("-o",))
 INTERVAL = Option("scrape-interval", duration, 30, "how often Prometheus scrapes the daemons, such as 1m")
-MAX_GAP = Option("max-gap", duration, 3600, "bill a pod through a gap in the data up to this long, such as 2h")
+MAX_GAP = Option(
+    "max-gap", duration, 3600, "the longest gap in the data through which a pod is still billed, such as 2h"
+)
 MATCH = Option(
     "match",
     matching(f"{_MATCHER}( *, *{_MATCHER})*", 'label matchers such as cluster="prod"'),
     "",
     'only series with these target labels, such as cluster="prod"',
+    placeholder="LABEL=TEXT",
 )
-TOKEN_FILE = Option("prometheus-token-file", text, "", "a file with a bearer token")
+TOKEN_FILE = Option("prometheus-token-file", text, "", "a file that holds a bearer token for Prometheus")
 USER = Option("prometheus-user", text, "", "the user for basic authentication")
 PASSWORD_FILE = Option("prometheus-password-file", text, "", "a file with that user's password")
-CA_FILE = Option("prometheus-ca-file", text, "", "the CA of its certificate; unset: the system's")
+CA_FILE = Option(
+    "prometheus-ca-file",
+    text,
+    "",
+    "a file with the CA of Prometheus' certificate; by default, the system's CAs are used",
+)
 OPTIONS = (URL, MONTH, FROM, TO, BY, OUTPUT, INTERVAL, MAX_GAP, MATCH, TOKEN_FILE, USER, PASSWORD_FILE, CA_FILE)
 EXAMPLE = "bill --prometheus http://localhost:9090 --month 2026-03 -o csv"
 

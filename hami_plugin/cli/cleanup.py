@@ -31,8 +31,14 @@ from hami_plugin.text import printable
 from hami_plugin.vendors.api import ForgetsDevices
 from hami_plugin.vendors.registry import VENDORS, all_schedulers, chosen_scheduler, dra_profiles
 
-FORGET = Option("forget-device", text, "", "only retire this device, which was removed for good")
-DRY_RUN = Option("dry-run", boolean, False, "say what would be removed")
+FORGET = Option(
+    "forget-device",
+    text,
+    "",
+    "do nothing but forget this device, which you have removed from the node for good",
+    placeholder="ID",
+)
+DRY_RUN = Option("dry-run", boolean, False, "only show what would be removed")
 OPTIONS = (FORGET, DRY_RUN, *machine.OPTIONS)
 SHARED = machine.OPTIONS
 EXAMPLE = "cleanup --node-name gpu-7 --dry-run"

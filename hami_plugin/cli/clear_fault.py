@@ -26,8 +26,15 @@ _PATH = "/metadata/annotations/" + CLEAR_FAULT.replace("/", "~1")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("node", nargs="?", metavar="NODE", help="without it, run this on the node, with the full id")
-    parser.add_argument("device", metavar="DEVICE", help="an index, VENDOR:INDEX, or an id as `inspect` shows it")
+    parser.add_argument(
+        "node",
+        nargs="?",
+        metavar="NODE",
+        help="the node that has the device; leave it out when you run this on the node, and give the full id",
+    )
+    parser.add_argument(
+        "device", metavar="DEVICE", help="the device's index, VENDOR:INDEX, or its id as `inspect` shows it"
+    )
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:

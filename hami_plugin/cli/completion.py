@@ -12,7 +12,7 @@ EXAMPLE = "completion bash > /etc/bash_completion.d/hami-plugin"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("shell", choices=("bash", "zsh"))
+    parser.add_argument("shell", choices=("bash", "zsh"), help="the shell to complete for")
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:

@@ -24,8 +24,10 @@ _LOST = re.compile(r"has lost it|no longer list")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("node", metavar="NODE")
-    parser.add_argument("device", metavar="DEVICE", help="an index, VENDOR:INDEX, or an id as `inspect` shows it")
+    parser.add_argument("node", metavar="NODE", help="the node that has the device")
+    parser.add_argument(
+        "device", metavar="DEVICE", help="the device's index, VENDOR:INDEX, or its id as `inspect` shows it"
+    )
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:

@@ -19,7 +19,7 @@ from hami_plugin.text import printable
 
 DRY_RUN = Option("dry-run", boolean, False, "only show which pods would be evicted")
 FORCE = Option("force", boolean, False, "also evict pods that no controller would create again")
-TIMEOUT = Option("timeout", duration, 0, "give up after this long, such as 10m; 0 waits for ever")
+TIMEOUT = Option("timeout", duration, 0, "give up after this long, such as 10m; by default, wait for ever")
 OPTIONS = (DRY_RUN, FORCE, TIMEOUT, OUTPUT, options.KUBECONFIG, fleet.CONTEXT, options.CONFIG_FILE)
 EXAMPLE = "drain gpu-7 3 --timeout 10m"
 add_arguments = cordon.add_arguments

@@ -24,13 +24,20 @@ from hami_plugin.text import excerpt
 log = logging.getLogger(__name__)
 
 FILE: Option[tuple[str, ...]] = Option(
-    "file", listed(text), (), "output of `kubectl get nodes,pods -A -o json|yaml`, or -; repeatable", (), ("-f",), True
+    "file",
+    listed(text),
+    (),
+    "read a saved `kubectl get nodes,pods -A -o json` (or yaml) instead of a cluster; - is standard input; can be"
+    " repeated",
+    (),
+    ("-f",),
+    True,
 )
-CONTEXT = Option("context", text, "", "the kubeconfig context")
+CONTEXT = Option("context", text, "", "the kubeconfig context to use")
 SELECTOR: Option[tuple[selectors.Term, ...]] = Option(
-    "selector", selectors.parse, (), "only nodes with these labels", (), ("-l",)
+    "selector", selectors.parse, (), "look only at the nodes that match this label selector", (), ("-l",)
 )
-NAMESPACE = Option("namespace", text, "", "only pods of this namespace", (), ("-n",))
+NAMESPACE = Option("namespace", text, "", "look only at the pods of this namespace", (), ("-n",))
 OPTIONS = (OUTPUT, FILE, options.KUBECONFIG, CONTEXT, options.CONFIG_FILE)
 
 

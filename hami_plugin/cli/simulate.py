@@ -11,18 +11,41 @@ from hami_plugin.simulation.machine import MOODS, TOOLS, Machine
 from hami_plugin.simulation.profiles import PROFILES, SIMULATORS
 from hami_plugin.text import excerpt
 
-PROFILE = Option("profile", text, "", f"make the machine; join several with +: {', '.join(PROFILES)}")
-INSTALL: Option[Path | None] = Option("install", folder, None, "write its CLIs as programs into this folder")
-FAULT: Option[tuple[str, ...]] = Option(
-    "fault", listed(text), (), "VENDOR:INDEX=FAULT, or =ok; repeatable", repeatable=True
+PROFILE = Option("profile", text, "", f"make the machine from these profiles, joined by +: {', '.join(PROFILES)}")
+INSTALL: Option[Path | None] = Option(
+    "install",
+    folder,
+    None,
+    "write the machine's simulated vendor tools into this folder, as programs",
+    placeholder="DIR",
 )
-MOOD: Option[tuple[str, ...]] = Option("cli", listed(text), (), f"TOOL={'|'.join(MOODS)}; repeatable", repeatable=True)
+FAULT: Option[tuple[str, ...]] = Option(
+    "fault",
+    listed(text),
+    (),
+    "give a device a fault, or clear it with the word ok; can be repeated",
+    repeatable=True,
+    placeholder="VENDOR:INDEX=FAULT",
+)
+MOOD: Option[tuple[str, ...]] = Option(
+    "cli",
+    listed(text),
+    (),
+    f"make a tool behave in one of these ways: {', '.join(MOODS)}; can be repeated",
+    repeatable=True,
+    placeholder="TOOL=BEHAVIOUR",
+)
 OPTIONS = (PROFILE, INSTALL, FAULT, MOOD)
 EXAMPLE = "simulate /tmp/machine --profile a100 --fault nvidia:0=xid79"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("machine", type=folder, metavar="FOLDER", help="what to give to --simulate afterwards")
+    parser.add_argument(
+        "machine",
+        type=folder,
+        metavar="FOLDER",
+        help="the machine's folder, which other commands then take as --simulate",
+    )
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:

@@ -18,16 +18,20 @@ _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _MOST_NAMED = 5
 
 
-IDLE: Option[int | None] = Option("idle", duration, None, "only holders that have been idle for this long, such as 30m")
-URL = Option("url", text, "", "ask one daemon at this address, not all of them through the API server")
-FILE = replace(fleet.FILE, help="saved output of `top -o json`, or -; repeatable")
+IDLE: Option[int | None] = Option(
+    "idle", duration, None, "show only the containers that have been idle for this long, such as 30m"
+)
+URL = Option("url", text, "", "ask the one daemon at this address, instead of all daemons through the API server")
+FILE = replace(fleet.FILE, help="read a saved `top -o json` instead of a cluster; - is standard input; can be repeated")
 OPTIONS = (IDLE, fleet.NAMESPACE, fleet.SELECTOR, OUTPUT, URL, FILE, options.KUBECONFIG, fleet.CONTEXT)
 EXAMPLE = "top --idle 2h"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("nodes", nargs="*", metavar="NODE", help="without any, every node")
-    parser.add_argument("-A", "--all-namespaces", action="store_true", help="the default, accepted as kubectl has it")
+    parser.add_argument("nodes", nargs="*", metavar="NODE", help="the nodes to show; by default, all")
+    parser.add_argument(
+        "-A", "--all-namespaces", action="store_true", help="show every namespace, which is the default"
+    )
 
 
 def _read(flags: Flags, names: list[str]) -> tuple[list[Json], list[str]]:

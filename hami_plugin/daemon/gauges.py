@@ -17,8 +17,8 @@ _PER_DEVICE = {
     "memory_bytes": "Memory offered to the scheduler",
     "memory_allocated_bytes": "Memory given to containers",
     "memory_used_bytes": "Memory in use, as the driver reports it",
-    "cores": "Cores offered, in the vendor's unit",
-    "cores_allocated": "Cores given to containers, in the vendor's unit",
+    "cores": "Cores offered, in the vendor's unit: a percentage, or for Neuron a number of cores",
+    "cores_allocated": "Cores given to containers, in the same unit; an Ascend template counts none",
     "cores_used_ratio": "Share of time that the cores were busy, as the driver reports it",
 }
 
@@ -36,7 +36,9 @@ def add_devices(gauges: Gauges, devices: Sequence[Device], allocations: Iterable
         identity | {"index": str(device.index), "model": printable(device.model, 100)}
         for identity, device in zip(labels, devices, strict=True)
     ]
-    gauges.add("hami_plugin_device_info", "Fixed facts of a device", facts, [1] * len(facts))
+    gauges.add(
+        "hami_plugin_device_info", "Always 1; the labels give the device's index and model", facts, [1] * len(facts)
+    )
     rows = [_figures(device, booked) for device in devices]
     for name, help in _PER_DEVICE.items():
         gauges.add(f"hami_plugin_device_{name}", help, labels, [figures[name] for figures in rows])
@@ -60,10 +62,10 @@ def _figures(device: Device, booked: Mapping[str, Mapping[object, Share]]) -> di
 
 def add_daemon(gauges: Gauges, ready: bool, registered: Mapping[str, bool], problems: Iterable[Problem]) -> None:
     """Adds the daemon's version, readiness, registrations and problems."""
-    gauges.add("hami_plugin_build_info", "The release that runs", [{"version": __version__}], [1])
+    gauges.add("hami_plugin_build_info", "Always 1; the label gives the release", [{"version": __version__}], [1])
     gauges.add("hami_plugin_ready", "1 while /readyz succeeds", [{}], [ready])
     resources = [{"resource": resource} for resource in registered]
-    help = "1 while the kubelet reads this resource from us"
+    help = "1 while the kubelet reads this resource from this daemon"
     gauges.add("hami_plugin_resource_registered", help, resources, registered.values())
     counts = Counter((problem.vendor or "", problem.code) for problem in problems)
     labels = [{"vendor": vendor, "code": code} for vendor, code in counts]

@@ -9,6 +9,10 @@ from hami_plugin.telemetry.metrics import Gauges, Labels
 from hami_plugin.text import printable
 from hami_plugin.vendors.api import Monitor
 
+_FRACTION_HELP = (
+    "Part of a device that a container holds: the larger of its parts of the memory and the cores. A whole device or a "
+    "static MIG instance is 1. Containers that share one claim split it equally, so the series can be summed"
+)
 _LEGACY_NAMES = {
     "hami_vgpu_memory_used_bytes": "vGPU_device_memory_usage_in_bytes",
     "hami_vgpu_memory_limit_bytes": "vGPU_device_memory_limit_in_bytes",
@@ -50,9 +54,9 @@ def add_containers(gauges: Gauges, readings: Iterable[Reading]) -> None:
     cores = [sum(reading.cores for reading in group) for group in groups]
     add("cores_allocated", "Cores that a container was given on a device, in the vendor's unit", cores)
     reserved = [sum(reading.core_fraction for reading in group) for group in groups]
-    add("cores_allocated_ratio", "Part of a device's cores that a container was given", reserved)
+    add("cores_allocated_ratio", "Part of a device's cores that a container was given, from 0 to 1", reserved)
     fractions = [sum(reading.fraction for reading in group) for group in groups]
-    add("device_fraction", "Part of a device that a container holds: the larger of its memory and its cores", fractions)
+    add("device_fraction", _FRACTION_HELP, fractions)
     used = [_total([reading.use.memory_bytes for reading in group]) for group in groups]
     add("memory_used_bytes", "Memory that a container uses on a device", used)
     busy = [reading.use.busy_percent and reading.use.busy_percent / 100 for reading in firsts]
@@ -76,11 +80,16 @@ def add_outside_use(
         ]
         gauges.add(f"hami_plugin_container_{name}", help, labels, [1] * len(labels))
     labels = [{"vendor": device.vendor, "device": device.id} for device in devices]
-    help = "1 while the driver's list of the device's processes can be read"
+    help = "1 while the driver's list of processes can be read; at 0, use outside a share goes unnoticed"
     gauges.add("hami_plugin_device_processes_listed", help, labels, [listed.get(device.id) for device in devices])
     counts = {use.device: len(use.pids) for use in uses if use.kind == "HostProcess"}
     on_host = [counts.get(device.id, 0) if listed.get(device.id) and not device.parent else None for device in devices]
-    gauges.add("hami_plugin_device_host_processes", "Processes outside any pod that use the device", labels, on_host)
+    gauges.add(
+        "hami_plugin_device_host_processes",
+        "Processes outside any pod that use the device, apart from system daemons",
+        labels,
+        on_host,
+    )
 
 
 def _total(amounts: Sequence[int | None]) -> int | None:
@@ -122,7 +131,9 @@ class UpstreamGauges:
         self._add("hami_vgpu_memory_limit_bytes", "Memory that a container may use on a device", labels, limits)
         for part in ("context", "module", "buffer"):
             amounts = [reading.use.memory_parts.get(part) for reading in readings]
-            self._add(f"hami_vgpu_memory_{part}_bytes", f"The part that its {part}s take", labels, amounts)
+            self._add(
+                f"hami_vgpu_memory_{part}_bytes", f"The part of the used memory that {part}s take", labels, amounts
+            )
         busy = [reading.use.busy_percent for reading in readings]
         help = "How busy a container keeps a device's cores, from 0 to 100"
         self._add("hami_container_device_utilization_ratio", help, labels, busy)

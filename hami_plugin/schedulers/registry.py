@@ -16,5 +16,10 @@ SCHEDULERS = {
         Scheduler("dra", default_capabilities=DRA, uses_dra=True),
     )
 }
-SCHEDULER = Option("scheduler", one_of(*SCHEDULERS), "hami", "who picks the devices: hami, volcano, none or dra")
+SCHEDULER = Option(
+    "scheduler",
+    one_of(*SCHEDULERS),
+    "hami",
+    "what assigns devices to pods: HAMi's scheduler, Volcano's, the kubelet alone (none), or DRA",
+)
 CORDON_KEYS = (CORDON, hami.CORDON)

@@ -20,8 +20,8 @@ def _histogram(name: str, help: str, *labels: str) -> Histogram:
     return Histogram(f"hami_plugin_{name}", help, labels, buckets=_SECONDS, registry=REGISTRY)
 
 
-ALLOCATIONS = _counter("allocations_total", "Allocate calls by outcome", "resource", "outcome")
-ALLOCATION_SECONDS = _histogram("allocation_seconds", "Time to answer Allocate", "resource")
+ALLOCATIONS = _counter("allocations_total", "Containers and claims that were served or refused", "resource", "outcome")
+ALLOCATION_SECONDS = _histogram("allocation_seconds", "Time to serve a container or prepare a claim", "resource")
 PREFERENCE_SECONDS = _histogram("preference_seconds", "Time to answer GetPreferredAllocation", "resource")
 REGISTRATIONS = _counter("registrations_total", "Registrations with the kubelet", "resource")
 COMMAND_SECONDS = _histogram("command_seconds", "Time that vendor CLIs take", "tool")
@@ -29,7 +29,9 @@ COMMAND_FAILURES = _counter("command_failures_total", "Vendor CLI calls that fai
 API_REQUESTS = _counter("api_requests_total", "Requests to the API server; code 0 is no answer", "method", "code")
 PARTITION_CHANGES = _counter("partition_changes_total", "Changes made to a device's own state", "vendor", "action")
 REPAIR_STEPS = _counter("repair_steps_total", "Steps taken to repair faulty devices", "vendor", "step")
-LOCK_RELEASES = _counter("lock_releases_total", "Node locks released", "cause")
+LOCK_RELEASES = _counter(
+    "lock_releases_total", "Node locks released, because their pod was served or they were stale", "cause"
+)
 
 
 def observe_command(tool: str, seconds: float, succeeded: bool) -> None:
