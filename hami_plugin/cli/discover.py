@@ -14,6 +14,7 @@ from hami_plugin.host.recording import RecordingHost, ReplayHost
 from hami_plugin.model import topology
 from hami_plugin.model.devices import Device
 from hami_plugin.model.pods import Json
+from hami_plugin.model.policy import Policy
 from hami_plugin.text import size
 
 RECORD: Option[Path | None] = Option("record", folder, None, "save the vendor CLIs' raw answers in this folder")
@@ -53,7 +54,9 @@ def _as_json(device: Device) -> Json:
     plain = (*identity, "memory_mib", "cores", "shares", "healthy", "fault", "bus_id", "numa_node")
     links = {peer: link.name for peer, link in device.links.items()}
     fault = {"fault": device.fault.evidence, "remedy": device.fault.remedy.value} if device.fault else {"remedy": None}
-    return {name: getattr(device, name) for name in plain} | {"minor": device.minor, "links": links} | fault
+    policy = {"mode": device.policy.mode.value, "resource_name": device.policy.resource_name or None}
+    more = {"minor": device.minor, "links": links, "policy": policy}
+    return {name: getattr(device, name) for name in plain} | more | fault
 
 
 def _row(device: Device, wide: bool) -> list[object]:
@@ -68,6 +71,8 @@ def _sections(found: machine.Survey, wide: bool) -> list[str]:
     headers = ("VENDOR", "#", "ID", "MODEL", "MEMORY", "CORES", "SHARES", "STATE", *(("NUMA", "BUS") if wide else ()))
     rows = [_row(device, wide) for device in found.devices]
     sections = [table(headers, rows, wide=wide) if rows else "No devices were found."]
+    if any(not device.policy.can_replace(Policy()) for device in found.devices):
+        sections.append(_policies(found.devices))
     for vendor, inventory in found.inventories.items():
         if linked := [device for device in inventory.devices if device.links]:
             sections.append(f"Links of {vendor}:\n{_matrix(linked)}")
@@ -80,6 +85,17 @@ def _sections(found: machine.Survey, wide: bool) -> list[str]:
         paragraphs = [paragraph(f"{problem.vendor}: {problem.message}", "  ") for problem in found.problems]
         sections.append("\n".join(["Problems:", *paragraphs]))
     return sections
+
+
+def _policies(devices: Sequence[Device]) -> str:
+    """Lists which devices have each mode and resource name."""
+    indexes: dict[tuple[str, str], list[int]] = {}
+    for device in devices:
+        if not device.hidden and not device.parent:
+            indexes.setdefault((device.vendor, str(device.policy)), []).append(device.index)
+    return table(
+        ("VENDOR", "#", "POLICY"), [(vendor, ranges(group), policy) for (vendor, policy), group in indexes.items()]
+    )
 
 
 def _matrix(devices: Sequence[Device]) -> str:

@@ -20,6 +20,7 @@ from hami_plugin.config.flags import Flags
 from hami_plugin.diagnostics import summary
 from hami_plugin.diagnostics.why import Explainer
 from hami_plugin.model.pods import Json
+from hami_plugin.model.policy import Mode
 from hami_plugin.text import printable
 
 OPTIONS = (*fleet.OPTIONS, fleet.SELECTOR, fleet.NAMESPACE)
@@ -61,7 +62,17 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
 def _state(device: Json) -> object:
     if not device["healthy"]:
         return alarming("FAULTY")
+    if device["policy"] and device["policy"]["becomes"]:
+        return alarming("changing", "yellow")
     return alarming("cordoned", "yellow") if device["cordoned"] else "ok"
+
+
+def _kind(device: Json) -> str:
+    """Returns the heading of a device's table: its model, and its policy unless that is the usual one."""
+    policy = device["policy"]
+    if policy and policy["resource_name"]:
+        return f"{device['type']}, {policy['mode']} as {policy['resource_name']}"
+    return f"{device['type']}, {policy['mode']}" if policy and policy["mode"] != Mode.SHARED else str(device["type"])
 
 
 def _mib(devices: Sequence[Json], key: str) -> int:
@@ -89,10 +100,10 @@ def draw(node: Json, wide: bool = False) -> str:
     wide_headers = ("TYPE", "NUMA", "LINKS") if wide else ()
     headers = ("#", "ID", "STATE", "SHARES", "MEMORY", "", "CORES", *wide_headers, "PODS")
     lines = [printable(f"Node {node['name']}")]
-    for model in dict.fromkeys(device["type"] for device in node["devices"]):
-        devices = [device for device in node["devices"] if device["type"] == model]
+    for kind in dict.fromkeys(map(_kind, node["devices"])):
+        devices = [device for device in node["devices"] if _kind(device) == kind]
         devices.sort(key=lambda device: device["index"])
-        lines += [printable(f"  {model}"), table(headers, (_row(device, wide) for device in devices), "  ", wide)]
+        lines += [printable(f"  {kind}"), table(headers, (_row(device, wide) for device in devices), "  ", wide)]
     notes = [] if node["devices"] else ["no devices are registered"]
     notes += [f"handshake {key}: {value or 'none'}" for key, value in node["handshakes"].items() if wide]
     notes += [f"lock {key}: {value}" for key, value in node["locks"].items()]

@@ -10,6 +10,7 @@ from hami_plugin.errors import ParseError
 from hami_plugin.model import conditions, usage
 from hami_plugin.model.faults import Remedy
 from hami_plugin.model.pods import Pod
+from hami_plugin.model.policy import Mode
 from hami_plugin.model.scheduling import Family
 from hami_plugin.schedulers import handshake
 from hami_plugin.text import excerpt, load_json
@@ -28,6 +29,7 @@ def examine(report: NodeReport, pods: Mapping[str, Pod] | None, schemes: Sequenc
         _check_allocatable(report, register)
         _check_handshake(report, register, now)
         _check_devices(report, register)
+    _check_policy_changes(report)
     _check_outside_use(report)
     _check_other_hardware(report)
     for key in lock_keys(schemes):
@@ -40,6 +42,18 @@ def examine(report: NodeReport, pods: Mapping[str, Pod] | None, schemes: Sequenc
             except ParseError as error:
                 message = f"{error}, so the scheduler ignores the node's {scheme.vendor} devices"
                 report.fault("Unparsable", message, "delete that annotation")
+
+
+def _check_policy_changes(report: NodeReport) -> None:
+    """Reports each device whose new mode or resource name waits for it to be empty."""
+    for device in report.described.values():
+        if device.becomes:
+            report.warn(
+                "PolicyChangePending",
+                f"{device.id} takes no new pod, because it is to become {device.becomes} once it is empty; "
+                f"it waits for {', '.join(device.waits_for)}",
+                "let its pods finish or delete them, or restore the device's earlier rule",
+            )
 
 
 def _check_outside_use(report: NodeReport) -> None:
@@ -63,7 +77,8 @@ def _check_count(report: NodeReport, register: Register) -> None:
     """Reports chips with too few shares. Words differ between releases, so memory and cores also identify a family."""
     word = register.family.word
     low: Counter[tuple[int, Family]] = Counter()
-    for device in (use.device for use in register.uses.values() if use.device.count):
+    whole = {device.id for device in report.described.values() if device.mode == Mode.WHOLE}
+    for device in (use.device for use in register.uses.values() if use.device.count and use.device.id not in whole):
         sized = [family for family in register.scheme.families if family.memory_mib == device.memory]
         matches = [family for family in sized if family.word == word] or [
             other for other in sized if other.cores == device.cores
@@ -78,7 +93,7 @@ def _check_count(report: NodeReport, register: Register) -> None:
             "CountTooLow",
             f"{number} {word} chips have count {count} and {effect}: the count should be {family.shares}, "
             f"since the smallest template, {smallest.name} ({smallest.memory_mib} MiB), fits {family.shares} times",
-            f"run hami-plugin on the node, or remove its {family.shares_setting} if that is not meant",
+            f"run hami-plugin on the node, or remove its {family.shares_setting} or devicesplitcount if that is not meant",
         )
 
 

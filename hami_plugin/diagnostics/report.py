@@ -168,6 +168,8 @@ def _written(report: NodeReport, scheme: Scheme) -> Iterator[Register]:
             remedy = "restart the node's plugin, or check that its --register-format suits the scheduler"
             report.fault("Unparsable", f"{key} cannot be read: {error}", remedy)
             continue
+        # The register of a node whose every device has been renamed still lists them, without shares.
+        devices = [entry for entry in devices if entry.count or not _is_renamed(report, entry.id)]
         if repeated := [name for name, count in Counter(entry.id for entry in devices).items() if count > 1]:
             report.fault("DuplicateId", f"{key} lists {repeated[0]} twice", "run hami-plugin doctor on the node")
         word = (
@@ -177,6 +179,10 @@ def _written(report: NodeReport, scheme: Scheme) -> Iterator[Register]:
             # Older plugins publish the chip's AI cores there, which the scheduler then reads as 100%.
             devices = [replace(device, cores=max(device.cores, 100)) for device in devices]
         yield Register(key, scheme, scheme.family(word), {entry.id: Use(entry) for entry in devices}, soft=soft)
+
+
+def _is_renamed(report: NodeReport, device_id: str) -> bool:
+    return device_id in report.described and bool(report.described[device_id].reserved_as)
 
 
 def _inferred(node: Node, scheme: Scheme) -> Iterator[Register]:

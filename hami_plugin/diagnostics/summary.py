@@ -10,6 +10,7 @@ from hami_plugin.diagnostics.report import NodeReport, Register, Use
 from hami_plugin.diagnostics.schemes import Scheme, lock_keys
 from hami_plugin.diagnostics.sources import Objects
 from hami_plugin.errors import ParseError
+from hami_plugin.model.description import DeviceSummary
 from hami_plugin.model.devices import FABRIC_SCORE
 from hami_plugin.model.pods import Json, Node, Pod
 from hami_plugin.text import load_json, natural
@@ -43,7 +44,10 @@ def _node(built: NodeReport, locks: Sequence[str]) -> Json:
     devices = []
     for register in built.registers:
         scores = _scores(built.node, register.scheme.keys.links)
-        devices += [_device(register, use, scores) for use in register.uses.values()]
+        devices += [
+            _device(register, use, scores) | _policy(built.described.get(use.device.id))
+            for use in register.uses.values()
+        ]
     return {
         "name": built.node.name,
         "devices": devices,
@@ -51,6 +55,14 @@ def _node(built: NodeReport, locks: Sequence[str]) -> Json:
         "locks": {key: annotations[key] for key in locks if key in annotations},
         "findings": [finding._asdict() for finding in built.findings],
     }
+
+
+def _policy(described: DeviceSummary | None) -> Json:
+    """Returns a device's policy, which is unknown under another plugin."""
+    if described is None:
+        return {"policy": None}
+    waiting = {"becomes": described.becomes or None, "waits_for": list(described.waits_for)}
+    return {"policy": {"mode": described.mode, "resource_name": described.reserved_as or None, **waiting}}
 
 
 def _scores(node: Node, key: str | None) -> dict[str, dict[str, int]]:

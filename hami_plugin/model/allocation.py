@@ -70,6 +70,7 @@ class ProtectedVariable(NamedTuple):
     name: str
     safe_value: str | None  # what to force it to; None where only leaving it out is safe
     is_harmless: Callable[[str], bool] = lambda value: False  # for other values than the assigned one
+    hiding_value: str | None = None  # what a scheduler's webhook sets to keep devices from a container that it skips
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,9 +41,15 @@ def values_to_force(
         for container in containers:
             value = container.env.get(variable.name)
             widens = value is not None and _widens(variable, value, edits)
+            hides = value is not None and value == variable.hiding_value
             may_be_imported = value is None and container.has_env_from
-            if can_force and variable.safe_value is not None and (widens or may_be_imported):
+            if can_force and variable.safe_value is not None and (widens or hides or may_be_imported):
                 forced[variable.name] = variable.safe_value
+            elif hides:
+                raise Refusal(
+                    f"it has {variable.name}={value}, which would hide its devices; HAMi's webhook adds that under "
+                    "overwriteEnv, so label the pod hami.io/webhook=ignore, or switch on CDI in the container runtime"
+                )
             elif widens:
                 offending[variable.name] = f"{variable.name} to {excerpt(value)}"
     if offending:

@@ -77,6 +77,19 @@ def _taint(reason: str) -> Json:
     return {"key": f"hami-plugin.io/{reason}", "effect": "NoSchedule"}
 
 
+def _with_policy(driver: DraProfile, device: Device, attributes: Attributes) -> Attributes:
+    """Adds the device's policy. One with a resource name gets a type that none of the usual DeviceClasses selects."""
+    policy = device.policy
+    kinds = [name for name in attributes if name.rpartition("/")[2] == driver.kind_attribute]
+    reserved = dict.fromkeys(kinds, "reserved") if policy.resource_name else {}
+    return {
+        **attributes,
+        **reserved,
+        "hami-plugin.io/mode": policy.mode.value,
+        "hami-plugin.io/resourceName": policy.resource_name,
+    }
+
+
 def _entry(pool: Pool, device: Device, attributes: Attributes, features: ClusterFeatures) -> Json:
     driver = pool.driver
     shared = features.sharing and driver.is_shareable(device)
@@ -117,7 +130,8 @@ def devices_by_slice(pool: Pool, around: NodeFacts, features: ClusterFeatures) -
             linked = dict(
                 zip((f"linkGroup{size}" for size in LINK_GROUP_SIZES), groups.get(device.id, ()), strict=False)
             )
-            entries.append(_entry(pool, device, driver.attributes(device, around) | linked, features))
+            attributes = _with_policy(driver, device, driver.attributes(device, around) | linked)
+            entries.append(_entry(pool, device, attributes, features))
     padded = features.needs_padding and any("allowMultipleAllocations" in entry for entry in entries)
     length = _SLICE_LENGTH - PADDING if padded else _SLICE_LENGTH
     return [

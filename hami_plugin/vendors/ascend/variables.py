@@ -19,14 +19,15 @@ def physical_ids(chips: Sequence[Device]) -> str:
     return ",".join(str(chip.minor) for chip in chips)
 
 
-def protected(edits: ContainerEdits) -> Iterator[ProtectedVariable]:
+def protected(edits: ContainerEdits, skipped_by_webhook: bool) -> Iterator[ProtectedVariable]:
     """Lists the variables that Huawei's runtime and the limiter obey.
 
     The runtime takes the first of several templates and not the last, so CDI cannot force that one.
     """
     visible = edits.env[VISIBLE_DEVICES]
     own = {"", "void", *visible.split(",")}
-    yield ProtectedVariable(VISIBLE_DEVICES, visible, lambda value: own.issuperset(value.split(",")))
+    hiding_value = "" if skipped_by_webhook else None
+    yield ProtectedVariable(VISIBLE_DEVICES, visible, lambda value: own.issuperset(value.split(",")), hiding_value)
     yield ProtectedVariable(TEMPLATE, None, lambda value: not value and TEMPLATE not in edits.env)
     yield ProtectedVariable("ASCEND_RUNTIME_OPTIONS", None, lambda value: value in ("", "NODRV"))
     if _QUOTA in edits.env:

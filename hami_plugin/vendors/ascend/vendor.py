@@ -344,7 +344,7 @@ class Ascend(Vendor):
         return edits
 
     def protected_variables(self, request: AllocationRequest, edits: ContainerEdits) -> Sequence[ProtectedVariable]:
-        return list(variables.protected(edits))
+        return list(variables.protected(edits, self.context.capabilities.scheduled and not request.resource.scheduled))
 
     def share_in(self, edits: ContainerEdits, unit: Unit, position: int) -> Share:
         return variables.share_in(unit.device, self._spec_of(unit.device.model), edits)
