@@ -36,9 +36,9 @@ def main(flags: Flags, given: argparse.Namespace) -> int:
     found = fleet.read(flags, given.nodes)
     namespace = flags[fleet.NAMESPACE]
     explainer = Explainer(found.reports, found.schemes, found.objects)
-    in_namespace = [pod for pod in found.objects.pods if namespace in ("", pod.namespace)]
-    unplaced = [pod for pod in in_namespace if not pod.node and not pod.finished]
-    result = summary.inspect(found.reports, found.schemes, sum(bool(explainer.resources_of(pod)) for pod in unplaced))
+    in_namespace = [details for details in found.objects.not_running if namespace in ("", details.pod.namespace)]
+    unplaced = [details for details in in_namespace if not details.pod.node and not details.pod.finished]
+    result = summary.inspect(found.reports, found.schemes, sum(map(explainer.uses_devices, unplaced)))
     if namespace:
         for device in (device for node in result["nodes"] for device in node["devices"]):
             device["pods"] = [holder for holder in device["pods"] if holder["pod"].startswith(f"{namespace}/")]

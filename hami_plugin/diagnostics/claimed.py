@@ -1,16 +1,15 @@
-"""Shows DRA as a register: devices with the claims that use them, and a claim's requests as limits."""
+"""Shows a node under DRA as a register: its devices, with the claims that use them."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 
-from hami_plugin.diagnostics import fitting, report, schemes
+from hami_plugin.diagnostics import report, schemes
 from hami_plugin.diagnostics.report import Holder, NodeReport, Register, Use
 from hami_plugin.diagnostics.sources import Objects
-from hami_plugin.model.claims import DeviceRequest, ResourceClaim, ResourceSlice, Result
+from hami_plugin.model.claims import ResourceClaim, ResourceSlice, Result
 from hami_plugin.model.description import DeviceSummary
 from hami_plugin.model.devices import MIB, Slice
-from hami_plugin.model.pods import Container, Json, Pod, Role
+from hami_plugin.model.pods import Json, Pod
 from hami_plugin.model.scheduling import Family
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.vendors.dra import CORES, MEMORY, DraProfile
@@ -118,30 +117,3 @@ def _holder(driver: DraProfile, use: Use, claim: ResourceClaim, result: Result) 
         return Holder(name, None, 0, (1 << cores) - 1 << use.cores.bit_count())
     memory = result.consumed.get(MEMORY, device.memory * MIB) // MIB
     return Holder(name, None, memory, result.consumed.get(CORES, min(100, device.cores)))
-
-
-def requests_of(
-    pod: Pod, claims: Mapping[str, ResourceClaim], drivers: Mapping[str, DraProfile]
-) -> list[DeviceRequest]:
-    """Returns the pod's requests for our classes. Those of an allocated claim count only once the pod has a node."""
-    named = (claims.get(key) for key in dict.fromkeys(pod.claim_key(use) for use in pod.claims))
-    open_claims = [claim for claim in named if claim and (pod.node or not claim.results)]
-    return [request for claim in open_claims for request in claim.requests if request.device_class in drivers]
-
-
-def _limits(request: DeviceRequest, driver: DraProfile) -> dict[str, int]:
-    name = driver.device_class
-    # Which devices a selector leaves is not known here, and then one is all that the request surely needs.
-    mode = {fitting.ALL_DEVICES: 1} if request.all_devices and not request.selectors else {}
-    if driver.by_core:
-        single = request.capacity.get(CORES) == 1 and request.devices == 1
-        return mode | ({name: 1} if single else {_limit_name(name, "devices"): request.devices})
-    limits = {_limit_name(name, key): -(-n // MIB) if key == MEMORY else n for key, n in request.capacity.items()}
-    return {name: request.devices, **limits, **mode}
-
-
-def as_limits(pod: Pod, requests: Sequence[DeviceRequest], drivers: Mapping[str, DraProfile]) -> Pod:
-    """Returns the pod as if every request were a container, and its constraint an annotation."""
-    containers = (Container("", Role.REGULAR, _limits(request, drivers[request.device_class])) for request in requests)
-    matched = next((request.matched for request in requests if request.matched), None)
-    return replace(pod, containers=tuple(containers), annotations={schemes.MATCHED: matched} if matched else {})

@@ -43,15 +43,16 @@ class PodDetails(NamedTuple):
     reason: str = ""
     message: str = ""  # from the scheduler, or else from the kubelet
     claims: tuple[PodClaim, ...] = ()
+    start_error: str = ""  # why the runtime could not create or start a container
 
     @classmethod
     def parse(cls, pod: Pod, raw: Json) -> "PodDetails":
         spec = raw.get("spec") or {}
         status = raw.get("status") or {}
         unmet = [condition for condition in status.get("conditions") or () if condition.get("type") == "PodScheduled"]
-        waits = [
-            (container.get("state") or {}).get("waiting") or {} for container in status.get("containerStatuses") or ()
-        ]
+        states = [container.get("state") or {} for container in status.get("containerStatuses") or ()]
+        waits = [state.get("waiting") or {} for state in states]
+        ends = [end for state in states if (end := state.get("terminated") or {}).get("reason") == "StartError"]
         message = next((source["message"] for source in (status, *unmet, *waits) if source.get("message")), "")
         return cls(
             pod,
@@ -61,6 +62,7 @@ class PodDetails(NamedTuple):
             reason=str(status.get("reason") or ""),
             message=str(message),
             claims=pod_claims(spec, status),
+            start_error=next((str(state["message"]) for state in (*ends, *waits) if state.get("message")), ""),
         )
 
 
@@ -74,8 +76,7 @@ class Objects:
     quotas: dict[tuple[str, str], int] = field(default_factory=dict)  # the lowest limit, by namespace and resource
     claims: dict[str, ResourceClaim] = field(default_factory=dict)
     slices: list[ResourceSlice] | None = None  # None where they were not read
-    classes: dict[str, tuple[str, ...]] | None = None  # the selectors of each DeviceClass; None where not read
-    device_classes: dict[str, DeviceClass] = field(default_factory=dict)
+    classes: dict[str, DeviceClass] = field(default_factory=dict)
     unallocated: dict[str, ClaimSpec] = field(default_factory=dict)  # what those claims ask for, by key
     templates: dict[str, ClaimSpec] = field(default_factory=dict)  # the ResourceClaimTemplates, by key
     unprepared: dict[str, tuple[str, str]] = field(default_factory=dict)  # by pod uid: time and message
@@ -111,9 +112,7 @@ class Objects:
             self.slices = self.slices or []
             self.slices.append(ResourceSlice.parse(raw))
         elif kind == "DeviceClass":
-            self.classes = self.classes or {}
-            self.classes[raw["metadata"]["name"]] = DeviceClass.parse(raw).selectors
-            self.device_classes[raw["metadata"]["name"]] = DeviceClass.parse(raw)
+            self.classes[raw["metadata"]["name"]] = DeviceClass.parse(raw)
         elif kind == "Event" and raw.get("reason") in (_UNPREPARED, _CLAIM_NOT_MADE, FAILED_CREATE):
             self._add_event(raw)
         elif kind in API_GROUPS and raw.get("apiVersion", "apps/v1") in ("apps/v1", "batch/v1"):
@@ -219,8 +218,8 @@ def _add_causes(lister: _Lister, namespace: str, with_claims: bool) -> None:
     # A Deployment keeps the failure in its status. The other kinds are worth listing only if an Event names one.
     for kind in sorted(found.failing_kinds & API_GROUPS.keys() | {"Deployment"}):
         lister.add_if_allowed(kind, "pods that they could not create are left out", namespace)
-    if with_claims and lister.add_if_allowed("DeviceClass", "the classes that claims name were not checked"):
-        found.classes = found.classes or {}
+    if with_claims:
+        lister.add_if_allowed("DeviceClass", "the classes that claims name were not checked")
     if any(not entry.claim for details in found.not_running for entry in details.claims):
         lister.add_if_allowed("ResourceClaimTemplate", "the templates that pods name were not checked", namespace)
 

@@ -73,7 +73,7 @@ class WaitingPods:
                 for rule in scheme.keys.placing.unmodelled(pod.annotations)
             ]
             answer = answer._replace(not_checked=(*answer.not_checked, *unmodelled))
-            answer = self._with_last_verdict(answer, details.scheduler, said)
+            answer = self.with_last_verdict(answer, details.scheduler, said)
         return answer._replace(scheduler_message=said)
 
     def _keys_of(self, resource: str) -> set[str]:
@@ -86,7 +86,7 @@ class WaitingPods:
             }
         return self._annotation_keys[resource]
 
-    def _with_last_verdict(self, answer: Reason, scheduler: str, said: str) -> Reason:
+    def with_last_verdict(self, answer: Reason, scheduler: str, said: str) -> Reason:
         """Completes the answer for a pod that passes every check. If it was turned down, the scheduler knows more."""
         if not said:
             remedy = f"if it keeps waiting, check that its scheduler, {printable(scheduler, 80)}, runs"

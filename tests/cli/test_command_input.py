@@ -83,8 +83,9 @@ def test_no_command_answers_without_the_claims_and_slices(held, cli, pauses):
     assert cli("inspect", "-o", "json", kubeconfig).json["nodes"][0]["devices"][0]["pods"]
     for kind, status in itertools.product(("resourceclaims", "resourceslices"), (403, 404, 429, 500)):
         held.api.intercept = lambda method, path, token, kind=kind, status=status: status if kind in path else None
-        for command in ("inspect", "capacity", "why"):
-            result = cli(command, "-o", "json", kubeconfig)
+        # Asked about one namespace, `why` takes a denial to mean a tenant, and gives a partial answer.
+        for command in (["inspect"], ["capacity"], ["why", "-A"], *([] if status == 403 else [["why"]])):
+            result = cli(*command, "-o", "json", kubeconfig)
             assert (result.status, result.out, kind in result.err) == (2, "", True), (kind, status, command)
 
 

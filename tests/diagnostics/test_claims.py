@@ -1,78 +1,96 @@
-"""The commands on saved clusters with every shape of ResourceClaim, ResourceSlice and DeviceClass."""
+"""The commands on saved clusters under DRA. The Nodes and slices are those that the daemon publishes."""
 
 import json
+from pathlib import Path
 
 import pytest
+import yaml
 
-from tests.support.claims import GPUS, MIG, NEURONS, claim, claiming_pod, every_device, request
+from hami_plugin.diagnostics.dra import allocator
+from tests.support.claims import GPUS, MIG, NEURONS, NPUS, claim, claiming_pod, every_device, request, user
+from tests.support.pods import GPU, LOCK, container, pod
+from tests.support.published import CLASSES, EVERY_FEATURE, device_class, published
 
-OTHER = "dra.example.com"
-
-
-def node(device_class=GPUS, count=4, **second):
-    """Two devices, of which the second has the given changes."""
-    device = {
-        "vendor": "nvidia",
-        "count": count,
-        "resource": device_class,
-        "model": "T4",
-        "memory": 16000,
-        "cores": 100,
-    }
-    device |= {"vendor": "neuron", "cores": 2} if device_class == NEURONS else {}
-    devices = [device | {"id": f"id{i}", "index": i, "published_as": f"d{i}"} | (second if i else {}) for i in (0, 1)]
-    return {"kind": "Node", "metadata": {"name": "n", "annotations": {"hami-plugin.io/devices": json.dumps(devices)}}}
+OTHER, ALIAS = "dra.example.com", "gpu.nvidia.com"
+OWN = f"device.attributes['{GPUS}']"
+INDEX = f"device.attributes['{ALIAS}'].index"
+IS_CARD = f"device.driver == '{GPUS}' && {OWN}.type == 'hami-gpu'"
+NO_TAINTS, NO_SHARING = EVERY_FEATURE._replace(taints=False), EVERY_FEATURE._replace(sharing=False)
+FULL = {"memory": "40960Mi", "cores": "100", "shares": "1"}
 
 
-def resource_slice(driver=GPUS, names=("d0", "d1"), **spec):
-    spec = {"driver": driver, "nodeName": "n", "pool": {"name": "n"}, **spec}
+def cards(profile="a100", **changes):
+    return [*published("n", profile, **changes), *CLASSES]
+
+
+def resource_slice(driver=OTHER, names=("d0", "d1"), **spec):
+    spec = {"driver": driver, "nodeName": "n", "pool": {"name": "other"}, **spec}
     spec |= {"devices": [{"name": name} for name in names]} if names else {}
     return {"kind": "ResourceSlice", "metadata": {"name": "s"}, "spec": spec}
 
 
-def device_class(name, *expressions):
-    spec = {"selectors": [{"cel": {"expression": text}} for text in expressions]} if expressions else {}
-    return {"kind": "DeviceClass", "metadata": {"name": name}, "spec": spec}
+def waiting(*requests, name="p", spec=None, **more):
+    return [claim(name, *requests, **more), claiming_pod(name, **spec or {})]
 
 
-def waiting(*requests, name="p", **more):
-    return [claim(name, *requests, **more), claiming_pod(name) | {"status": {"phase": "Pending"}}]
+def constrained(*requests, **constraint):
+    asked = waiting(*requests)
+    asked[0]["spec"]["devices"]["constraints"] = [constraint]
+    return asked
 
 
-def holder(driver=GPUS, **consumed):
-    result = {"request": "it", "driver": driver, "pool": "n", "device": "d1", "consumedCapacity": consumed}
-    users = [{"resource": "pods", "name": "holder", "uid": "u"}]
-    return claim("held") | {"status": {"allocation": {"devices": {"results": [result]}}, "reservedFor": users}}
+def holder(number=1, name="holder", device="hami-gpu-", driver=GPUS, **consumed):
+    result = {
+        "request": "it",
+        "driver": driver,
+        "pool": "n",
+        "device": f"{device}{number}",
+        "consumedCapacity": consumed,
+    }
+    users = [{"resource": "pods", "name": name, "uid": "u"}]
+    status = {"allocation": {"devices": {"results": [result]}}, "reservedFor": users}
+    return claim(f"{name}-{number}") | {"status": status}
+
+
+def from_template():
+    made = claiming_pod("p") | {"metadata": {"name": "p", "uid": "uid-p"}}
+    made["spec"]["resourceClaims"] = [{"name": "p", "resourceClaimTemplateName": "share"}]
+    return made
+
+
+def template(name):
+    return {"kind": "ResourceClaimTemplate", "metadata": {"name": name}, "spec": {"spec": {}}}
+
+
+def not_made(message):
+    about = {"kind": "Pod", "uid": "uid-p"}
+    return {"kind": "Event", "reason": "FailedResourceClaimCreation", "involvedObject": about, "message": message}
 
 
 @pytest.fixture
-def ask(cli, tmp_path):
+def ask(ask):
     def run(command, *items):
-        (tmp_path / "cluster").write_text(json.dumps({"kind": "List", "items": items}))
-        return json.loads(cli(command, "-f", tmp_path / "cluster", "-o", "json")[1])
+        return ask(command, items, "-o", "json").json
 
     return run
 
 
-def verdict(ask, *items):
-    (answer,) = ask("why", *items)["pods"]
-    return answer["cause"], f"{answer['message']}; {answer['remedy']}"
-
-
 UNUSUAL = {
-    "an empty slice of ours": [resource_slice(names=())],
+    "an empty slice of ours": [resource_slice(GPUS, ())],
     "an empty slice of another driver": [resource_slice(OTHER, ())],
-    "a slice of counters": [resource_slice(names=(), sharedCounters=[{"name": "c", "counters": {}}])],
-    "a slice for all nodes": [resource_slice(OTHER, nodeName=None, allNodes=True)],
+    "a slice of counters": [resource_slice(GPUS, (), sharedCounters=[{"name": "c", "counters": {}}])],
+    "a slice for all nodes": [resource_slice(nodeName=None, allNodes=True)],
     "a slice of v1beta1": [resource_slice(names=(), devices=[{"name": "d0", "basic": {"attributes": {"a": {}}}}])],
     "a claim without requests": [{"kind": "ResourceClaim", "metadata": {"name": "c"}, "spec": {"devices": {}}}],
     "a claim of v1beta1": waiting({"name": "it", "deviceClassName": GPUS, "allocationMode": "All"}, name="c"),
     "a request of a later kind": waiting({"name": "it"}, name="c"),
-    "a selector of a later kind": waiting({"name": "it", "exactly": {"deviceClassName": GPUS, "selectors": [{}]}})[:1],
+    "a selector of a later kind": waiting(
+        {"name": "it", "exactly": {"deviceClassName": GPUS, "selectors": [{}]}}, name="c"
+    ),
     "alternatives": waiting({"name": "it", "firstAvailable": [{"name": "a", "deviceClassName": OTHER}]}, name="c"),
     "all of another driver's devices": waiting(every_device(OTHER), name="c"),
     "an allocation without devices": [claim("c") | {"status": {"allocation": {}}}],
-    "a class without selectors": [device_class(GPUS)],
+    "a class without selectors": [device_class("any")],
     "an Event without text": [
         {"kind": "Event", "reason": "FailedPrepareDynamicResources", "involvedObject": {"uid": "u"}}
     ],
@@ -81,74 +99,329 @@ UNUSUAL = {
 
 @pytest.mark.parametrize("objects", UNUSUAL.values(), ids=UNUSUAL)
 def test_an_unusual_object_changes_no_answer_about_the_rest(ask, objects):
-    items = [*objects, node(), resource_slice(), holder(memory="1000Mi", cores="0"), *waiting(request(GPUS, 3))]
+    items = [*objects, *cards("t4"), holder(0, memory="1000Mi", cores="0"), *waiting(request(GPUS, 3))]
     assert {pod["name"]: pod["cause"] for pod in ask("why", *items)["pods"]}["p"] == "TooManyDevices"
-    assert [device["memory_used"] for device in ask("inspect", *items)["nodes"][0]["devices"]] == [0, 1000]
+    assert [device["memory_used"] for device in ask("inspect", *items)["nodes"][0]["devices"]] == [1000]
     assert ask("capacity", *items)["models"][0]["memory_held_mib"] == 1000
 
 
+@pytest.mark.parametrize("device", [{}, {"name": 1}, {"name": "d", "capacity": [1]}, {"name": "d", "taints": [1]}])
+def test_a_malformed_slice_is_refused_by_name(cli, tmp_path, device):
+    items = [*cards("t4"), resource_slice(names=(), devices=[device]), *waiting(request(GPUS))]
+    (tmp_path / "cluster").write_text(json.dumps(items))
+    result = cli("why", "-f", tmp_path / "cluster")
+    assert (result.status, "malformed" in result.err) == (2, True)
+
+
 def test_an_empty_slice_offers_nothing(ask):
-    (report,) = ask("inspect", node(), resource_slice(names=()))["nodes"]
+    (report,) = ask("inspect", cards()[0], resource_slice(GPUS, ()))["nodes"]
     assert "SlicesMissing" in [finding["code"] for finding in report["findings"]]
 
 
-FULL = {"memory": "16000Mi", "cores": "100"}
-ALL = {
-    "every device is free": ([node(), resource_slice()], "WouldFit", "would fit on n"),
-    "a shared device without room is left out": ([node(), resource_slice(), holder(**FULL)], "WouldFit", "on n"),
-    "even if it is tainted": ([node(cordoned=True), resource_slice(), holder(**FULL)], "WouldFit", "on n"),
-    "a withdrawn device is left out": ([node(fault="XID 79"), resource_slice(names=["d0"])], "WouldFit", "on n"),
-    "a faulty device is needed": ([node(fault="XID 79"), resource_slice()], "DeviceFaulty", "unhealthy: XID 79"),
-    "a cordoned device is needed": ([node(cordoned=True), resource_slice()], "DeviceCordoned", "uncordon n id1"),
-    "a held whole device is needed": (
-        [node(count=1), resource_slice(), holder()],
+def locked():
+    node, *rest = cards()
+    node["metadata"]["annotations"][LOCK] = "2020-01-01T00:00:00Z,default,gone"
+    return [node, *rest]
+
+
+def without_extended_resource():
+    return [*published("n", "t4"), device_class(GPUS, IS_CARD)]
+
+
+SEVEN_HELD = [holder(number, **FULL) for number in range(1, 8)]
+HALF_HELD = [holder(number, memory="30000Mi", shares="1") for number in range(8)]
+ALTERNATIVES = [{"name": "a"} | request(GPUS, 4)["exactly"], {"name": "b"} | request(GPUS, memory="1Gi")["exactly"]]
+TOLERANT = request(GPUS)
+TOLERANT["exactly"]["tolerations"] = [{"key": "hami-plugin.io/cordoned", "operator": "Exists"}]
+BIG = device_class("big", IS_CARD, f"device.capacity['{GPUS}'].memory.isGreaterThan(quantity('20Gi'))")
+CASES = {
+    # What the pod names
+    "no claim": (lambda: [*cards(), holder(), claiming_pod("p")], "NoSuchClaim", "has no ResourceClaim p"),
+    "no template": (
+        lambda: [*cards(), template("x"), from_template()],
+        "NoSuchClaim",
+        "no ResourceClaimTemplate share",
+    ),
+    "no template, by its Event": (
+        lambda: [*cards(), from_template(), not_made('resource claim template "share": not found')],
+        "NoSuchClaim",
+        "no ResourceClaimTemplate share",
+    ),
+    "a claim over the quota": (
+        lambda: [*cards(), template("share"), from_template(), not_made("forbidden: exceeded quota: team")],
+        "QuotaExceeded",
+        "exceeded quota: team",
+    ),
+    "no class": (lambda: [*cards(), *waiting(request("huge"))], "NoSuchResource", "DeviceClass huge does not exist"),
+    "a class of another driver's making": (
+        lambda: [*cards(), device_class(ALIAS, f"device.driver == '{ALIAS}'"), *waiting(request(ALIAS))],
+        "SelectorMismatch",
+        f"DeviceClass {ALIAS} does not select {GPUS}",
+    ),
+    "a vendor that no node has": (lambda: [*cards(), *waiting(request(NPUS))], "NoSuchResource", f"the class {NPUS}"),
+    "two vendors": (
+        lambda: [*cards(), *published("m", "910b3"), *waiting(request(GPUS), request(NPUS, name="more"))],
+        "NoSuchResource",
+        "together",
+    ),
+    # Classes and selectors
+    "a user's class fits": (lambda: [*cards(), BIG, *waiting(request("big"))], "WouldFit", "on n"),
+    "a user's class is full": (lambda: [*cards(), BIG, *HALF_HELD, *waiting(request("big"))], "MemoryF", "holder"),
+    "a user's class is empty": (lambda: [*cards("t4"), BIG, *waiting(request("big"))], "SelectorMismatch", "20Gi"),
+    "a class reads what the padding lacks": (
+        lambda: [*cards(), device_class("new", f"{INDEX} == 1"), *waiting(request("new"))],
+        "SelectorFails",
+        "DeviceClass new reads 'index', which the device padding-0",
+    ),
+    "a selector matches nothing": (
+        lambda: [*cards(), *waiting(request(GPUS, selector=f"{OWN}.architecture == 'Hopper'"))],
+        "SelectorMismatch",
+        "Hopper",
+    ),
+    "a selector matches only a held card": (
+        lambda: [*cards(), holder(**FULL), *waiting(request(GPUS, selector=f"{INDEX} == 1"))],
+        "MemoryFull",
+        "device 1 of n has 0 MiB free; the rest is held by default/holder",
+    ),
+    "a misspelt attribute": (
+        lambda: [*cards(), *waiting(request(GPUS, selector=f"{OWN}.product == 'T4'"))],
+        "SelectorFails",
+        "its selector reads 'product'",
+    ),
+    "a misspelt constraint": (
+        lambda: [*cards(), *waiting(request(GPUS, 2), matching=f"{GPUS}/link")],
+        "SelectorMismatch",
+        f"{GPUS}/link', which no device",
+    ),
+    # Amounts
+    "an unknown capacity": (lambda: [*cards(), *waiting(request(GPUS, gpumem=1))], "UnknownCapacity", "memory, cores"),
+    "a capacity with a domain": (
+        lambda: [*cards(), *waiting(request(GPUS, **{f"{GPUS}/memory": "1Gi"}))],
+        "UnknownCapacity",
+        f"{GPUS}/memory",
+    ),
+    "too large": (lambda: [*cards(), *waiting(request(GPUS, memory="41Gi"))], "LargerThanAnyDevice", "has 40960 MiB"),
+    "fragments": (lambda: [*cards(), *HALF_HELD, *waiting(request(GPUS, memory="20Gi"))], "MemoryFragmented", "10960"),
+    "rounded up to a template": (
+        lambda: [
+            *cards("910b3", cordoned=range(1, 8)),
+            *waiting(*(request(NPUS, name=n, memory="17Gi") for n in "abc")),
+        ],
+        "DeviceCordoned",
+        "uncordon n",
+    ),
+    "cores": (
+        lambda: [*cards("t4"), holder(0, memory="1Gi", cores="90"), *waiting(request(GPUS, memory="1Gi", cores=11))],
+        "CoresFull",
+        "has 10 cores free",
+    ),
+    "shares": (
+        lambda: [*cards("t4"), holder(0, memory="1Gi", shares="10"), *waiting(request(GPUS, memory="1Gi"))],
+        "SharesFull",
+        "default/holder",
+    ),
+    "its own requests": (
+        lambda: [*cards("t4"), *waiting(request(GPUS), request(GPUS, name="more"))],
+        "MemoryFull",
+        "its own other requests",
+    ),
+    "the first pick must be undone": (
+        lambda: [*cards(), *waiting(request(GPUS), request(GPUS, name="more", selector=f"{INDEX} == 0"))],
+        "WouldFit",
+        "on n",
+    ),
+    "a later alternative": (
+        lambda: [*cards("t4"), *waiting({"name": "it", "firstAvailable": ALTERNATIVES})],
+        "WouldFit",
+        "n",
+    ),
+    "no linked pair": (
+        lambda: [*cards(), *SEVEN_HELD[::2], *waiting(request(GPUS, 2), matching=f"{GPUS}/linkGroup2")],
+        "NoLinkedSet",
+        "agree in",
+    ),
+    # Devices and nodes that are out of service
+    "faulty": (lambda: [*cards("t4", faulty=[0]), *waiting(request(GPUS))], "DeviceFaulty", "fell off the bus"),
+    "faulty and withdrawn": (
+        lambda: [*cards(faulty=[0], features=NO_TAINTS), *SEVEN_HELD, *waiting(request(GPUS))],
+        "DeviceFaulty",
+        "device 0 of n",
+    ),
+    "a tolerated taint": (lambda: [*cards("t4", cordoned=[0]), *waiting(TOLERANT)], "WouldFit", "on n"),
+    "no slices": (
+        lambda: [cards()[0], resource_slice(), *CLASSES, *waiting(request(GPUS))],
+        "NoSuchResource",
+        "daemon",
+    ),
+    "an earlier generation": (
+        lambda: [
+            *cards(),
+            resource_slice(GPUS, pool={"name": "n", "generation": 2}, names=()),
+            *waiting(request(GPUS)),
+        ],
+        "NoSuchResource",
+        "in no ResourceSlice",
+    ),
+    "a stale lock": (lambda: [*locked(), *waiting(request(GPUS))], "WouldFit", "on n"),
+    "a cordoned node": (lambda: [*cards(unschedulable=True), *waiting(request(GPUS))], "NodeCordoned", "uncordon n"),
+    "its own pool is full": (
+        lambda: [
+            *cards("t4", labels={"pool": "a"}),
+            *published("m", "t4"),
+            holder(0, memory="15000Mi"),
+            *waiting(request(GPUS), spec={"nodeSelector": {"pool": "a"}}),
+        ],
+        "MemoryFull",
+        "m (not matched by its nodeSelector)",
+    ),
+    "an allocated claim ties it to a node": (
+        lambda: [*cards(unschedulable=True), *published("m", "t4"), holder(), claiming_pod("p", user("holder-1"))],
+        "NodeCordoned",
+        "uncordon n",
+    ),
+    # allocationMode: All
+    "all are free": (lambda: [*cards(), *waiting(every_device(GPUS))], "WouldFit", "on n"),
+    "all but one without room, though tainted": (
+        lambda: [*cards(cordoned=[1]), holder(**FULL), *waiting(every_device(GPUS))],
+        "WouldFit",
+        "on n",
+    ),
+    "all but a withdrawn one": (
+        lambda: [*cards(faulty=[1], features=NO_TAINTS), *waiting(every_device(GPUS))],
+        "WouldFit",
+        "n",
+    ),
+    "all but an unselected one": (
+        lambda: [*cards(faulty=[1]), *waiting(every_device(GPUS, selector=f"{INDEX} != 1"))],
+        "WouldFit",
+        "on n",
+    ),
+    "all need a faulty one": (lambda: [*cards(faulty=[1]), *waiting(every_device(GPUS))], "DeviceFaulty", "All, so it"),
+    "all need a cordoned one": (
+        lambda: [*cards("inf2.24xlarge", cordoned=[1]), *waiting(every_device(NEURONS))],
+        "DeviceCordoned",
+        "uncordon n",
+    ),
+    "all need a held whole one": (
+        lambda: [*cards(features=NO_SHARING), holder(), *waiting(every_device(GPUS))],
         "SharesFull",
         "All, so it also needs device 1 of n, which is held by default/holder",
+    ),
+    "all are too small": (
+        lambda: [*cards(), *waiting(every_device(GPUS, memory="50Gi"))],
+        "LargerThanAnyDevice",
+        "51200",
+    ),
+    "all leave none": (lambda: [*cards(), *waiting(every_device(GPUS), request(GPUS, name="b"))], "MemoryFull", "own"),
+    # A class's extended resource
+    "a limit fits": (lambda: [*cards(), pod("p", {GPU: 2})], "WouldFit", "on n"),
+    "each container's limit counts": (
+        lambda: [*cards("t4"), pod("p", container({GPU: 1}, "a"), container({GPU: 1}, "b"))],
+        "MemoryFull",
+        "its own",
+    ),
+    "a limit on memory": (lambda: [*cards(), pod("p", {GPU: 1, f"{GPU}mem": 1})], "NoSuchResource", f"offers {GPU}mem"),
+    "no class serves the limit": (
+        lambda: [*without_extended_resource(), pod("p", {GPU: 1})],
+        "NoSuchResource",
+        "DRAExtendedResource",
     ),
 }
 
 
-@pytest.mark.parametrize(("objects", "cause", "words"), ALL.values(), ids=ALL)
-def test_a_request_for_all_devices_is_explained_as_the_scheduler_treats_it(ask, objects, cause, words):
-    found, text = verdict(ask, *objects, *waiting(every_device(GPUS)))
-    assert (found, words in text) == (cause, True), text
+@pytest.mark.parametrize(("objects", "cause", "words"), CASES.values(), ids=CASES)
+def test_each_cause_is_named_without_doubt(ask, objects, cause, words):
+    (answer,) = ask("why", *objects())["pods"]
+    assert answer["cause"].startswith(cause) and words in f"{answer['message']}; {answer['remedy']}", answer
+    assert answer["not_checked"] == []
 
 
-def test_a_request_for_all_devices_needs_at_least_one(ask):
-    asked = waiting(every_device(GPUS, memory="20Gi"))
-    assert verdict(ask, node(count=1), resource_slice(), *asked)[0] == "LargerThanAnyDevice"
+BOUND = f"cel.bind(own, {OWN}, own.minor == 99)"
+DOUBTS = {
+    "a selector": (lambda: [*cards(), *waiting(request(GPUS, selector=BOUND))], "NotChecked", "was not evaluated"),
+    "a selector that may leave out the faulty card": (
+        lambda: [*cards(faulty=[1]), *waiting(every_device(GPUS, selector=BOUND))],
+        "NotChecked",
+        "was not evaluated",
+    ),
+    "an error that the scheduler may never meet": (
+        lambda: [*cards(), *waiting(request(GPUS, selector=f"{INDEX} == 0 || {OWN}.fast"))],
+        "SelectorFails",
+        "before it meets",
+    ),
+    "no classes saved": (
+        lambda: [*published("n", "t4"), *waiting(request(ALIAS))],
+        "WouldFit",
+        "taken to be the chart's",
+    ),
+    "no classes saved, for a limit": (
+        lambda: [*published("n", "t4"), pod("p", {GPU: 1})],
+        "NotChecked",
+        "DeviceClasses",
+    ),
+    "no slices saved": (lambda: [cards()[0], *waiting(request(GPUS))], "NotChecked", "ResourceSlices"),
+    "no claims saved": (lambda: [*cards(), claiming_pod("p")], "NotChecked", "ResourceClaims"),
+    "no templates saved": (lambda: [*cards(), from_template()], "NoSuchClaim", "template exists"),
+    "devices on a network": (
+        lambda: [
+            *cards(),
+            resource_slice(nodeName=None, allNodes=True),
+            device_class(OTHER, f"device.driver == '{OTHER}'"),
+            *waiting(request(GPUS), request(OTHER, name="link")),
+        ],
+        "NotChecked",
+        "several nodes",
+    ),
+    "counters": (
+        lambda: [
+            *cards(),
+            resource_slice(names=(), devices=[{"name": "d", "consumesCounters": [{}]}]),
+            device_class(OTHER, f"device.driver == '{OTHER}'"),
+            *waiting(request(GPUS), request(OTHER, name="link")),
+        ],
+        "NotChecked",
+        "counters",
+    ),
+    "distinct devices": (
+        lambda: [*cards("t4"), *constrained(request(GPUS, 2, memory="1Gi"), distinctAttribute=f"{GPUS}/uuid")],
+        "TooManyDevices",
+        "distinctAttribute",
+    ),
+}
 
 
-def test_a_request_for_all_devices_leaves_none_for_the_next(ask):
-    asked = waiting(every_device(GPUS), request(GPUS, name="more"))
-    assert verdict(ask, node(), resource_slice(), *asked)[0] == "MemoryFull"
+@pytest.mark.parametrize(("objects", "cause", "words"), DOUBTS.values(), ids=DOUBTS)
+def test_what_could_change_the_answer_is_listed_as_not_checked(ask, objects, cause, words):
+    (answer,) = ask("why", *objects())["pods"]
+    assert (answer["cause"], words in " ".join(answer["not_checked"])) == (cause, True), answer
 
 
-def test_a_request_for_all_neuron_devices_needs_the_cordoned_one(ask):
-    objects = node(NEURONS, cordoned=True), resource_slice(NEURONS), *waiting(every_device(NEURONS))
-    assert verdict(ask, *objects)[0] == "DeviceCordoned"
+def test_a_miss_stands_whatever_an_unevaluated_selector_leaves(ask):
+    (answer,) = ask("why", *cards(), *waiting(request(GPUS, selector=BOUND, memory="50Gi")))["pods"]
+    assert (answer["cause"], answer["not_checked"]) == ("LargerThanAnyDevice", [])
 
 
-def test_no_device_is_blamed_that_a_selector_may_leave_out(ask):
-    asked = waiting(every_device(GPUS, selector="device.attributes['x'].y"))
-    cause, text = verdict(ask, node(cordoned=True), resource_slice(), *asked)
-    assert (cause, "not evaluated" in text, "allocationMode: All" in text) == ("WouldFit", True, True)
+def test_a_search_that_would_not_end_is_given_up(ask):
+    requests = [request(GPUS, name=f"r{i}", memory="15Gi") for i in range(17)]
+    (answer,) = ask("why", *cards(), *waiting(*requests))["pods"]
+    assert (answer["cause"], "every way" in answer["not_checked"][0]) == ("NotChecked", True)
 
 
-@pytest.mark.parametrize(
-    ("known", "cause"),
-    [
-        (device_class(MIG), "NoSuchResource"),
-        (device_class(GPUS, f"device.driver == '{OTHER}'"), "SelectorMismatch"),
-        (device_class(GPUS, f"device.driver == '{GPUS}'"), "WouldFit"),
-        (device_class(GPUS), "WouldFit"),
-    ],
-)
-def test_a_class_that_is_missing_or_another_drivers_is_named(ask, known, cause):
-    assert verdict(ask, node(), resource_slice(), known, *waiting(request(GPUS)))[0] == cause
+def test_one_claim_gets_no_more_devices_than_kubernetes_allows(ask):
+    def cause(count):
+        return ask("why", *cards(), *waiting(request(GPUS, count, memory="1Mi")))["pods"][0]["cause"]
+
+    assert [cause(allocator.MOST_DEVICES), cause(allocator.MOST_DEVICES + 1)] == ["WouldFit", "TooManyDevices"]
 
 
-def test_nvidias_class_is_explained_only_where_our_cards_are_offered(ask):
-    asked = waiting(request("gpu.nvidia.com", 3))
-    assert verdict(ask, node(), resource_slice(), *asked)[0] == "TooManyDevices"
-    assert ask("why", node(NEURONS), resource_slice(NEURONS), *asked)["pods"] == []
+def test_pods_of_other_drivers_are_left_out(ask):
+    theirs = [resource_slice(), device_class(OTHER, f"device.driver == '{OTHER}'"), *waiting(request(OTHER))]
+    assert ask("why", *cards(), *theirs)["pods"] == []
+    assert ask("why", *published("n", "inf2.24xlarge"), *waiting(request(ALIAS)))["pods"] == []
+    assert ask("why", *cards(), *waiting(request(MIG)))["pods"]
+
+
+def test_the_scheduler_is_believed_about_a_class_when_the_classes_were_not_saved(ask):
+    items = yaml.safe_load((Path(__file__).parent / "cases/why-claim-nvidia-class.yaml").read_text())["items"]
+    (answer,) = ask("why", *items)["pods"]
+    assert (answer["cause"], answer["message"]) == ("NoSuchResource", f"the DeviceClass {ALIAS} does not exist")

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hami_plugin.diagnostics.dra.specs import Request
+from hami_plugin.errors import ParseError
 from hami_plugin.model.claims import ResourceClaim, ResourceSlice
 from hami_plugin.model.description import DeviceSummary
 from hami_plugin.model.devices import MIB
 from hami_plugin.model.pods import Json, quantity
+from hami_plugin.text import excerpt
 from hami_plugin.vendors.dra import CORES, MEMORY
 
 
@@ -120,7 +122,12 @@ class Inventory:
 
     def on(self, node: str) -> list[Device]:
         if node not in self._built:
-            devices = [device for listing in self._slices.get(node, ()) for device in self._listed(listing)]
+            devices: list[Device] = []
+            for listing in self._slices.get(node, ()):
+                try:
+                    devices += self._listed(listing)
+                except (TypeError, KeyError, AttributeError, ValueError):
+                    raise ParseError(f"the ResourceSlice {excerpt(listing.name)} has a malformed device") from None
             listed = {(device.driver, device.name) for device in devices}
             absent = {key: summary for key, summary in self._described.get(node, {}).items() if key not in listed}
             self._built[node] = devices + [_withdrawn(driver, summary) for (driver, _), summary in absent.items()]
@@ -138,10 +145,10 @@ class Inventory:
             device = Device(
                 driver=listing.driver,
                 name=entry["name"],
-                attributes=raw.get("attributes") or {},
+                attributes=dict(raw.get("attributes") or {}),
                 capacity={name: Capacity.parse(amount) for name, amount in (raw.get("capacity") or {}).items()},
                 shareable=bool(raw.get("allowMultipleAllocations")),
-                taints=raw.get("taints") or (),
+                taints=list(map(dict, raw.get("taints") or ())),
                 is_padding=is_padding,
                 has_other_rules=bool(raw.get("consumesCounters") or raw.get("bindingConditions")),
                 summary=described.get((listing.driver, entry["name"])),

@@ -158,13 +158,13 @@ class Selector:
         except KeyError as error:
             # With a computed domain, the missing key may be one for which Kubernetes has an empty map.
             result = MissingKey(error.args[0]) if self._names is not None else None
-        except (ValueError, TypeError, RuntimeError, ArithmeticError, LookupError):
+        except (ValueError, TypeError, RuntimeError, ArithmeticError, LookupError, AttributeError):
             result = None
         self._seconds += time.thread_time() - started - 0.001
         if self._seconds > MOST_SECONDS:
             self._refusal = "it takes too long"
         if not isinstance(result, bool | MissingKey):
-            raise NotEvaluated(f"it gives no result for the device {device.name}")
+            raise NotEvaluated("it gives no result here")
         return result
 
     def _variables(self, device: Device, attributes: Json, capacities: dict[str, int]) -> Json:
