@@ -93,7 +93,7 @@ def _check_count(report: NodeReport, register: Register) -> None:
             "CountTooLow",
             f"{number} {word} chips have count {count} and {effect}: the count should be {family.shares}, "
             f"since the smallest template, {smallest.name} ({smallest.memory_mib} MiB), fits {family.shares} times",
-            f"run hami-plugin on the node, or remove its {family.shares_setting} or devicesplitcount if that is not meant",
+            f"run hami-plugin on the node, or remove an unintended {family.shares_setting} or devicesplitcount",
         )
 
 
