@@ -40,7 +40,7 @@ class _TextLoader(yaml.CSafeLoader):
 def _key_fault(keys: Iterable[str]) -> str:
     repeated = [key for key, count in Counter(keys).items() if count > 1]
     fault = f"repeats the key {excerpt(repeated[0])}" if repeated else "has a key that is not text"
-    return f"{fault}; keep one plain key of each"
+    return f"{fault}; each key must be plain text and appear only once"
 
 
 def parse(content: bytes | str, name: str) -> dict[str, Any] | None:
@@ -58,15 +58,17 @@ def parse(content: bytes | str, name: str) -> dict[str, Any] | None:
         documents = read_yaml(content, name, MAX_DEPTH, MAX_VALUES)
     documents = [document for document in documents if document is not None]
     if len(documents) > 1:
-        raise ConfigError(f"{name} holds {len(documents)} YAML documents; keep one")
+        raise ConfigError(
+            f"{name} holds {len(documents)} YAML documents; keep one, and put each other in a file of its own"
+        )
     if documents and not isinstance(documents[0], dict):
-        raise ConfigError(f"{name} must hold keys with values, but starts with {excerpt(documents[0])}")
+        raise ConfigError(f"{name} must be a mapping of keys to values, but starts with {excerpt(documents[0])}")
     return documents[0] if documents else None
 
 
 def _check_limits(name: str, depth: int, max_depth: int, values: int, max_values: int) -> None:
     if depth > max_depth:
-        raise ConfigError(f"{name} is nested more than {max_depth} levels deep; flatten it")
+        raise ConfigError(f"{name} is nested more than {max_depth} levels deep; check that it is the right file")
     if values > max_values:
         raise ConfigError(f"{name} holds more than {max_values} values once aliases are expanded; shorten it")
 

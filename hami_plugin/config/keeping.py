@@ -48,8 +48,8 @@ class Keeper:
         if not self._is_watched(kept):
             remedy = f"write {{}} in a new file or ConfigMap key and give that to {flag}"
         return (
-            f"{kept.path} has gone, so its last good content stays in force; restore it, or to drop it {remedy}, "
-            "which can then be removed"
+            f"{kept.path} has gone, so its last good content stays in force. Restore the file to keep those settings. "
+            f"To drop them, {remedy}; once the daemon has read that, you can remove it"
         )
 
     def _replaces(self, new: Source, old: Source, has_appeared: bool) -> bool:

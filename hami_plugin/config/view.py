@@ -14,6 +14,7 @@ from hami_plugin.text import excerpt, printable
 
 T = TypeVar("T")
 BUILT_IN = "built-in"
+_WHY_AN_ERROR = "(This is an error because the key may be meant to hide a device.)"
 
 
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.85) -> str | None:
@@ -35,7 +36,7 @@ class Section:
         self.raw: dict[str, Any] = raw or {}
         self._values = {fold(key): value for key, value in self.raw.items()}
         if len(self._values) < len(self.raw):
-            raise ConfigError(f"{self.where()} has a key twice, in different case; keep one")
+            raise ConfigError(f"{self.where()} has the same key twice, in different upper and lower case; remove one")
 
     def _below(self, key: str) -> str:
         return ".".join(filter(None, [self.path, printable(key, 80)]))
@@ -88,7 +89,7 @@ class Section:
             guess = f"; did you mean {meant}?" if meant else ""
             if closed or _may_hide_devices(key, value):
                 remedy = guess or f"; use one of {', '.join(ours)}"
-                raise ConfigError(f"{self.where(key)} is not a known key{remedy} (It may be meant to hide a device.)")
+                raise ConfigError(f"{self.where(key)} is not a known key{remedy} {_WHY_AN_ERROR}")
             self.warn(key, f"is not a known key and has no effect{guess}")
 
     def hides_devices(self) -> bool:
@@ -184,7 +185,7 @@ class ConfigView:
         roots = [root for root in self._shared if key in root]
         for root in roots[1:]:
             if root.require(key, str) != roots[0].require(key, str):
-                root.warn(key, f"has no effect, because {roots[0].where(key)} comes first")
+                root.warn(key, f"has no effect, because {roots[0].where(key)} takes precedence")
         return next(iter(roots), None)
 
     def shared(self, key: str) -> Section:
@@ -221,7 +222,8 @@ class ConfigView:
                 entry.check_keys((*SELECTING_KEYS, *keys), ignored)
                 continue
             for name in (name for name in entry.raw if fold(name) not in in_force):
-                entry.warn(name, f"has no effect on this node, which takes only {matched[0].where()}; repeat it there")
+                winner = matched[0].where()
+                entry.warn(name, f"has no effect on this node, because {winner} takes precedence; repeat it there")
         self.note(key, ", ".join(entry.where() for entry in matched) or "no entry matches this node", "per-node files")
         names = [entry.get("name", text, "") for entry in every]
         near = next((name for name in names if _resembles(name, self._node_name)), None)
@@ -241,7 +243,7 @@ class ConfigView:
         name = entry.get("name", text, "")
         if name not in ("", EVERY_NODE, self._node_name):
             if _garbles(name, self._node_name):
-                complaint = f"is {excerpt(name)}, which no node can be called; write just {self._node_name}"
+                complaint = f"is {excerpt(name)}, which is not a valid node name; write just {self._node_name}"
                 if entry.hides_devices():
                     raise ConfigError(f"{entry.where('name')} {complaint}")
                 entry.warn("name", complaint)
@@ -272,7 +274,7 @@ class ConfigView:
                     found.append((section.require(key, read), section.where(key)))
             elif origin := self.flags.origin(layer):
                 if found and found[0][0] != self.flags[layer]:
-                    self.warnings.append(f"{origin} has no effect, because {found[0][1]} comes first")
+                    self.warnings.append(f"{origin} has no effect, because {found[0][1]} takes precedence")
                 found.append((self.flags[layer], origin))
         value, origin = found[0] if found else (default, BUILT_IN)
         self.note(name, value, origin)

@@ -70,7 +70,7 @@ class CdiSpecs:
                     self._made_for = devices
                     self._tried = clock.now()
         except OSError as error:
-            self.errors["gpu"] = f"no CDI spec can be written in {CDI_FOLDER}: {error}"
+            self.errors["gpu"] = f"the daemon cannot write a CDI spec in {CDI_FOLDER}: {error}"
 
     async def _try_generate(self, device_class: str, mode: str) -> None:
         try:

@@ -166,7 +166,7 @@ class DynamicMig:
 
     async def _destroy(self, entry: Entry, instance: Instance, reason: str, rollback: bool = False) -> None:
         if not self._may_destroy and not rollback:
-            raise Refusal(f"{entry} is left over and stays, because --partition-cleanup is off")
+            raise Refusal(f"{entry} is no longer used but is not destroyed, because --partition-cleanup is off")
         if entry.uuid and (device := await self._device(entry.gpu, instance)) and device.uuid != entry.uuid:
             self._write(entry, keep=False)
             raise Refusal(f"{entry} was made again by someone else, and is left alone")
@@ -241,7 +241,7 @@ class DynamicMig:
     async def _enable(self, gpu: Gpu, pods: PodLister) -> list[str]:
         """Switches MIG on, or returns why not. That resets the card, so nothing at all may be using it."""
         if not self._may_destroy:
-            return [f"MIG is off and --partition-cleanup is too; run `nvidia-smi -i {gpu.uuid} -mig 1`"]
+            return [f"MIG is off, and --partition-cleanup off forbids a change; run `nvidia-smi -i {gpu.uuid} -mig 1`"]
 
         if not self._host.sees_all_processes():
             return [

@@ -138,7 +138,9 @@ class Exposure:
         if self.cdi and self.cdi.missing_file(wanted):
             await self.cdi.renew()
             if path := self.cdi.missing_file(wanted):
-                raise Refusal(f"the toolkit's CDI spec names {path}, which is missing; check the driver's install")
+                raise Refusal(
+                    f"the toolkit's CDI spec names {path}, which is missing; check that the driver is fully installed"
+                )
 
     def container_edits(self, cards: Sequence[Device], instances: Sequence[MigDevice | None]) -> ContainerEdits:
         """Returns the edits for these cards. `instances` has the MIG instance that is meant on each, if any."""
@@ -172,7 +174,8 @@ class Exposure:
         wanted = [str(channel) for channel in self._delivery.imex_channels]
         present = [channel for channel in wanted if self._host.exists(self._dev_root + _channel_file(channel))]
         if self._delivery.imex_required and present != wanted:
-            raise Refusal(f"the node lacks one of the required IMEX channels {', '.join(wanted)}; create it there")
+            missing = ", ".join(channel for channel in wanted if channel not in present)
+            raise Refusal(f"the node lacks the required IMEX channels {missing}; create them, or unset --imex-required")
         return present
 
     def _add_cdi(self, edits: ContainerEdits, specs: CdiSpecs, names: list[str], channels: list[str]) -> None:

@@ -14,7 +14,7 @@ STATE = "fabric.state"
 STATUS = "fabric.status"
 REGISTERING_SECONDS = 90  # it is normal for so long after a boot
 _REGISTERING = "In Progress"
-_CHECK = "check nvidia-fabricmanager on the host"
+_CHECK = "check the nvidia-fabricmanager service on the host"
 _FATAL_TO_ALL = {12020, 22003, 22011, *range(23001, 23018)}
 _SXID = re.compile(r"nvidia-nvswitch[0-9]{1,3}: SXid \(PCI:([0-9A-Fa-f:.]{7,16})\): ([0-9]{1,5}), (Fatal|Non-fatal)\b")
 
@@ -49,7 +49,7 @@ def _switch_fault(address: str, sxid: int) -> Fault:
     evidence = f"the NVSwitch at {address} logged the fatal SXid {sxid}"
     if sxid in _FATAL_TO_ALL:
         return Fault(f"{evidence}, which stops the whole fabric; reboot the node", Remedy.REBOOT)
-    advice = "reset the cards of the jobs that it ended, then run `hami-plugin clear-fault` for one of them"
+    advice = "reset the cards of the jobs that failed, then run `hami-plugin clear-fault` for any one of those cards"
     return Fault(f"{evidence}; {advice}", Remedy.RESET)
 
 
@@ -79,7 +79,7 @@ class Registration:
             if trouble := _trouble(row.get(STATE), row.get(STATUS)):
                 indexes[trouble].append(str(row["index"]))
         return [
-            Problem("FabricNotReady", f"GPU {', '.join(cards)}: {trouble}; if that lasts, {_CHECK}", vendor)
+            Problem("FabricNotReady", f"GPU {', '.join(cards)}: {trouble}; if this does not clear up, {_CHECK}", vendor)
             for trouble, cards in indexes.items()
         ]
 

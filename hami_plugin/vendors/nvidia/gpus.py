@@ -84,7 +84,9 @@ class Gpus:
 
     def problems(self, vendor: str) -> list[Problem]:
         """Returns a problem for each card that cannot be a device, because the driver has never given its UUID."""
-        lost = Fault("the driver has lost it, and it was never seen working; reboot the node", Remedy.REBOOT)
+        lost = Fault(
+            "the driver has lost it, and this daemon has never seen it working; reboot the node", Remedy.REBOOT
+        )
         unlisted = Fault(
             "it is on the PCI bus, but the driver does not list it; see `dmesg | grep NVRM`, and reboot the node",
             Remedy.REBOOT,
@@ -164,7 +166,7 @@ def remapping_fault(row: Row) -> Fault | None:
         return row.get(name) == "Yes" or bool(amount(row.get(name)))
 
     if is_set(REMAP):
-        return Fault("row remapping has failed; replace the card", Remedy.SERVICE)
+        return Fault("row remapping has failed in its memory; replace the card", Remedy.SERVICE)
     if is_set(REMAP_PENDING):
         return Fault("a row of its memory waits to be remapped; reset the card", Remedy.RESET)
     return None
@@ -175,7 +177,7 @@ def reset_fault(row: Row, contained: bool = False) -> Fault | None:
     action = row.get(_RECOVERY)
     has_errors = amount(row.get(_ECC)) and action != "None" and not contained
     return worst(
-        Fault("it has uncorrected ECC errors; reset it", Remedy.RESET) if has_errors else None,
+        Fault("it has uncorrected ECC errors; reset the card", Remedy.RESET) if has_errors else None,
         nvidia_smi.NEEDS_RESET if row.get(_RESET) == "Yes" else None,
         _recovery_fault(action) if action and action != "None" else None,
     )

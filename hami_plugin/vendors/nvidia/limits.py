@@ -73,7 +73,7 @@ class Limits:
             return
         installed = self.limiter.require()
         if len(request.shares) > region.MOST_DEVICES:
-            raise Refusal(f"the limiter handles at most {region.MOST_DEVICES} GPUs in one container")
+            raise Refusal(f"the limiter handles at most {region.MOST_DEVICES} GPUs in one container; ask for fewer")
         make_shared_folder(self._host, self._lock_folder.path)
         for position, share in enumerate(request.shares):
             edits.env[variables.memory_limit(position)] = f"{share.memory_mib}m"

@@ -49,13 +49,17 @@ def validate_shares(share: Share, device: Device) -> Share:
     """Returns the share with its placement. Raises Refusal unless the card has it, at the size that was charged."""
     placement = share.details.get("placement")
     if not isinstance(placement, dict):
-        raise Refusal("this node makes MIG instances, and its assignment names none; that takes HAMi 2.10 or later")
+        raise Refusal(
+            "its card is in MIG mode, but the scheduler assigned it no MIG instance; that takes HAMi 2.10 or later"
+        )
     name = share.details.get("profile")
     start = placement.get("start", 0)
     size = placement.get("size")
     for profile in device.profiles:
         if (name, size) == (profile.name, profile.size) and start in profile.starts:
             if profile.memory_mib > share.memory_mib + 32:
-                raise Refusal(f"the MIG profile {name} is larger than the {share.memory_mib} MiB that it was charged")
+                counted = f"the {share.memory_mib} MiB that the scheduler counted for it"
+                raise Refusal(f"the MIG profile {name} is larger than {counted}")
             return replace(share, details={**share.details, "start": int(start), "size": profile.size})
-    raise Refusal(f"{device.id} does not offer the MIG profile {excerpt(name)} at {excerpt(f'{start}:{size}')}")
+    placed = excerpt(f"{start}:{size}")
+    raise Refusal(f"{device.id} does not offer the MIG profile {excerpt(name)} at the placement {placed}")

@@ -127,7 +127,7 @@ class GpuProbe:
         reads = [self._queries.ask("minors", "the GPUs' minor numbers are unknown", minors)]
         if len(found.by_uuid) > 1:
             links = functools.partial(self._read_links, listed)
-            reads.append(self._queries.ask("topology", "links are not measured", links))
+            reads.append(self._queries.ask("topology", "the links between the GPUs are unknown", links))
         await asyncio.gather(*reads)
 
     async def _read_minors(self, listed: Sequence[Gpu]) -> None:

@@ -39,7 +39,7 @@ def detect(host: Host) -> Setup:
     if RUNTIME in config.default_program and not (rejects_uuids and config.default_program.startswith(f"{home}/")):
         return Setup(reason="NVIDIA's runtime is the default one", homes=homes)
     if runtimes.has_crio_hook(host, _HOOK):
-        return Setup(reason="CRI-O has NVIDIA's hook", homes=homes)
+        return Setup(reason="CRI-O has NVIDIA's OCI hook", homes=homes)
     if spec is None:
         # The spec is gone after a reboot, until the Operator's pod has started. It is also gone once the Operator
         # has been replaced by another install of the toolkit.
