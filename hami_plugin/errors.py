@@ -9,6 +9,10 @@ class ConfigError(PluginError):
     """A flag or a config file is wrong."""
 
 
+class NoConfigChosen(ConfigError):
+    """None of several configs is for this node, which a node label can change."""
+
+
 class ParseError(PluginError):
     """A CLI's output, an annotation or a file is not in the expected form."""
 

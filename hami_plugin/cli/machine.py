@@ -46,8 +46,9 @@ NODE_LABELS: Option[tuple[tuple[str, str | None], ...]] = Option(
     "node-labels",
     listed(_label),
     (),
-    "Labels to assume on the node, as KEY=VALUE,KEY=VALUE. They are added to the labels that the daemon last saw on "
-    "this machine, and KEY- removes one of those. Can be repeated.",
+    "labels to assume on the node; they are added to those that the daemon last saw on this machine, and KEY- "
+    "removes one of those; can be repeated",
+    placeholder="KEY=VALUE,...",
     repeatable=True,
 )
 

@@ -1,5 +1,6 @@
 """Tells a node config from a device config by its content, whatever its name or flag. Pure functions."""
 
+import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from hami_plugin.config.sources import PER_NODE_LISTS, SHARED_NAMES, Source, fold, keys_of
 from hami_plugin.errors import ConfigError
 
+PLUGIN_FILE_BLOCKS = ("sharing", "flags", "imex")  # of the config file of NVIDIA's plugin
 _PROSE_SUFFIXES = (".md", ".rst", ".txt")
 
 
@@ -16,7 +18,7 @@ def place(sources: Iterable[Source], blocks: Collection[str], earlier: Sequence[
     A file of both kinds comes out twice, and a saved ConfigMap once for each key. `blocks` has the top-level keys of a
     device config, and `earlier` the last good files. Placing the result again changes nothing.
     """
-    files = [file for source in sources for file in _unpacked(source)]
+    files = unpack(sources)
     expected = {file.path for file in files if file.expected}
     placed: dict[tuple[str, bool], Source] = {}
     for file in files:
@@ -24,6 +26,11 @@ def place(sources: Iterable[Source], blocks: Collection[str], earlier: Sequence[
             for source in [file] if file.fault else _by_content(file, blocks, earlier):
                 placed.setdefault((source.path, source.per_node), source)
     return _without_profiles(list(placed.values()), blocks)
+
+
+def unpack(sources: Iterable[Source]) -> list[Source]:
+    """Returns each file that can be parsed as JSON text, with the keys of a saved ConfigMap in place of that file."""
+    return [file for source in sources for file in _unpacked(source)]
 
 
 def _unpacked(source: Source) -> Iterator[Source]:
@@ -40,8 +47,16 @@ def _unpacked(source: Source) -> Iterator[Source]:
         for position, item in enumerate(items or [None]):
             name = _mapping(item, "metadata").get("name", position)
             yield from _saved_keys(source._replace(path=f"{source.path}/{name}"), item)
+    elif _lacks_version(document):
+        yield source._replace(text=json.dumps(document | {"version": "v1"}, ensure_ascii=False))
     else:
         yield source
+
+
+def _lacks_version(document: dict[str, Any]) -> bool:
+    """Tells whether it is a config of NVIDIA's plugin without a `version`, which that plugin takes for v1."""
+    values = {fold(key): value for key, value in document.items()}
+    return not values.get("version") and any(isinstance(values.get(key), dict) for key in PLUGIN_FILE_BLOCKS)
 
 
 def _mapping(parent: object, key: str) -> dict[str, Any]:
@@ -52,7 +67,7 @@ def _mapping(parent: object, key: str) -> dict[str, Any]:
 def _saved_keys(holder: Source, config_map: object) -> Iterator[Source]:
     data = {f"{holder.path}/{name}": text for name, text in _mapping(config_map, "data").items()}
     if not data:
-        yield holder.unused("it is a saved object with no keys under `data`")
+        yield holder.unused("it is a saved Kubernetes object that has no keys under `data`")
     for key in keys_of(holder, _mapping(config_map, "data")):
         text = data[key.path] or ""
         if key.fault:
@@ -99,13 +114,16 @@ def _apparent_kinds(file: Source, blocks: Collection[str]) -> set[bool]:
     if not file.expected and file.path.lower().endswith(_PROSE_SUFFIXES):
         return set()
     keys = file.apparent_keys()
-    signs = {True: (*PER_NODE_LISTS, "filterdevices"), False: blocks}
+    signs = {True: (*PER_NODE_LISTS, "filterdevices"), False: (*blocks, "sharing")}
     kinds = {kind for kind, names in signs.items() if not keys.isdisjoint(names)}
     return kinds | {file.per_node} if kinds and file.expected else kinds
 
 
 def _without_profiles(sources: list[Source], blocks: Collection[str]) -> list[Source]:
-    """Sets aside keys of one ConfigMap that have the same block, since each is meant for different nodes."""
+    """Sets aside keys of one ConfigMap that have the same block, since each is meant for different nodes.
+
+    The keys of NVIDIA's plugin, which have a `version`, are left for that vendor to choose from.
+    """
     holders: dict[tuple[Path, str], list[Source]] = {}
     for source in sources:
         if source.expected or source.per_node:
@@ -114,10 +132,10 @@ def _without_profiles(sources: list[Source], blocks: Collection[str]) -> list[So
             found = _blocks_in(source.document() or {}, blocks)
         except ConfigError:
             continue
-        for block in found:
+        for block in found - {"version"}:
             holders.setdefault((Path(source.path).parent, block), []).append(source)
     reasons = {
-        source: f"{len(files)} files in {folder} have `{block}`, and none is chosen; name one in --config-file"
+        source: f"{len(files)} files in {folder} have a `{block}` block; name the one to use in --config-file"
         for (folder, block), files in sorted(holders.items())
         if len(files) > 1
         for source in files

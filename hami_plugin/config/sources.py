@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from hami_plugin.config import documents, options
 from hami_plugin.config.flags import Flags
@@ -54,6 +54,23 @@ class Source(NamedTuple):
         return self._replace(text="" if document is None else json.dumps(document, ensure_ascii=False))
 
 
+class Choice(NamedTuple):
+    """The files that are left for this node, where a ConfigMap has keys for several kinds of node."""
+
+    sources: Sequence[Source]
+    chosen: str = ""  # the path of the key in force, or "none"; empty where there was nothing to choose from
+    reason: str = ""
+    warnings: tuple[str, ...] = ()
+
+
+@runtime_checkable
+class ChoosesConfig(Protocol):
+    def choose_config(
+        self, sources: Sequence[Source], earlier: Sequence[Source], labels: Mapping[str, str], blocks: Sequence[str]
+    ) -> Choice:
+        """Leaves out the config files that are meant for other nodes. Raises ConfigError."""
+
+
 def fold(key: str) -> str:
     return key.strip().lower()
 
@@ -94,7 +111,7 @@ def keys_of(holder: Source, names: Collection[str]) -> Iterator[Source]:
         if not backup:
             yield key
         elif backup[1] not in names:
-            yield key.unused("its name is that of a backup; rename it if it is meant as a config")
+            yield key.unused("its name looks like that of a backup file; rename it if it is meant as a config")
 
 
 def _read_folder(folder: Source) -> Iterator[Source]:
@@ -103,7 +120,7 @@ def _read_folder(folder: Source) -> Iterator[Source]:
     if len(names) > MAX_FILES:
         usual = usual_names(folder.per_node)
         names.intersection_update(usual)
-        fault = f"{folder.path} has more than {MAX_FILES} files, so any but {' and '.join(usual)} is not used"
+        fault = f"{folder.path} has more than {MAX_FILES} files, so only {' and '.join(usual)} can be used from it"
         yield folder._replace(expected=False, fault=fault)
     for key in keys_of(folder, names):
         path = Path(key.path)

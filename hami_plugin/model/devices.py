@@ -129,6 +129,7 @@ class Resource:
     tallies: tuple[int, ...] = ()  # per device, for UnitKind.TALLY
     shape: Shape = Shape.ANY
     numa_hints: bool = False
+    spreads: bool = False  # without a scheduler or --share-policy, a share goes to the emptiest device
     memory_unit_mib: int = 1
     memory_resource: str | None = None
     rival_sockets: tuple[str, ...] = ()  # glob patterns of other plugins' sockets for this resource

@@ -8,15 +8,16 @@ from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.config.keeping import Keeper
 from hami_plugin.config.placing import place
-from hami_plugin.config.sources import Source, given_paths, read_sources
+from hami_plugin.config.sources import Choice, ChoosesConfig, Source, given_paths, read_sources
 from hami_plugin.config.view import ConfigView
-from hami_plugin.errors import ConfigError
+from hami_plugin.errors import ConfigError, NoConfigChosen
 from hami_plugin.host.state import StateDirectory
 from hami_plugin.host.system import Host
 from hami_plugin.model.allocation import IdsInUse
 from hami_plugin.model.devices import Inventory
 from hami_plugin.model.problems import Problem
 from hami_plugin.model.scheduling import SchedulerCapabilities
+from hami_plugin.node.list_limit import within_list_limit
 from hami_plugin.node.policy_changes import Occupancy
 from hami_plugin.node.tracker import DeviceTracker
 from hami_plugin.text import excerpt
@@ -62,6 +63,8 @@ class ConfiguredVendor:
         self._tried: object = None
         self.sources: tuple[Source, ...] | None = None  # in force; None while nothing may be offered
         self.error: str | None = None
+        self.needs_label = False  # the error is only that no node label chooses a config
+        self._is_provisional = False  # a key was chosen before the node's labels were known, so it is no last good one
         self.view = self._view((), {})  # so that the hardware can be described whatever the files say
 
     def _view(self, sources: tuple[Source, ...], labels: Mapping[str, str]) -> ConfigView:
@@ -90,8 +93,13 @@ class ConfiguredVendor:
                 return False
             self._take(sources, labels)
             self.error = None
+            self.needs_label = False
         except ConfigError as error:
             self.error = str(error)
+            self.needs_label = isinstance(error, NoConfigChosen)
+            if self._is_provisional and labels:
+                self.sources = None
+                self._is_provisional = False
             if self.sources is None:
                 self._fall_back(labels)
         return (self.sources, self.view.effective, self.view.warnings, self.error) != before
@@ -99,7 +107,10 @@ class ConfiguredVendor:
     def _take(self, sources: tuple[Source, ...], labels: Mapping[str, str]) -> None:
         """Puts the files in force, together with the last good copy of those that have vanished."""
         earlier = self._earlier()
-        found = place(sources, self._blocks, earlier)
+        choice = Choice(sources)
+        if isinstance(self.vendor, ChoosesConfig):
+            choice = self.vendor.choose_config(sources, earlier, labels, self._blocks)
+        found = place(choice.sources, self._blocks, earlier)
         _check_not_emptied(found, earlier)
         keeper = Keeper(
             node_name=self.vendor.context.node_name,
@@ -110,6 +121,11 @@ class ConfiguredVendor:
         merged = keeper.merge(earlier, found)
         self._put_in_force(tuple(merged), labels)
         self.view.warnings += {source.path: keeper.warning(source) for source in merged if source.kept}.values()
+        self.view.warnings += choice.warnings
+        self._is_provisional = bool(choice.chosen) and not labels
+        if choice.chosen:
+            self.view.note("config key", choice.chosen, choice.reason)
+            self.view.goes_by_labels = True
 
     def _earlier(self) -> tuple[Source, ...]:
         return (self._stored() or ()) if self.sources is None else self.sources
@@ -145,20 +161,23 @@ class ConfiguredVendor:
 
     def inventory(self, in_use: IdsInUse) -> Inventory:
         """Returns the vendor's inventory with the config's problems. Without a good config nothing is offered."""
-        found = self.tracker.inventory(in_use)
+        found = within_list_limit(self.tracker.inventory(in_use))
         if not found.devices:
             return found
         problem = functools.partial(Problem, vendor=self.name)
         problems = [problem("ConfigWarning", warning) for warning in self.view.warnings]
         if self.sources is None:
-            message = f"nothing is offered until the config is mended, as there is no earlier good copy: {self.error}"
+            message = (
+                f"nothing is offered until the config is corrected, as there is no earlier good copy: {self.error}"
+            )
             devices = tuple(replace(device, shares=0) for device in found.devices)
             return Inventory(self.name, devices, (), (problem("ConfigInvalid", message, blocking=True),))
         if self.error:
             problems.append(problem("ConfigInvalid", f"the last good config stays in force: {self.error}"))
         stored = [(source.path, source.per_node, source.text) for source in self.sources]
         kept = [source.path for source in self.sources if source.kept]
-        self._last_good.save({"sources": stored, "kept": kept, "scheduler": self._scheduler})
+        if not self._is_provisional:
+            self._last_good.save({"sources": stored, "kept": kept, "scheduler": self._scheduler})
         return replace(found, problems=(*problems, *found.problems))
 
 

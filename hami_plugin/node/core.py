@@ -197,6 +197,9 @@ class NodeCore:
         if len(inventories) == len(self.runners):
             problems += absences(inventories, bool(self._flags[options.VENDORS]))
         problems += name_clashes(inventories.values())
+        if not self._labels and not self._is_current():  # the label that is missed may be on the Node
+            waiting = {name for name, runner in self.runners.items() if runner.configured.needs_label}
+            problems = [problem for problem in problems if problem.vendor not in waiting]
         self.reporter.update("node", problems)
         hidden = {device.id for device in self.state.devices if device.hidden}
         health = conditions.wanted(problems, hidden, self._flags[options.REPLACE_CONDITION])

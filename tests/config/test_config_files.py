@@ -16,7 +16,6 @@ def entries(name="node-1", **settings):
 HIDE = entries(filterdevices={"index": [0]})
 SAMPLE = entries("your-node-name", filterdevices={"index": []})
 SPLIT = "nvidia: {deviceSplitCount: 3}"
-V1 = "version: v1\nsharing: {timeSlicing: {resources: [{name: gpu, replicas: %d}]}}"
 
 
 class Mounts:
@@ -235,9 +234,8 @@ def test_a_crowded_folder_is_read_by_the_usual_names_only(mounts):
     assert "more than 100" in mounts.said
 
 
-def test_one_of_several_profiles_is_never_guessed(mounts):
-    mounts.restart("none")
-    mounts.change({"device/a100": V1 % 4, "device/t4": V1 % 2})
-    assert mounts.change({}) == [1, 1]
+def test_one_of_several_device_configs_is_never_guessed(mounts):
+    mounts.change({"device/a100": SPLIT, "device/t4": SPLIT.replace("3", "2")})
+    assert mounts.change({}) == [10, 10]
     assert mounts.said.count("is not used") == 2
-    assert (mounts.change({"device/t4": None}), mounts.said) == ([4, 4], "")
+    assert (mounts.change({"device/t4": None}), mounts.said) == ([3, 3], "")

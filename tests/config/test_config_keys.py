@@ -155,16 +155,3 @@ def test_time_slicing_can_rename_and_refuse_several(bench):
     assert time_sliced(gpu, 1)[0].name == "nvidia.com/gpu.shared"
     with pytest.raises(Refusal, match="failRequestsGreaterThanOne"):
         time_sliced(gpu, 2)
-
-
-@pytest.mark.parametrize(
-    ("text", "scheduler", "warning"),
-    [
-        (V1, "hami", "under a scheduler deviceSplitCount sets the shares"),
-        (V1.replace("timeSlicing", "mps"), "none", "no MPS daemon is run"),
-        (V1.replace("replicas", "devices: [0], replicas"), "none", "devices is not honoured"),
-        (V1 + "flags: {mpsRoot: /run}", "none", "flags.mpsRoot is not a known key"),
-    ],
-)
-def test_what_nvidias_file_asks_in_vain(bench, text, scheduler, warning):
-    assert warning in warnings(bench("t4", text, scheduler=scheduler))

@@ -68,7 +68,7 @@ class Allocator:
         self._start_check = StartCheck(core, allocations, forced_env)
         self._on_faulty_device = on_faulty_device
         self._budget = flags[options.ALLOCATE_TIMEOUT]
-        self._pack = flags[options.SHARE_POLICY] == "pack"
+        self._share_policy = flags[options.SHARE_POLICY] if flags.origin(options.SHARE_POLICY) else None
         self._expected: Expected | None = None
         self._busy = asyncio.Lock()
         self._calls = 0
@@ -142,7 +142,8 @@ class Allocator:
         others = [other for other in self._core.ledger.allocations(resource.vendor) if other.resource != resource.name]
         elsewhere = [share for other in others if checks.runs_beside(other, pod, container) for share in other.shares]
         taken = {(share.device, slot) for share in elsewhere for slot in share.slots}
-        return steering.pick(resource, free, kept, size, taken, self._pack)
+        packs = self._share_policy == "pack" if self._share_policy else not resource.spreads
+        return steering.pick(resource, free, kept, size, taken, packs)
 
     async def allocate(self, resource_name: str, ids: Sequence[str]) -> ContainerEdits:
         resource = self._resource(resource_name)

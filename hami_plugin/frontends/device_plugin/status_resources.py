@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from hami_plugin.host.state import StateDirectory
 from hami_plugin.kube.kubelet.checkpoint import Checkpoint
-from hami_plugin.kube.kubelet.device_list import MESSAGE_LIMIT, encoded_size
 from hami_plugin.model.devices import Resource, UnitKind
+from hami_plugin.model.list_size import MESSAGE_LIMIT, encoded_size
 from hami_plugin.model.pods import Node, Pod
 from hami_plugin.model.problems import Problem
 

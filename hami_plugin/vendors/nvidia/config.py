@@ -103,7 +103,8 @@ class Settings:
         return tuple(plain) if self.allowlist is DEFAULT_ALLOWLIST else ()
 
 
-def read_settings(config: ConfigView, capabilities: SchedulerCapabilities) -> Settings:
+def read_settings(config: ConfigView, capabilities: SchedulerCapabilities, for_scheduler: bool = False) -> Settings:
+    """Reads this node's settings. `for_scheduler` leaves out the file of NVIDIA's plugin, which no scheduler reads."""
     block = config.shared("nvidia").section("nvidia")
     block.check_keys(_BLOCK_KEYS, _SCHEDULER_KEYS)
     entries = config.entries("nodeconfig", (*_ENTRY_KEYS, RULES_KEY), _ENTRY_KEYS_NOT_HONOURED)
@@ -111,7 +112,7 @@ def read_settings(config: ConfigView, capabilities: SchedulerCapabilities) -> Se
     entries.reverse()
     entries.sort(key=lambda entry: "name" not in entry)
     _warn_of_repeats(entries)
-    file = PluginFile(config, capabilities)
+    file = PluginFile(config, capabilities, skipped=for_scheduler)
 
     def pick(key: str, read: Reader[T], default: T, *flag: Option[Any]) -> T:
         layers: tuple[Section | Option[Any], ...] = (*flag, block) if capabilities.flags_beat_file else (block, *flag)
@@ -180,7 +181,7 @@ def read_settings(config: ConfigView, capabilities: SchedulerCapabilities) -> Se
 
 
 def read_family(config: ConfigView, capabilities: SchedulerCapabilities, word: str) -> Family:
-    settings = read_settings(config, capabilities)
+    settings = read_settings(config, capabilities, for_scheduler=True)
     block = config.shared("nvidia").section("nvidia")
     return Family(
         word,
@@ -250,7 +251,7 @@ def _not_honoured(
     for entry in entries:
         if entry.get("enablegetpreferredallocation", boolean, False):
             where = entry.where("enablegetpreferredallocation")
-            warnings.append(f"{where} is not honoured: a container always gets the cards that the scheduler charged")
+            warnings.append(f"{where} is not honoured: a container always gets the cards that the scheduler assigned")
         if entry.get("limitdelivery", text, "").lower() not in ("", "env"):
             warnings.append(f"{entry.where('limitdelivery')} is not honoured: limits reach a container as variables")
     if settings.mode == "mps":

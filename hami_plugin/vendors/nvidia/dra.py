@@ -56,14 +56,16 @@ class _NvidiaProfile(DraProfile):
     def honours(self, parameters: Json, devices: Sequence[Device]) -> bool:
         """Accepts plain time slicing, which is what a GPU does by itself. Refuses what would give another device."""
         if parameters.get("kind") == "VfioDeviceConfig":
-            raise Refusal("it asks for VFIO passthrough, which this driver does not do; use a node of NVIDIA's driver")
+            raise Refusal(
+                "it asks for VFIO passthrough, which this driver does not do; run it on a node with NVIDIA's DRA driver"
+            )
         if parameters.get("kind") not in ("GpuConfig", "MigDeviceConfig"):
             return False
         sharing = parameters.get("sharing") or {}
         if not isinstance(sharing, dict) or sharing.get("strategy", _SLICING) != _SLICING or sharing.get("mpsConfig"):
             raise Refusal(
-                f"it asks for another sharing than {_SLICING}, and this driver runs no MPS, so no limit in it would "
-                "hold; remove the parameters, and give each container a claim with memory and cores"
+                f"it asks for a sharing strategy other than {_SLICING}, but this driver runs no MPS and could not "
+                "enforce those limits; remove the parameters, and give each container a claim with memory and cores"
             )
         return sharing.get("timeSlicingConfig") in (None, {}, {"interval": "Default"})
 
@@ -88,6 +90,8 @@ class GpuShares(_NvidiaProfile):
         return {"type": "hami-gpu", "minor": device.minor or 0, **common, **nvidias, **_standard_attributes(device)}
 
     def capacities(self, device: Device) -> dict[str, Capacity]:
+        if not device.offered_memory_mib:
+            return {}  # unified memory has no size of its own, and NVIDIA's driver publishes none either
         return memory_and_percent(device) | {f"{_NVIDIA}/{MEMORY}": for_selectors(device.offered_memory_mib * MIB)}
 
     def share(self, device: Device, consumed: Mapping[str, int], taken: frozenset[int]) -> Share:

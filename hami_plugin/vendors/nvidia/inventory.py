@@ -117,7 +117,7 @@ class InventoryBuilder:
             else:
                 as_gpus.append(device)
         if self.settings.mig_strategy == "single" and instances and len({device.model for device in as_gpus}) > 1:
-            message = "--mig-strategy single needs every card cut into instances of one profile; use mixed"
+            message = "--mig-strategy single needs MIG instances of one profile on every card; use mixed instead"
             problems.append(Problem("MigLayoutInvalid", message, self.vendor, blocking=True))
             by_resource = {}
         resources = [
@@ -128,6 +128,7 @@ class InventoryBuilder:
             for sliced in self._time_sliced(resource)
             if sliced.devices
         ]
+        problems += self._unmatched_slicing([name for name, devices in by_resource.items() if devices])
         offered = {device.id: device for resource in resources for device in resource.devices}
         devices = tuple(offered.get(device.id, device) for device in (*cards, *instances))
         modes = [card.mode for card in cards if card.shares] or [self.settings.mode]
@@ -162,8 +163,20 @@ class InventoryBuilder:
             devices=tuple(device for device in devices if device not in plain),
             unit_format=TIME_SLICED_IDS,
             rival_sockets=_upstream_sockets(resource.name + slicing.suffix),
+            spreads=slicing.spreads,
         )
         return [sliced, replace(resource, devices=tuple(plain))]
+
+    def _unmatched_slicing(self, resource_names: list[str]) -> list[Problem]:
+        """Reports time-slicing that matches nothing. A single unmatched name is usual, and meant for other nodes."""
+        named = self.settings.time_slicing.replicas.keys()
+        if not (named and resource_names and named.isdisjoint(resource_names)):
+            return []
+        message = (
+            f"no device is time-sliced, because sharing.timeSlicing names {', '.join(named)} and this node has "
+            f"{', '.join(resource_names)}; check the names and migStrategy"
+        )
+        return [Problem("ConfigWarning", message, self.vendor)]
 
     def _card(self, card: Device, has_instances: bool, problems: list[Problem]) -> Device:
         """Gives a card its shares, or adds to `problems` why it gets none."""
@@ -174,15 +187,21 @@ class InventoryBuilder:
         if card.hidden:
             code = "DeviceFiltered"
             reason = "filterdevices hides it"
-        elif not memory and (is_scheduled or card.policy.shares(settings.split_count) > 1):
+        elif (
+            not memory
+            and not self.capabilities.selects_by_attributes
+            and (is_scheduled or card.policy.shares(settings.split_count) > 1)
+        ):
             code = "MemoryUnknown"
-            reason = "the driver reports no memory size; set preConfiguredDeviceMemory to its MiB"
+            reason = "the driver reports no memory size; set preConfiguredDeviceMemory to the MiB that pods may use"
         elif settings.makes_instances(card):
             rows, placements = self.mig_layouts.get(gpu.uuid, ([], {})) if gpu.mig_enabled else ([], {})
             allowed = settings.allowed_profiles(gpu.name, [row.name for row in rows])
             count, profiles = mig_profiles.offered_profiles(allowed, rows, placements, self.foreign.get(gpu.uuid, ()))
             if count:
-                filled = Fault("instances made by someone else fill it", Remedy.NONE, from_device=False)
+                filled = Fault(
+                    "other MIG instances fill it, which this daemon did not make", Remedy.NONE, from_device=False
+                )
                 fault = card.fault or (None if profiles else filled)
                 return replace(
                     card, shares=count, offered_memory_mib=memory, offered_cores=100, profiles=profiles, fault=fault
@@ -223,7 +242,7 @@ class InventoryBuilder:
         scaled = int(memory * min(most, settings.memory_scaling))
         return replace(
             card,
-            shares=card.policy.shares(settings.split_count),
+            shares=card.policy.shares(settings.split_count) if memory else 1,  # nothing could size a smaller share
             offered_memory_mib=memory // unit * unit if self.capabilities.tallied else scaled,
             offered_cores=int(100 * min(most, settings.core_scaling)),
         )

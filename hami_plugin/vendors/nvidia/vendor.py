@@ -9,6 +9,7 @@ from typing import Any
 
 from hami_plugin import clock
 from hami_plugin.config.options import COMMAND_TIMEOUT, POLL_INTERVAL
+from hami_plugin.config.sources import Choice, Source
 from hami_plugin.config.view import ConfigView, Effective
 from hami_plugin.errors import CommandError, Refusal
 from hami_plugin.host.state import conform
@@ -28,7 +29,16 @@ from hami_plugin.model.problems import Problem
 from hami_plugin.model.processes import ProcessListing
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.vendors.api import Context, Monitor, PciMatch, PodLister, Vendor
-from hami_plugin.vendors.nvidia import dra, feedback, flags, mig_profiles, reset, scheduling, variables
+from hami_plugin.vendors.nvidia import (
+    dra,
+    feedback,
+    flags,
+    mig_profiles,
+    plugin_config_map,
+    reset,
+    scheduling,
+    variables,
+)
 from hami_plugin.vendors.nvidia.canary import GpuCanary
 from hami_plugin.vendors.nvidia.config import read_family, read_settings
 from hami_plugin.vendors.nvidia.driver import Driver, pause_label
@@ -110,6 +120,11 @@ class Nvidia(Vendor):
             "mig_profiles": self._dynamic.mig_layouts,
             "traits": self._traits.by_uuid,
         }
+
+    def choose_config(
+        self, sources: Sequence[Source], earlier: Sequence[Source], labels: Mapping[str, str], blocks: Sequence[str]
+    ) -> Choice:
+        return plugin_config_map.choose(sources, earlier, labels, self.flags, blocks)
 
     def configure(self, config: ConfigView) -> None:
         self._settings = read_settings(config, self.context.capabilities)
@@ -280,7 +295,7 @@ class Nvidia(Vendor):
             raise Refusal(
                 "it is assigned a MIG instance, but neither the node's operatingmode nor the card's mode is mig"
             )
-        if any(share.memory_mib <= 0 for share in shares):
+        if any(share.memory_mib <= 0 < resource.devices_by_name[share.device].offered_memory_mib for share in shares):
             raise Refusal("it is assigned 0 MiB, which the limiter would take for no limit at all")
         return super().validate_shares(resource, shares, count)
 

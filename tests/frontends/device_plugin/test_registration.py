@@ -9,6 +9,7 @@ from hami_plugin.kube.kubelet import device_list
 from hami_plugin.kube.kubelet.dra_socket import DraSocket
 from hami_plugin.kube.kubelet.endpoint import Endpoint
 from hami_plugin.kube.kubelet.service import list_message
+from hami_plugin.model.list_size import encoded_size
 from hami_plugin.simulation.stage import DaemonProcess, wait_for
 from tests.support.other_plugin import OtherPlugin
 from tests.support.pods import B3, CORE, GPU, VGPU, VGPU_MEMORY, ascend_pod, cards, chips, gpu_pod
@@ -94,7 +95,7 @@ def test_an_unrelated_plugin_is_no_rival(scene):
 def test_the_lists_size_is_known_before_it_is_sent(bench, profile, factor):
     for resource in bench(profile, scheduler="volcano", gpu_memory_factor=factor).scan().resources:
         worst = (entry._replace(healthy=False) for entry in device_list.entries(resource, (), ()))
-        assert device_list.encoded_size(resource) == list_message(worst).ByteSize()
+        assert encoded_size(resource) == list_message(worst).ByteSize()
 
 
 def test_an_oversized_amount_stays_in_the_status_and_is_never_zero(scene):
