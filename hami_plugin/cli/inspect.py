@@ -83,7 +83,7 @@ def _row(device: Json, wide: bool) -> list[object]:
     shares, cores = (f"{device[f'{name}_used']}/{device[name]}" for name in ("shares", "cores"))
     memory = _mib([device], "memory_used"), _mib([device], "memory")
     row = [device["index"], device["id"] if wide else short_id(device["id"]), _state(device), shares]
-    row += [of_total(*memory), bar(*memory), cores]
+    row += [of_total(*memory) if any(memory) else None, bar(*memory), cores]
     links = ranges(device["linked_indexes"]) or (None if device["group"] is None else f"group {device['group']}")
     more = [device["type"], device["numa_node"], links] if wide else []
     return [*row, *more, " ".join(dict.fromkeys(holder["pod"] for holder in device["pods"]))]
@@ -118,7 +118,8 @@ def _overview(nodes: Sequence[Json]) -> str:
         shares = "/".join(str(sum(device[key] for device in devices)) for key in ("shares_used", "shares"))
         memory = _mib(devices, "memory_used"), _mib(devices, "memory")
         models = ", ".join(dict.fromkeys(short_model(device["type"]) for device in devices))
-        rows.append((node["name"], models, f"{usable}/{len(devices)}", shares, of_total(*memory), bar(*memory)))
+        used = of_total(*memory) if any(memory) else None
+        rows.append((node["name"], models, f"{usable}/{len(devices)}", shares, used, bar(*memory)))
     drawn = table(("NODE", "MODEL", "OPEN", "SHARES", "MEMORY", ""), rows)
     findings = [line for node in nodes for line in _findings(node, f"{node['name']}: ")]
     return "\n".join([drawn, *findings, "Name a node, or add -o wide, to see its devices."])

@@ -156,3 +156,10 @@ def test_annotations_cannot_drive_the_terminal(inspect):
 def test_bad_input_is_named(inspect, items, arguments, message):
     result = inspect(*items, arguments=arguments)
     assert (result.status, message in result.err) == (2, True)
+
+
+def test_a_device_without_a_memory_size_is_not_shown_as_having_none(inspect):
+    card = {"id": "GPU-1", "index": 0, "count": 1, "devmem": 0, "devcore": 100, "type": "NVIDIA GB10", "health": True}
+    shown = inspect(node({GPU_REGISTER: json.dumps([card])}, {GPU: 1}), arguments=()).out
+    (row,) = [line for line in shown.splitlines() if "0/100" in line]
+    assert "MiB" not in row
