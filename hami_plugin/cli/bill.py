@@ -72,7 +72,7 @@ MATCH = Option(
     "match",
     matching(f"{_MATCHER}( *, *{_MATCHER})*", 'label matchers such as cluster="prod"'),
     "",
-    'only series with these target labels, such as cluster="prod"',
+    'bill only the series that have these target labels, such as cluster="prod"',
     placeholder="LABEL=TEXT",
 )
 TOKEN_FILE = Option("prometheus-token-file", text, "", "a file that holds a bearer token for Prometheus")

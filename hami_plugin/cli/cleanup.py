@@ -83,7 +83,8 @@ def _forget(flags: Flags) -> None:
         vendor.forget(device.id)  # on a copy, to see whether it can be done
     if any(device.id in (known.id, *known.aliases) for known in vendor.devices()):
         raise ConfigError(
-            f"{device.id} cannot be retired alone; the devices that it is part of or that follow it need it"
+            f"{device.id} cannot be retired alone, because it is part of another device, or later devices "
+            "are numbered from it"
         )
     if not flags[DRY_RUN]:
         StateDirectory(flags[options.STATE_DIR]).leave_request(vendor.name, "forget", device.id)

@@ -40,7 +40,7 @@ def find_device(node: Node, name: str, close: bool = True) -> tuple[str, str]:
         return name, ""
     devices = list(description.decode(node.annotations).values())
     if not devices:
-        raise ConfigError(f"no hami-plugin that knows cordons describes {node.name}; install or upgrade it there")
+        raise ConfigError(f"no hami-plugin that supports cordons runs on {node.name}; install or upgrade it there")
     found = [device for device in devices if name == device.id]
     found = found or [
         device for device in devices if name in (str(device.index), _label(device)) and _has_index(device, devices)

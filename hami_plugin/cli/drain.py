@@ -24,7 +24,7 @@ OPTIONS = (DRY_RUN, FORCE, TIMEOUT, OUTPUT, options.KUBECONFIG, fleet.CONTEXT, o
 EXAMPLE = "drain gpu-7 3 --timeout 10m"
 add_arguments = cordon.add_arguments
 _FIRST_PAUSE = 0.5
-_UNMANAGED = "no controller would create it again; pass --force to evict it all the same"
+_UNMANAGED = "no controller would create it again; pass --force to evict it anyway"
 
 
 class _Drain:

@@ -29,7 +29,9 @@ _MOST_NODES_IN_FULL = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("nodes", nargs="*", metavar="NODE", help="without any, every node that has devices")
+    parser.add_argument(
+        "nodes", nargs="*", metavar="NODE", help="the nodes to show; by default, every node that has devices"
+    )
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:

@@ -66,8 +66,14 @@ def _check_outside_use(report: NodeReport) -> None:
     for use in uses:
         who = f"{use.namespace}/{use.pod}" + (f" (container {use.container})" if use.container else "")
         message, remedy = {
-            "ShareExceeded": (f"{who} stays above its share of {use.device}", "give it a larger share, or delete it"),
-            "UnallocatedUse": (f"{who} uses {use.device} without a share", "have it request the device, or delete it"),
+            "ShareExceeded": (
+                f"{who} stays above its share of {use.device}",
+                "give the container a larger share, or delete the pod",
+            ),
+            "UnallocatedUse": (
+                f"{who} uses {use.device} without a share",
+                "add the device to the container's resources, or delete the pod",
+            ),
             "HostProcess": (f"a process outside any pod uses {use.device}", "stop it, or cordon or hide the device"),
         }[use.kind]
         report.warn(use.kind, message, f"{remedy}; `kubectl hami top {report.node.name}` has the figures")
@@ -149,7 +155,8 @@ def _check_handshake(report: NodeReport, register: Register, now: datetime) -> N
         )
     elif handshake.is_request(value) and stamped and (age := (now - stamped).total_seconds()) > _HANDSHAKE_SECONDS:
         message = (
-            f"{key} looks unanswered for {age:.0f} s (its stamp has no time zone), so the scheduler's view may be old"
+            f"{key} looks unanswered for {age:.0f} s (its stamp has no time zone), so the scheduler's list "
+            "of devices may be out of date"
         )
         report.warn("HandshakeOld", message, _CHECK_PLUGIN)
 
@@ -162,7 +169,11 @@ def _check_devices(report: NodeReport, register: Register) -> None:
             report.fault("DeviceUnhealthy", message, _advice(report, device.id))
         if not register.by_core and 0 < device.count < use.shares:
             message = f"{device.id} has {use.shares} holders and now offers {device.count} shares"
-            report.warn("DeviceDraining", message, "none is needed; it takes new pods once enough have ended")
+            report.warn(
+                "DeviceDraining",
+                message,
+                "nothing needs to be done; it takes new pods once enough of its pods have ended",
+            )
         excess = ["a core is booked twice"] if use.booked_twice else []
         if not register.by_core:
             limits = (("MiB", use.memory, device.memory), ("cores", use.cores, device.cores))

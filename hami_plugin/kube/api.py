@@ -84,7 +84,7 @@ def tls_context(verify: bool) -> ssl.SSLContext:
 def _in_cluster_context() -> kubeconfig.Context:
     host, port = (os.environ.get(f"KUBERNETES_SERVICE_{part}") for part in ("HOST", "PORT"))
     if not host or not port:
-        raise ConfigError("this is not a pod; set --kubeconfig")
+        raise ConfigError("this program does not run in a pod, so it has no service account; set --kubeconfig")
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
     cluster = {"server": server, "certificate-authority": str(SERVICE_ACCOUNT / "ca.crt")}
     return kubeconfig.Context(

@@ -5,7 +5,7 @@ from hami_plugin.kube.api import pod_path
 from hami_plugin.model.pods import Json, Pod
 
 RETRY_SECONDS = 5.0  # as in `kubectl drain`
-STATIC_POD = "it is a static pod, which no eviction ends; remove its manifest from the node"
+STATIC_POD = "it is a static pod, which cannot be evicted; remove its manifest from the node"
 
 
 def is_static(pod: Pod) -> bool:

@@ -151,7 +151,9 @@ def _read(path: Path) -> _File:
         document = next(yaml.load_all(path.read_bytes(), yaml.CSafeLoader), None)
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
-        raise ConfigError(f"{path} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}; repair it") from None
+        raise ConfigError(
+            f"{path} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}; correct the file"
+        ) from None
     return _validate(_File, document or {}, str(path))
 
 
@@ -162,7 +164,7 @@ def _validate(model: type[_B], block: object, where: str) -> _B:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"])) or "its top level"
         fault = "is missing" if first["type"] == "missing" else "is malformed"
-        raise ConfigError(f"in {where}, {key} {fault}; repair it") from None
+        raise ConfigError(f"in {where}, {key} {fault}; correct the file") from None
 
 
 def _find(files: dict[Path, _File], kind: str, name: str, model: type[_B]) -> tuple[_B, Path]:

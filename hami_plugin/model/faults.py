@@ -20,7 +20,7 @@ class Remedy(enum.Enum):
 
 
 _ADVICE = {
-    Remedy.NONE: "it returns by itself once the cause has gone",
+    Remedy.NONE: "it returns to service by itself once the cause has gone",
     Remedy.RESTART_POD: "restart its pods",
     Remedy.RESET: "reset the device",
     Remedy.REBOOT: "reboot the node",

@@ -47,7 +47,7 @@ def check_devices(request: AllocationRequest) -> None:
     resource = request.resource
     if not resource.scheduled and not topology.allows(resource.shape, resource.devices, request.devices):
         raise Refusal(
-            f"this hardware runs a job only on {resource.shape.value}, and no such set of {len(request.devices)} "
+            f"this hardware can run a job only on {resource.shape.value}, and no such set of {len(request.devices)} "
             "is free; ask for another number, or create the pod again when more are free"
         )
 
@@ -123,7 +123,7 @@ def _check_slots(request: AllocationRequest, device: Device, holders: Sequence[_
             if request.resource.scheduled and other.reruns:
                 raise _rerun_conflict(other, core)
             scheduled = request.resource.scheduled
-            cause = "the scheduler booked it twice" if scheduled else "both resources count the same cores"
+            cause = "the scheduler assigned it to both" if scheduled else "both resources count the same cores"
             error = TemporaryConflict if other.pod and other.pod.terminating else Conflict
             raise error(f"{core} is held by {other.name}: {cause}; create the pod again")
 
@@ -174,7 +174,8 @@ def _check_memory(request: AllocationRequest, device: Device, holders: Sequence[
     own = sum(share.memory_mib for share in request.shares if share.device == device.id)
     raise Conflict(
         f"with its {own} MiB, {device.id} would hold {used.total()} of {device.offered_memory_mib} MiB "
-        f"(pods {', '.join(list(used)[:5])}); the assignment did not come from the scheduler or was booked twice"
+        f"(pods {', '.join(list(used)[:5])}); the assignment did not come from the scheduler or was booked "
+        "twice, so delete the pod and let the scheduler place it again"
     )
 
 

@@ -57,7 +57,9 @@ class NodeCore:
         self.ledger = Ledger(self.store, cluster.pods, flags[options.KUBELET_DIR])
         self.ownership = Ownership(self._why_cannot_serve)
         self.writer = NodeWriter(cluster, handshake, functools.partial(self.reporter.update, "Node"))
-        self.write_trouble: str | None = "it has not tried to write to the API server yet"  # set by the front end
+        self.write_trouble: str | None = (
+            "it has not yet checked that it may write to the API server"  # set by the front end
+        )
         self._labels, self._cordoned = remembered_node(state)
         self._cordon_keys = cordon_keys
         self._node_file = state.file("node")
@@ -226,7 +228,7 @@ class NodeCore:
 
     def unready(self) -> list[str]:
         reasons = [
-            f"{name}: the node's labels, which its config goes by, have not been read yet"
+            f"{name}: the node's labels, on which its config depends, have not been read yet"
             if self.runners[name].offering and name in self.state.withheld
             else f"{name}: the first probe is not done"
             for name in self.starting()

@@ -56,7 +56,7 @@ class Ownership:
         return [
             Problem("TakeoverDelayed", f"the earlier daemon keeps serving, because this one cannot yet: {why}", vendor)
             for vendor in sorted({rival.vendor for rival in self.rivals if rival.kind is RivalKind.EARLIER_DAEMON})
-            for why in [self.why_cannot_serve(vendor) or "it is about to register"]
+            for why in [self.why_cannot_serve(vendor) or "it is about to register with the kubelet"]
         ]
 
     def problems(self) -> list[Problem]:

@@ -15,7 +15,7 @@ from hami_plugin.model.policy import PendingChange, Policy
 
 _UNKNOWN_PODS = "the list of this node's pods"
 _PLACED_POD = "a pod that is about to start"
-_ON_THEIR_WAY = "pods that may be on their way"
+_ON_THEIR_WAY = "pods that the scheduler may already have placed on it"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,7 +48,9 @@ def _select(
         selected = [card for card in selected if card.id in of_model]
         complaints += unmatched
     if not selected and not complaints:
-        complaints.append("no device of this node matches all that it selects by; see `hami-plugin discover`")
+        complaints.append(
+            "no device of this node matches all of its selectors; compare them with `hami-plugin discover -o wide`"
+        )
     return selected, complaints
 
 

@@ -36,5 +36,5 @@ class DriverUpgrade:
     def problems(self) -> list[Problem]:
         if not self.under_way:
             return []
-        cause = f"the node has the label {self.paused_by}" if self.paused_by else "the new driver is awaited"
+        cause = f"the node has the label {self.paused_by}" if self.paused_by else "the new driver has not answered yet"
         return [Problem("DriverUpgrade", f"the devices are closed to new pods, because {cause}", self._vendor.name)]

@@ -71,6 +71,6 @@ class Place(NamedTuple):
             return [Problem("FolderMoved", message, vendor, self.usual)]
         message = (
             f"shares are refused, because neither {self.usual} ({cause}) nor {self.spare} ({other_cause}) can be used "
-            "on the host; mend one of them"
+            "on the host; make one of them a writable folder, or set --hook-path"
         )
         return [Problem("FolderUnusable", message, vendor, self.usual, blocking=True)]

@@ -45,7 +45,7 @@ def test_a_driver_upgrade_is_no_fault(node):
     wait_for(lambda: counts() == {0})
     node.machine.set_mood("nvidia-smi", "missing")
     label("true")
-    wait_for(lambda: "the new driver is awaited" in node.log)
+    wait_for(lambda: "the new driver has not answered yet" in node.log)
     assert condition(node)["status"] == "True"
     node.machine.reload_driver("nvidia")
     node.machine.set_mood("nvidia-smi", "ok")

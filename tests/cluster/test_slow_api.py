@@ -147,7 +147,7 @@ def test_an_outcome_outlives_a_restart_and_a_denied_one_holds_up_no_other(node, 
     link.status = lambda method, path: 403 if method == "PATCH" and path.endswith("/pods/denied") else None
     node.start(None, link.argument)
     wait_for(lambda: recorded(node, "late"), "the second pod's outcome")
-    assert "cannot be recorded" in node.events("OutcomeNotRecorded")[0]
+    assert "cannot be written to its annotations" in node.events("OutcomeNotRecorded")[0]
     link.heal()
     wait_for(lambda: recorded(node, "denied"), "the first pod's outcome")
 

@@ -139,7 +139,7 @@ def test_nothing_is_offered_before_the_labels_that_a_filter_goes_by_are_known(sc
     config = {"nodeconfig": [{"matchLabels": {"pool": "lab"}, "filterdevices": {"index": [2]}}]}
     node.api.intercept = lambda method, path, token: 503
     daemon = node.start("--scheduler=none", f"--node-config-file={node.write('config.json', config)}", ready=False)
-    wait_for(lambda: "labels, which its config goes by" in daemon.get("/readyz")[1])
+    wait_for(lambda: "labels, on which its config depends" in daemon.get("/readyz")[1])
     assert not node.kubelet.registrations
     node.api.intercept = lambda method, path, token: None
     node.wait_healthy(GPU, 7)

@@ -72,7 +72,7 @@ def test_it_waits_for_the_pods_to_be_known_and_for_one_that_is_placed(tmp_path):
 
 def test_an_empty_card_is_closed_until_the_scheduler_has_seen_that(tmp_path, monkeypatch):
     card = Card(tmp_path, published={}, closing_seconds=20)
-    waiting = ("pods that may be on their way",)
+    waiting = ("pods that the scheduler may already have placed on it",)
     for now, wanted, expected in (
         (0, WHOLE, (SHARED, waiting)),
         (10, SHARED, (SHARED, None)),

@@ -155,4 +155,7 @@ class Identifier:
         else:
             cause = "the kubelet has not reported their status"
         names = ", ".join(candidate.pod.key for candidate in found[:5])
-        return f"the call could be for any of {len(found)} pods ({names}), because {cause}; create the pod again"
+        return (
+            f"the kubelet's request could be for any of {len(found)} pods ({names}), because {cause}; create the "
+            "pod again"
+        )

@@ -95,7 +95,10 @@ class Outcomes:
                         break
                     if error.denied and not warned and not self._is_gone(pod):
                         warned = True
-                        message = f"its allocation cannot be recorded on it, and is tried again: {error}"
+                        message = (
+                            "the result of its allocation cannot be written to its annotations yet, and the "
+                            f"daemon keeps trying: {error}"
+                        )
                         log.warning("%s: %s", pod.key, message)
                         self.cluster.events.on_pod(pod, "OutcomeNotRecorded", message)
                     await asyncio.sleep(min(retries.next(), _LONGEST_BACK_OFF if error.denied else 4))

@@ -175,7 +175,10 @@ class DraDriver:
         offered = (each for each in state.resources.values() if state.informed and each.vendor not in state.withheld)
         for device in {each.id: each for resource in offered for each in resource.devices}.values():
             if device.id not in named and any(driver.serves(device) for driver in self._by_vendor[device.vendor]):
-                message = f"{device.id} is not published, because a query that its name comes from has failed"
+                message = (
+                    f"{device.id} is not published, because a query that its name depends on has failed; the "
+                    "daemon tries it again at each poll"
+                )
                 problems.append(Problem("DeviceUnnamed", message, device.vendor, device.id))
         if trouble := self._records.spec_trouble:
             problems.append(Problem("NodeNotPrepared", f"claims are refused: {trouble}", blocking=True))

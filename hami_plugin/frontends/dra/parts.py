@@ -31,7 +31,9 @@ def shares_of(pool: Pool, uid: str, results: Sequence[Result], allocations: Sequ
     shares = {}
     for result in results:
         if result.admin_access:
-            raise Refusal("it asks for adminAccess, which this driver does not give; ask for a share")
+            raise Refusal(
+                "it asks for adminAccess, which this driver does not support; remove adminAccess from the claim"
+            )
         name = booking(uid, result.position)
         earlier = held.pop(name, None)
         if not (device := by_id.get(earlier.device if earlier else "") or by_name.get(result.device)):
@@ -58,7 +60,7 @@ def request_of(pool: Pool, vendor: Vendor, shares: Sequence[Share], folder: str)
         )
     if not topology.allows(resource.shape, resource.devices, chosen):
         raise Refusal(
-            f"this hardware runs a job only on {resource.shape.value}, and it was booked the devices "
+            f"this hardware can run a job only on {resource.shape.value}, and the claim was allocated the devices "
             f"{[device.index for device in chosen]}; add a matchAttribute constraint on a link group"
         )
     return AllocationRequest(

@@ -38,7 +38,7 @@ from hami_plugin.vendors.dra import DraProfile
 
 log = logging.getLogger(__name__)
 _API_RETRY_SECONDS = 1.0
-_CONFLICT_REMEDY = "the pod starts when that changes, or create it again to have it placed anew"
+_CONFLICT_REMEDY = "the pod starts when that changes; to have it placed elsewhere, create it again"
 _FILE_NAME = re.compile(r"[a-z0-9-]{1,63}")
 
 
@@ -188,7 +188,10 @@ class Preparer:
     def _results(self, driver: DraProfile, claim: ResourceClaim) -> list[Result]:
         results = [each for each in claim.results if each.driver == driver.name]
         if not results or any(each.pool != self._cluster.node_name for each in results):
-            raise Refusal(f"it is not allocated from {driver.name} on this node; leave the pod to the scheduler")
+            raise Refusal(
+                f"it is not allocated from {driver.name} on this node; remove spec.nodeName, so that the "
+                "scheduler allocates the claim"
+            )
         for name in (claim.uid, *(each.request for each in results)):
             _require_file_name(name)
         return results

@@ -112,8 +112,8 @@ def other_driver(drivers: Sequence[DraProfile], listening: Mapping[str, str]) ->
     """Reports another program's DRA driver that serves one vendor's hardware."""
     if name := next((name for name in driver_names(drivers) if name in listening), None):
         message = (
-            f"another DRA driver ({listening[name]}) serves {name}, so this daemon stands back; "
-            "remove that driver from the node and it takes over"
+            f"another DRA driver ({listening[name]}) serves {name}, so this daemon does not; "
+            "remove that driver from the node, and this daemon takes over"
         )
         return Problem("RivalPlugin", message, drivers[0].vendor, blocking=True)
     return None

@@ -55,7 +55,8 @@ def check_totals(limited: Iterable[str], users: Sequence[User]) -> None:
                 other = next(use for _, use in pair if use is not whole[0])
                 raise Refusal(
                     f"the container {whole[0].container.name} names the whole claim and {other.container.name} names "
-                    f"its request {other.request}, so each could use that booking in full; let both name the same"
+                    f"its request {other.request}, so each could use that share in full; make both name the "
+                    "same request, or both the whole claim"
                 )
 
 

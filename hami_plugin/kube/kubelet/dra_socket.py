@@ -66,9 +66,11 @@ class DraSocket:
         try:
             server.add_insecure_port(f"unix:{self._path}")
         except RuntimeError:
-            self.trouble = f"cannot listen in {self._folder}; it must be writable and its path short. See --kubelet-dir"
+            self.trouble = (
+                f"cannot listen in {self._folder}; it must be writable and its path short, so check --kubelet-dir"
+            )
             return
-        self.trouble = f"no kubelet has called on {self._path}; check that it runs, and --kubelet-dir"
+        self.trouble = f"no kubelet has connected to {self._path}; check that it runs, and --kubelet-dir"
         await serving.start(server)
         self._server = server
 

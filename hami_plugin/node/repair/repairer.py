@@ -232,7 +232,7 @@ class Repairer:
             else:
                 if isinstance(self._vendor, WatchesKernelLog):
                     self._vendor.clear_fault(card.id)
-                self._tell("ResetFinished", card, "it returns to service if the next probes find it sound")
+                self._tell("ResetFinished", card, "it returns to service if the next probes find it healthy")
             await self._finish_reset(card)
         self._not_before[card.id] = clock.now() + self._settle_seconds, ""
         self._runner.poll_soon()
@@ -269,7 +269,7 @@ class Repairer:
                 self._lease_backoff.reset()
                 return
             holders = ", ".join(self._leases.holders) or "other nodes"
-            reason = f"--repair-limit allows no further repair beside those of {holders}"
+            reason = f"--repair-limit allows no further repair until one ends on {holders}"
         except ApiError as error:
             reason = f"no repair Lease can be taken: {error}"
         self._lease_refusal = clock.now() + self._lease_backoff.next(), reason

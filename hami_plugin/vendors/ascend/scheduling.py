@@ -39,7 +39,9 @@ def with_templates(resource: Resource, pod: Pod, found: list[Segment]) -> list[S
     if found and key in pod.annotations:
         entries = [entry for entry in json_objects(pod, key) if entry.get("UUID")]
         if [entry["UUID"] for entry in entries] != ids:
-            raise ParseError(f"{key} names other chips than the assignment does")
+            raise ParseError(
+                f"{key} names other chips than the assignment does; leave these annotations to the scheduler"
+            )
         details = [{**asked, "temp": str(entry.get("temp") or "")} for entry in entries]
     return [
         segment._replace(shares=tuple(replace(share, details=details.pop(0)) for share in segment.shares))

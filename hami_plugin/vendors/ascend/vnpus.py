@@ -110,7 +110,9 @@ class VnpuSweeper:
         except npu_smi.RefusedHere as error:
             return [Problem("PartitionLeft", f"leaked vNPUs cannot be seen: {error}", self._vendor)]
         except (CommandError, ParseError) as error:
-            reasons = [f"its vNPUs cannot be listed, so leaked ones stay: {error}"]
+            reasons = [
+                f"its vNPUs cannot be listed, so any that containers have left behind are not destroyed: {error}"
+            ]
         else:
             reasons = await self._sweep_chip(chip, device, listing, pods)
         return [Problem("PartitionLeft", f"chip {chip.key}: {reason}", self._vendor, device.id) for reason in reasons]
@@ -139,7 +141,7 @@ class VnpuSweeper:
         snapshot = pods.cached()
         now = clock.now()
         if snapshot is None:
-            return ["idle vNPUs stay while the API server is out of reach"] if idle else []
+            return ["idle vNPUs are not destroyed while the API server is out of reach"] if idle else []
         proven = self._attribute(chip, device, listing, snapshot)
         reasons = []
         for key, vnpu in idle.items():

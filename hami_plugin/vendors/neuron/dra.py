@@ -50,7 +50,10 @@ class NeuronCores(DraProfile):
         if all(len(share.slots) == resource.devices[0].offered_cores for share in shares):
             return replace(resource, unit_kind=UnitKind.DEVICE), len(shares)
         if len(shares) > 1:
-            raise Refusal("one container gets several single cores, which may lie apart; ask for one, or for devices")
+            raise Refusal(
+                "one container gets several single cores, which may not be consecutive; ask for one core, or "
+                "for whole devices"
+            )
         return replace(resource, unit_kind=UnitKind.CORE), 1
 
     def honours(self, parameters: Json, devices: Sequence[Device]) -> bool:

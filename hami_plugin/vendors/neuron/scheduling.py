@@ -19,7 +19,8 @@ FAULT_TAINT: Option[bool | None] = Option(
     "neuron-fault-taint",
     boolean,
     None,
-    "taint the node NoSchedule as soon as a Neuron device is faulty, or never; unset: once the fault has cost a pod",
+    "true taints the node NoSchedule as soon as a Neuron device is faulty, and false never does; by "
+    "default, the node is tainted once the fault has failed a pod",
 )
 
 

@@ -112,7 +112,13 @@ class Neuron(Vendor):
 
     def diagnose(self) -> list[Problem]:
         if cause := self._errors.log.error:
-            return [Problem("KernelLogUnread", f"{cause}, so hardware errors go unnoticed; run privileged", self.name)]
+            return [
+                Problem(
+                    "KernelLogUnread",
+                    f"{cause}, so hardware errors go unnoticed; run the daemon as a privileged container",
+                    self.name,
+                )
+            ]
         return []
 
     async def _ask(self) -> str:
@@ -207,7 +213,7 @@ class Neuron(Vendor):
         devices = tuple(replace(device, shares=device.offered_cores if self._entries else 0) for device in devices)
         problems = []
         if self._flaw:
-            kept = "the last sound geometry stays" if self._entries else "nothing is offered"
+            kept = "the last valid layout of devices and cores stays in use" if self._entries else "nothing is offered"
             message = f"{self._flaw}, so {kept}; check the driver and `neuron-ls` on this node"
             problems.append(Problem("GeometryInvalid", message, self.name, blocking=True))
         if not self._entries:
@@ -245,7 +251,7 @@ class Neuron(Vendor):
         shares = self.validate_shares(resource, picked, len(units))
         # The kubelet still counts the other cores of these devices as free, so no gap may be closed with them.
         if resource.unit_kind is UnitKind.CORE and {share.device: share.cores for share in shares} != masks:
-            raise Refusal(f"no {len(units)} consecutive cores are free; create the pod again when more are")
+            raise Refusal(f"no {len(units)} consecutive cores are free; create the pod again when more are free")
         return shares
 
     async def container_edits(self, request: AllocationRequest, pods: PodLister) -> ContainerEdits:
