@@ -74,7 +74,10 @@ def _sections(found: machine.Survey, wide: bool) -> list[str]:
     if any(not device.policy.can_replace(Policy()) for device in found.devices):
         sections.append(_policies(found.devices))
     for vendor, inventory in found.inventories.items():
-        if linked := [device for device in inventory.devices if device.links]:
+        # The partitions of a card have the same links to other cards, so one stands for all.
+        if linked := list(
+            {device.parent or device.id: device for device in inventory.devices if device.links}.values()
+        ):
             sections.append(f"Links of {vendor}:\n{_matrix(linked)}")
     if found.resources:
         capacities = [(resource.name, sum(resource.counts())) for resource in found.resources]

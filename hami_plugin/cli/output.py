@@ -111,10 +111,11 @@ def of_total(used_mib: float | None, total_mib: float | None) -> str:
 
 
 def short_id(device_id: str) -> str:
-    """Shortens a random id to its start, and one that counts up to its end."""
+    """Shortens a random id to its start. One that counts up, or whose middle is zeros, differs most at its end."""
     if len(device_id) <= _SHORT_ID:
         return device_id
-    return device_id[-_SHORT_ID:] if len(device_id.rpartition("-")[2]) <= 3 else device_id[:_SHORT_ID].rstrip("-")
+    differs_at_end = len(device_id.rpartition("-")[2]) <= 3 or "-0000-" in device_id
+    return device_id[-_SHORT_ID:] if differs_at_end else device_id[:_SHORT_ID].rstrip("-")
 
 
 def short_model(model: str) -> str:

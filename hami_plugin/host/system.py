@@ -106,6 +106,11 @@ class Host:
         node = integer(self.read(f"/sys/bus/pci/devices/{pci_address(bus_id)}/numa_node"))
         return node if node is not None and node >= 0 else None
 
+    def pcie_root(self, bus_id: str) -> str:
+        """Returns the root complex that a PCI device hangs on, such as `pci0000:40`, or "" if that is unknown."""
+        path = os.path.realpath(self.hardware_path(f"/sys/bus/pci/devices/{pci_address(bus_id)}"))
+        return next((part for part in path.split("/") if part.startswith("pci") and ":" in part), "")
+
     def identity(self) -> str:
         """Returns an id of this machine, so that a cloned disk does not bring another machine's devices along."""
         return self.read("/sys/class/dmi/id/product_uuid") or self.read("/etc/machine-id") or ""

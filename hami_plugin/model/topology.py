@@ -88,7 +88,7 @@ def choose(
 
     The links inside the set count first, then the links among the devices left free, then the lowest indexes.
     """
-    free = sorted(free, key=lambda device: device.index)
+    free = sorted(free, key=lambda device: (device.index, device.id))  # the partitions of a card have its index
     count = len(free)
     position = {device.id: i for i, device in enumerate(free)}
     if not len(required) <= size <= count or size < 1 or any(device.id not in position for device in required):

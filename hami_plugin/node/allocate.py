@@ -7,9 +7,9 @@ from contextlib import AbstractAsyncContextManager
 from hami_plugin import clock
 from hami_plugin.errors import Conflict, TemporaryConflict
 from hami_plugin.model.allocation import AllocationRequest, ContainerEdits
-from hami_plugin.node import checks, environment
+from hami_plugin.node import checks, cores, environment
 from hami_plugin.node.core import NodeCore
-from hami_plugin.vendors.api import ProtectsShares, Vendor
+from hami_plugin.vendors.api import ChoosesCores, ProtectsShares, Vendor
 
 _STATUS_LAG = 1.0  # the kubelet frees a finished pod's ids a moment before the API shows it finished
 _RETRY_SECONDS = 0.25
@@ -41,9 +41,12 @@ async def allocate(
         try:
             async with lock():
                 requests = make_requests()
+                allocations = core.ledger.allocations(vendor_name)
+                if isinstance(runner.vendor, ChoosesCores):
+                    requests = [cores.with_cores(runner.vendor, request, allocations) for request in requests]
                 for request in requests:
                     checks.check_devices(request)
-                checks.check_capacity(requests, core.ledger.allocations(vendor_name))
+                checks.check_capacity(requests, allocations)
                 allocated = [(request, await _edits(core, runner.vendor, request)) for request in requests]
                 record(allocated)
                 return allocated

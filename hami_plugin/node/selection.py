@@ -32,10 +32,9 @@ def _words(entry: str) -> list[str]:
 
 
 def _is_short_for(word: str, name: str) -> bool:
-    """Tells whether the word is the start of a random id, or the end of an id that counts up."""
-    if len(name.rpartition("-")[2]) <= 3:
-        return word == name[-_SHORT_ID:]
-    return len(word) >= _SHORTEST_PREFIX and name.startswith(word)
+    """Tells whether the word is the end of an id as the commands print it, or the start of a random id."""
+    counts_up = len(name.rpartition("-")[2]) <= 3
+    return word == name[-_SHORT_ID:] or (not counts_up and len(word) >= _SHORTEST_PREFIX and name.startswith(word))
 
 
 def _named(word: str, devices: Sequence[Device]) -> list[str]:

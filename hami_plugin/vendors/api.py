@@ -223,6 +223,20 @@ class ReadsShareSizes(Protocol):
 
 
 @runtime_checkable
+class ChoosesCores(Protocol):
+    """For a vendor whose scheduler only counts cores, while each container must get particular ones."""
+
+    def choose_cores(self, share: Share, device: Device, held: frozenset[int], ending: frozenset[int]) -> Share:
+        """Returns the share with its `slots`. If too few are free, it adds those of `ending` pods and then `held` ones.
+
+        The core then finds the conflict, and waits for a pod that is ending.
+        """
+
+    def shares_in(self, edits: ContainerEdits) -> tuple[Share, ...]:
+        """Reads a container's shares from its earlier edits, which are the only record of its cores."""
+
+
+@runtime_checkable
 class MeasuresUsage(Protocol):
     async def usage(self, allocations: Sequence[Allocation]) -> Sequence[Use]:
         """Returns what these containers use at present, where that can be measured."""

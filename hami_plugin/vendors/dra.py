@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from hami_plugin.host.system import pci_address
 from hami_plugin.model.allocation import Share
 from hami_plugin.model.devices import MIB, Device, Resource
 from hami_plugin.model.pods import Container, Json
@@ -98,6 +99,16 @@ class DraProfile:
     def honours(self, parameters: Json, devices: Sequence[Device]) -> bool:
         """Whether a claim's opaque parameters are understood. Raises Refusal where they cannot be met."""
         return False
+
+
+def pci_attributes(device: Device) -> Attributes:
+    """Returns the standard PCI attributes that are known. Other drivers' devices would match a blank one."""
+    known = {
+        "pciBusID": pci_address(device.bus_id) if device.bus_id else None,
+        "pcieRoot": device.traits.get("pcie_root") or None,
+        "numaNode": device.numa_node,
+    }
+    return {f"resource.kubernetes.io/{name}": value for name, value in known.items() if value is not None}
 
 
 def for_selectors(total: int) -> Capacity:

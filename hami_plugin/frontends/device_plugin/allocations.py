@@ -22,7 +22,7 @@ from hami_plugin.model.devices import Resource, Unit, UnitKind
 from hami_plugin.model.pods import Container, Pod
 from hami_plugin.schedulers.api import Scheduler
 from hami_plugin.text import integer
-from hami_plugin.vendors.api import ReadsShareSizes, Vendor
+from hami_plugin.vendors.api import ChoosesCores, ReadsShareSizes, Vendor
 
 Key = tuple[str, str, str]  # pod uid, container, resource
 
@@ -55,6 +55,16 @@ def _shares_as_given(vendor: Vendor, resource: Resource, entry: Entry) -> tuple[
             (share,) = vendor.shares_of(resource, [unit])
         shares.append(capacity.booked(share, entry.resource, unit.id))
     return tuple(shares)
+
+
+def _shares_with_cores(vendor: ChoosesCores, resource: Resource, entry: Entry) -> tuple[Share, ...]:
+    """Reads an entry's devices and cores from its stored edits, since no annotation or id tells which cores it has."""
+    shares = vendor.shares_in(stored_edits(entry.response) or ContainerEdits())
+    if not capacity.applies_to(resource):
+        return shares
+    ids = {device.id: i for i in entry.ids if (device := device_of(i, resource.devices_by_name))}
+    other_id = min(entry.ids, default="")
+    return tuple(capacity.booked(share, entry.resource, ids.get(share.device, other_id)) for share in shares)
 
 
 def _resource_of(entry: Entry, chosen: Mapping[str, Resource]) -> Resource | None:
@@ -215,6 +225,8 @@ class CheckpointAllocations:
     ) -> tuple[Share, ...]:
         """Returns the shares as far as they can be read. An assignment that fails the checks still has its devices."""
         vendor = self._vendors[resource.vendor]
+        if entry and isinstance(vendor, ChoosesCores) and (given := _shares_with_cores(vendor, resource, entry)):
+            return given
         shares: tuple[Share, ...] = ()
         with contextlib.suppress(Refusal):
             if entry and capacity.applies_to(resource):

@@ -113,7 +113,9 @@ class Rivals:
             return Rival(resource.vendor, RivalKind.NEWER_DAEMON, resource.name)
         ids = (served or {}).get(resource.name)
         named = [socket.name for socket in live if socket.matches(resource.rival_sockets)]
-        if ids or served is None or not named:
+        # A plugin that names each socket after its resource may offer our devices under a name that we do not use.
+        is_serving = ids or any(found and name.replace("/", "_") in named for name, found in (served or {}).items())
+        if is_serving or served is None or not named:
             self._idle_since.pop(resource.name, None)
         elif clock.now() - self._idle_since.setdefault(resource.name, clock.now()) > DORMANT_SECONDS:
             # The kubelet dropped it, and upstream's plugins never register again by themselves.

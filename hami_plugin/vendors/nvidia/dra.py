@@ -17,6 +17,7 @@ from hami_plugin.vendors.dra import (
     Version,
     for_selectors,
     memory_and_percent,
+    pci_attributes,
     with_percent,
 )
 
@@ -38,16 +39,6 @@ def _gpu_attributes(device: Device, around: NodeFacts) -> Attributes:
         "cudaDriverVersion": Version.of(traits.get("cuda_version", "")),
         "pcieBusID": pci_address(device.bus_id or ""),
     }
-
-
-def _standard_attributes(device: Device) -> Attributes:
-    """Returns those that are known. Other drivers' devices are matched by them, so a blank would pass for a match."""
-    known = {
-        "pciBusID": pci_address(device.bus_id) if device.bus_id else None,
-        "pcieRoot": device.traits.get("pcie_root") or None,
-        "numaNode": device.numa_node,
-    }
-    return {f"resource.kubernetes.io/{name}": value for name, value in known.items() if value is not None}
 
 
 class _NvidiaProfile(DraProfile):
@@ -87,7 +78,7 @@ class GpuShares(_NvidiaProfile):
         common = _gpu_attributes(device, around)
         in_nvidias_words = {"type": "gpu", "index": device.index, **common}
         nvidias = {f"{_NVIDIA}/{name}": value for name, value in in_nvidias_words.items()}
-        return {"type": "hami-gpu", "minor": device.minor or 0, **common, **nvidias, **_standard_attributes(device)}
+        return {"type": "hami-gpu", "minor": device.minor or 0, **common, **nvidias, **pci_attributes(device)}
 
     def capacities(self, device: Device) -> dict[str, Capacity]:
         if not device.offered_memory_mib:
@@ -117,7 +108,7 @@ class MigInstances(_NvidiaProfile):
 
     def attributes(self, device: Device, around: NodeFacts) -> Attributes:
         own = {"type": "mig", "profile": device.traits["profile"], "parentUUID": device.parent or ""}
-        return {**own, **_gpu_attributes(device, around), **_standard_attributes(device)}
+        return {**own, **_gpu_attributes(device, around), **pci_attributes(device)}
 
     def capacities(self, device: Device) -> dict[str, Capacity]:
         multiprocessors = for_selectors(int(device.traits.get("multiprocessors", 0)))

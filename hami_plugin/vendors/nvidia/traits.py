@@ -1,7 +1,6 @@
 """What only claims select a card or a MIG instance by. It is slow to read, so it is read once and remembered."""
 
 import logging
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -43,12 +42,8 @@ class Traits:
         rows = [] if too_old else nvidia_smi.parse_table(answer.stdout, ("uuid", "compute_cap")).rows
         compute_caps = {row["uuid"]: row["compute_cap"] or "" for row in rows}
         for gpu in (gpu for gpu in gpus if gpu.uuid in details):
-            more = {"compute_cap": compute_caps.get(gpu.uuid, ""), "pcie_root": self._pcie_root(gpu)}
+            more = {"compute_cap": compute_caps.get(gpu.uuid, ""), "pcie_root": self._host.pcie_root(gpu.address)}
             self.by_uuid[gpu.uuid] = {**details[gpu.uuid].traits, **more}
-
-    def _pcie_root(self, gpu: Gpu) -> str:
-        path = os.path.realpath(self._host.hardware_path(f"/sys/bus/pci/devices/{gpu.address}"))
-        return next((part for part in path.split("/") if part.startswith("pci") and ":" in part), "")
 
     async def read_instances(self, gpu: str, devices: Sequence[MigDevice]) -> None:
         answer = await self._host.run(self._driver.tool, "mig", "-i", gpu, "-lgi")
