@@ -1,4 +1,4 @@
-"""The measures of a daemon with three vendors and a full node, beside upstream's monitor."""
+"""The measures of a daemon with four vendors and a full node, beside upstream's monitor."""
 
 import contextlib
 import os
@@ -26,10 +26,22 @@ UPSTREAM_MIB = 47 + 58  # HAMi 2.10.0's plugin and its monitor
 # The cluster's PID namespace stands for the host's, so that processes are listed as under hostPID.
 WITH_HOST_PID = "import hami_plugin.host.system as system; system.Host.sees_all_processes = lambda host: True"
 
+# AMD's GPUs are found in sysfs, where nothing can be made, so those paths alone lead into the simulated machine.
+AMD_PATHS = (
+    *("/sys/class/kfd", "/sys/module/amdgpu", "/sys/devices/platform", "/dev/kfd", "/dev/dri"),
+    *("/sys/bus/pci/devices/0000:c", "/sys/bus/pci/devices/0000:d"),
+)
+WITH_AMD = """
+import pathlib, hami_plugin.host.system as system
+system.Host.hardware_path = lambda host, path, real=system.Host.hardware_path: (
+    pathlib.Path({root!r} + path) if path.startswith({paths}) else real(host, path)
+)
+"""
 
-def install_three_vendors(node):
+
+def install_four_vendors(node):
     """Installs the CLIs as programs of their own, so that their time and memory are not the daemon's."""
-    node.install_clis("mixed")
+    node.install_clis("mixed+mi300x")
     for file in (*(f"/dev/davinci{i}" for i in range(8)), *(f"/dev/neuron{i}" for i in range(6))):
         with contextlib.suppress(FileExistsError):
             os.mknod(file, stat.S_IFCHR | 0o666, os.makedev(1, 3))
@@ -44,9 +56,10 @@ def start(node, *statements, state="state", api_module="hami_plugin.kube.api"):
     inside = {"KUBECONFIG": "", "KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "443"}
     launcher = patched(
         *statements,
+        WITH_AMD.format(root=str(node.machine.root), paths=AMD_PATHS),
         f"import os, pathlib, {api_module} as api",
         f"api.SERVICE_ACCOUNT = pathlib.Path({str(node.folder)!r})",
-        f"os.environ.update({inside})",
+        f"os.environ.update({inside}, HAMI_PLUGIN_AMD_SHARES='true')",
     )
     arguments = [f"--state-dir={node.folder / state}", f"--limiter-source={node.machine.folder}/limiters"]
     arguments += [f"--host-root={node.folder}/host", "--device-split-count=14"]
@@ -105,8 +118,9 @@ def beside_the_monitor(node, daemon):
 
 
 def loaded(node):
-    install_three_vendors(node)
+    install_four_vendors(node)
     daemon = start(node, WITH_HOST_PID)
+    node.wait_allocatable("amd.com/gpu", 80)
     process, ids = psutil.Process(daemon.process.pid), cards(node.machine)
     alone = allocate_samples(node, ids[7], daemon)
     for number in range(PODS - 1):
@@ -130,9 +144,9 @@ def loaded(node):
     row("API requests a minute when idle", f"{requests:.1f}")
     beside_the_monitor(node, daemon)
     memory = process.memory_info().rss / 2**20
-    measure = f"RSS with three vendors, {PODS} pods and their use"
+    measure = f"RSS with four vendors, {PODS} pods and their use"
     row(measure, f"{memory:.1f} MiB", f"below {UPSTREAM_MIB} MiB", memory < UPSTREAM_MIB)
-    measure, value = f"Idle, three vendors and {PODS} pods", f"{share:.2f}% of a core"
+    measure, value = f"Idle, four vendors and {PODS} pods", f"{share:.2f}% of a core"
     if source := os.environ.get("RELEASED_SOURCE"):
         daemon.stop()
         from_source = f"import sys; sys.path.insert(0, {source!r})"
@@ -170,7 +184,7 @@ def idle(node, daemon):
 def lifetimes(node):
     batches, pods = size((22, 50), (4, 2))
     counted = node.folder / "objects"
-    install_three_vendors(node)
+    install_four_vendors(node)
     daemon = start(
         node,
         WITH_HOST_PID,

@@ -1,4 +1,4 @@
-"""A Kubernetes device plugin for shared Ascend, Neuron and NVIDIA devices."""
+"""A Kubernetes device plugin for shared AMD, Ascend, Neuron and NVIDIA devices."""
 
 import os
 

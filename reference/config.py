@@ -81,6 +81,7 @@ def render() -> str:
         prefixes = tuple(block["prefixes"])
         rows = ((code(key), keys.default(prefixes[0] + key), meaning) for key, meaning in block["keys"].items())
         others = [path for path in keys.of_others if len(prefixes) == 1 and prefixes[0] and path.startswith(prefixes)]
+        others = [path for path in others if path.lower() not in keys.used]  # two vendors can read one list
         accepted = code(*(path.removeprefix(prefixes[0]) for path in others))
         note = f"These keys are also accepted, because the scheduler or another plugin reads them: {accepted}."
         sections.append(

@@ -54,3 +54,12 @@ spec:
   selectors:
     - cel:
         expression: device.driver == 'neuron.aws.com' && device.attributes['neuron.aws.com'].resourceType == 'neuron_device'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: "gpu.amd.com"
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.amd.com' && device.attributes['gpu.amd.com'].type != 'reserved'

@@ -3,13 +3,14 @@
 from hami_plugin.config.flags import Flags
 from hami_plugin.schedulers import registry as schedulers
 from hami_plugin.schedulers.api import Scheduler
+from hami_plugin.vendors.amd.vendor import Amd
 from hami_plugin.vendors.api import Vendor
 from hami_plugin.vendors.ascend.vendor import Ascend
 from hami_plugin.vendors.dra import DraProfile
 from hami_plugin.vendors.neuron.vendor import Neuron
 from hami_plugin.vendors.nvidia.vendor import Nvidia
 
-VENDORS: dict[str, type[Vendor]] = {vendor.name: vendor for vendor in (Ascend, Neuron, Nvidia)}
+VENDORS: dict[str, type[Vendor]] = {vendor.name: vendor for vendor in (Ascend, Neuron, Nvidia, Amd)}
 
 
 def _scheduler(flags: Flags, name: str) -> Scheduler:

@@ -10,11 +10,11 @@ from tests.support.other_plugin import OtherPlugin
 from tests.support.pods import B3, GPU, LOCK, chips
 
 
-@pytest.mark.parametrize("profile", [name for name in PROFILES if name != "gb10"])
+@pytest.mark.parametrize("profile", [name for name in PROFILES if name not in ("gb10", "ryzen-display")])
 def test_every_profile_is_discovered_without_a_problem(cli, profile):
     unlike_hamis_table = profile in ("310p3-duo", "950pr")
     scheduler = "none" if unlike_hamis_table else "hami"
-    found = cli("discover", "-o", "json", "--simulate", profile, "--scheduler", scheduler).json
+    found = cli("discover", "-o", "json", "--simulate", profile, "--scheduler", scheduler, "--amd-shares").json
     assert found["problems"] == []
     keys = {
         "vendor",
@@ -29,7 +29,9 @@ def test_every_profile_is_discovered_without_a_problem(cli, profile):
         "numa_node",
         "links",
     }
-    assert all(device.keys() >= keys and device["shares"] and device["healthy"] for device in found["devices"])
+    assert all(device.keys() >= keys and device["healthy"] for device in found["devices"])
+    partitioned = {device["id"].rpartition("-p")[0] for device in found["devices"]}
+    assert all(device["shares"] or device["id"] in partitioned for device in found["devices"])
 
 
 def test_discover_draws_the_links_and_their_groups(cli):

@@ -213,7 +213,7 @@ def test_a_flag_beats_our_variable_which_beats_upstreams():
     ("argument", "message"),
     [
         ("--poll-interval=nan", "--poll-interval is 'nan', but must be a number"),
-        ("--vendors=amd", "choose from ascend, neuron, nvidia"),
+        ("--vendors=intel", "choose from ascend, neuron, nvidia, amd"),
         ("--simulate=h900", "no simulated profile 'h900'"),
         ("--hook-path=relative", "an absolute path"),
         ("--host-root=/no/such/root", "is not a folder"),

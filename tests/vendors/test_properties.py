@@ -24,6 +24,7 @@ from hami_plugin.schedulers import handshake, registers, segments
 from hami_plugin.schedulers.registers import Registered
 from hami_plugin.simulation.machine import Machine
 from hami_plugin.text import printable
+from hami_plugin.vendors.amd import amd_smi, kfd, masks
 from hami_plugin.vendors.ascend import config as ascend_config
 from hami_plugin.vendors.ascend import npu_smi
 from hami_plugin.vendors.ascend.scheduling import with_templates
@@ -45,7 +46,7 @@ SEGMENTS = segments.decode("a,W,1,1:;")
 
 def _outputs():
     with tempfile.TemporaryDirectory() as folder:
-        machine = Machine.create(Path(folder), "310p3-duo+inf1.6xlarge+a100-single")
+        machine = Machine.create(Path(folder), "310p3-duo+inf1.6xlarge+a100-single+strix-halo")
         with machine.edit() as state:
             state["ascend"]["devices"][0]["vnpus"] = [{"id": 1, "container": "0", "status": 0, "template": "vir01"}]
         commands = ["nvidia-smi -mig 1", "nvidia-smi mig -cgi 19 -C", *(each for each, _ in COMMANDS.values())]
@@ -81,6 +82,10 @@ COMMANDS = {
     "mig-placements": ("nvidia-smi mig -lgipp", mig_cli.parse_placements),
     "mig-instances": ("nvidia-smi mig -lgi", mig_cli.parse_instances),
     "mig-created": ("nvidia-smi mig -cgi 14 -C", mig_cli.parse_created),
+    "amd-list": ("amd-smi list --json", amd_smi.parse_list),
+    "amd-static": ("amd-smi static --json", amd_smi.parse_static),
+    "amd-metric": ("amd-smi metric --json", amd_smi.parse_metric),
+    "amd-process": ("amd-smi process --json", amd_smi.parse_processes),
 }
 OUTPUTS = _outputs()
 PARSERS = {name: (OUTPUTS[command], parse) for name, (command, parse) in COMMANDS.items()} | {
@@ -96,6 +101,11 @@ PARSERS = {name: (OUTPUTS[command], parse) for name, (command, parse) in COMMAND
         '[{"containerIndex":0,"gpuUUID":"a"}]',
         _annotation(with_mig_placements, MIG_ALLOCATIONS, SEGMENTS),
     ),
+    "kfd-node": (
+        "simd_count 8\nsimd_per_cu 4\nlocation_id 1280\ndrm_render_minor 128",
+        lambda text: kfd.parse_node(1, text),
+    ),
+    "cu-mask": ("0:0-75,80;1:3-9", masks.decode),
     "neuron-ids": ("2,3", _annotation(read_assignment, "AWS_NEURON_IDS", [])),
     "checkpoint": (
         json.dumps(

@@ -17,6 +17,7 @@ The classes gpu.nvidia.com and npu.huawei.com also select their own driver's dev
   (dict "vendor" "ascend" "name" $npus "test" $chips)
   (dict "vendor" "ascend" "name" "npu.huawei.com" "test" (printf "device.driver == 'npu.huawei.com' || %s" $chips))
   (dict "vendor" "neuron" "name" "neuron.aws.com" "test" (printf $ours "neuron.aws.com" "resourceType == 'neuron_device'"))
+  (dict "vendor" "amd" "name" "gpu.amd.com" "test" (printf $ours "gpu.amd.com" "type != 'reserved'"))
 }}
 {{- $known := list }}
 {{- range $classes }}{{ $known = append $known .name }}{{ end }}

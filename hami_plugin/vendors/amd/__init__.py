@@ -1,0 +1,1 @@
+"""AMD GPUs: Instinct and Radeon cards, their compute partitions, and APUs."""
