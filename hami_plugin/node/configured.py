@@ -8,6 +8,7 @@ from hami_plugin.config import options
 from hami_plugin.config.flags import Flags
 from hami_plugin.config.keeping import Keeper
 from hami_plugin.config.placing import place
+from hami_plugin.config.required import empty_mounts
 from hami_plugin.config.sources import Choice, ChoosesConfig, Source, given_paths, read_sources
 from hami_plugin.config.view import ConfigView
 from hami_plugin.errors import ConfigError, NoConfigChosen
@@ -60,6 +61,8 @@ class ConfiguredVendor:
         capabilities = vendor.context.capabilities
         self._scheduler = f"scheduled={capabilities.scheduled} tallied={capabilities.tallied}"
         self.has_served = self._stored() is not None  # before this run
+        self._required = () if self.has_served else vendor.flags[options.REQUIRE_CONFIG]  # until it first serves
+        self._found: list[Source] = []  # also the files that this node has not chosen
         self._tried: object = None
         self.sources: tuple[Source, ...] | None = None  # in force; None while nothing may be offered
         self.error: str | None = None
@@ -106,6 +109,7 @@ class ConfiguredVendor:
 
     def _take(self, sources: tuple[Source, ...], labels: Mapping[str, str]) -> None:
         """Puts the files in force, together with the last good copy of those that have vanished."""
+        self._found = [source for source in sources if not source.fault]
         earlier = self._earlier()
         choice = Choice(sources)
         if isinstance(self.vendor, ChoosesConfig):
@@ -167,11 +171,11 @@ class ConfiguredVendor:
         problem = functools.partial(Problem, vendor=self.name)
         problems = [problem("ConfigWarning", warning) for warning in self.view.warnings]
         if self.sources is None:
-            message = (
-                f"nothing is offered until the config is corrected, as there is no earlier good copy: {self.error}"
-            )
-            devices = tuple(replace(device, shares=0) for device in found.devices)
-            return Inventory(self.name, devices, (), (problem("ConfigInvalid", message, blocking=True),))
+            reason = f"until the config is corrected, as there is no earlier good copy: {self.error}"
+            return _nothing_offered(found, "ConfigInvalid", f"nothing is offered {reason}")
+        if missing := self._missing_config():
+            return _nothing_offered(found, "ConfigNotFound", f"nothing is offered: {missing}")
+        self._required = ()
         if self.error:
             problems.append(problem("ConfigInvalid", f"the last good config stays in force: {self.error}"))
         stored = [(source.path, source.per_node, source.text) for source in self.sources]
@@ -179,6 +183,18 @@ class ConfiguredVendor:
         if not self._is_provisional:
             self._last_good.save({"sources": stored, "kept": kept, "scheduler": self._scheduler})
         return replace(found, problems=(*problems, *found.problems))
+
+    def _missing_config(self) -> str | None:
+        """Describes a config that --require-config names and that a node which has never served cannot see."""
+        flags = self.vendor.flags
+        if not self._required or flags[options.ALLOW_WIDENING]:
+            return None
+        return empty_mounts(flags, [*(self.sources or ()), *self._found], self._required)
+
+
+def _nothing_offered(found: Inventory, code: str, message: str) -> Inventory:
+    devices = tuple(replace(device, shares=0) for device in found.devices)
+    return Inventory(found.vendor, devices, (), (Problem(code, message, found.vendor, blocking=True),))
 
 
 def _check_not_emptied(found: Sequence[Source], earlier: Sequence[Source]) -> None:
