@@ -401,7 +401,8 @@ spec:
         : variable.name == 'NEURON_RT_VISIBLE_CORES'
         ? container.?resources.?limits[?'aws.amazon.com/neuroncore'].hasValue()
         : variable.name.matches('^(CUDA_DEVICE_(MEMORY|SM)_LIMIT(_[0-9]+)?|CUDA_DEVICE_MEMORY_SHARED_CACHE)$')
-        || variable.name in ['CUDA_REDIRECT', 'CUDA_DISABLE_CONTROL', 'ASCEND_VNPU_SPECS']
+        || variable.name in ['CUDA_REDIRECT', 'CUDA_DISABLE_CONTROL', 'ASCEND_VNPU_SPECS', 'AMD_VISIBLE_DEVICES']
+        || variable.name.matches('^(HSA_CU_MASK(_SKIP_INIT)?|HIP_DEVICE_MEMORY_(LIMIT(_[0-9]+)?|SHARED_CACHE))$')
         || variable.name.matches('^NPU_(MEM_QUOTA|PRIORITY|(GLOBAL|LOCAL)_SHM_PATH|TOKEN_SCALE|AVG_ALPHA|FIXED_SHARE_RATIO)$')
         ).map(variable, string(variable.name)).join(', ')).filter(names, names != '')
   validations:

@@ -117,6 +117,12 @@ limiters:
     image: docker.io/projecthami/ascend-device-plugin:v1.4.0
     files: /usr/local/hami-vnpu-core-assets/libvnpu.so
     nodeSelector: {hami-plugin.io/soft-slicing: "true"}
+  # Without it, the memory of AMD shares is only booked. It works in images with glibc 2.34 or later.
+  amd:
+    enabled: false
+    image: ghcr.io/project-hami/amd-device-plugin:0.0.1
+    files: /opt/hami/lib/amd/libamvgpu.so
+    nodeSelector: {hami-plugin.io/amd.present: "true"}
 
 # The ValidatingAdmissionPolicies to install. See docs/install/admission.md.
 admission:

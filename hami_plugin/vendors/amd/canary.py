@@ -15,9 +15,7 @@ class AmdCanary(Canary):
     program = amd_smi.TOOL.name
     command = " ".join((program, *amd_smi.LIST))
     runtime_remedy = "check that the container runtime passes device files on; under DRA, switch CDI on in it"
-    limit_remedy = (
-        "give the daemon a --limiter-source that holds libamvgpu.so, and use an image with glibc 2.34 or later"
-    )
+    limit_remedy = "set limiters.amd.enabled=true in the chart, and use an image with glibc 2.34 or later"
     program_folders = amd_smi.TOOL.homes
     device_folders = ("/dev/dri",)
     variable_prefixes = ("HSA_", "ROCR_", "HIP_", exposure.AUDIT)

@@ -1,6 +1,6 @@
 """Lists the processes on each GPU from KFD's folder in sysfs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from hami_plugin.host.system import Host
 from hami_plugin.model.processes import DeviceProcess
@@ -22,3 +22,12 @@ def read(host: Host, kfd_ids: Iterable[int]) -> dict[int, list[DeviceProcess]]:
             if memory := integer(host.read(f"{FOLDER}/{pid}/vram_{kfd_id}")):
                 found[kfd_id].append(DeviceProcess(pid, memory))
     return found
+
+
+def with_activity(on_card: Sequence[DeviceProcess], busy_percent: int | None) -> list[DeviceProcess]:
+    """Adds how busy each of a card's processes is, where the card's own figure tells.
+
+    The driver counts no time by process, so that is known only for a card that is idle or that has one process.
+    """
+    is_known = busy_percent == 0 or len(on_card) == 1
+    return [process._replace(busy_percent=busy_percent if is_known else None) for process in on_card]

@@ -17,7 +17,7 @@ from hami_plugin.model.problems import Problem
 from hami_plugin.model.processes import ProcessListing
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.vendors.amd import config as settings
-from hami_plugin.vendors.amd import dra, exposure, inventory, masks, models, scheduling
+from hami_plugin.vendors.amd import dra, exposure, inventory, masks, models, processes, scheduling
 from hami_plugin.vendors.amd.canary import AmdCanary
 from hami_plugin.vendors.amd.cards import Card, Gpu
 from hami_plugin.vendors.amd.health import ErrorMemory, Errors, Reading
@@ -206,4 +206,7 @@ class Amd(Vendor):
     async def processes(self, since: float) -> ProcessListing:
         taken_at = clock.now()
         listed = [card for card in self._found.cards if card.id in self._found.readings]
-        return ProcessListing(taken_at=taken_at, by_device=await self._prober.processes(listed))
+        busy = {name: reading.usage.busy_percent for name, reading in self._readings.items()}
+        found = await self._prober.processes(listed)
+        by_card = {card: processes.with_activity(on_card, busy.get(card)) for card, on_card in found.items()}
+        return ProcessListing(taken_at=taken_at, by_device=by_card)

@@ -273,3 +273,12 @@ def test_processes_come_from_sysfs_and_else_from_amd_smi(amd, has_folder):
     found = {card: [(each.pid, each.memory_bytes >> 20, each.partition) for each in on] for card, on in listed.items()}
     assert found == {ids[0]: [(7, 900, "")], ids[1]: [], ids[2]: [(8, 50, f"{ids[2]}-p3")]}
     assert bool(node.host.calls) != has_folder
+
+
+def test_a_process_is_known_to_be_busy_only_where_it_has_the_card_alone(amd):
+    node = amd("mi210")
+    for index, busy, pids in ((0, 70, [1]), (1, 70, [2, 3]), (2, 0, [4, 5])):
+        edit_card(node, index, busy=busy, processes=[{"pid": pid, "mib": 1} for pid in pids])
+    node.scan()
+    listed = asyncio.run(node.vendor.processes(0)).by_device.values()
+    assert [process.busy_percent for on_card in listed for process in on_card] == [70, None, None, 0, 0]
