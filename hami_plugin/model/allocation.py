@@ -62,6 +62,7 @@ class ContainerEdits:
     cdi_devices: list[str] = field(default_factory=list)
     forced_env: dict[str, str] = field(default_factory=dict)  # must reach the runtime through CDI, to beat the pod's
     made: list[Mapping[str, Any]] = field(default_factory=list)  # per share: the partition made for it
+    refusal_without_cdi: str = ""  # set where CDI stands in for the usual way, so the runtime may lack it
 
 
 class ProtectedVariable(NamedTuple):

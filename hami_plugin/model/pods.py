@@ -150,6 +150,7 @@ class Pod:
     awaits_claims: bool = False  # it has some, and the kubelet has not got as far as its sandbox
     container_ids: Mapping[str, str] = field(default_factory=dict)  # every container's name, by the runtime's id
     init_done: bool = False  # it has init containers, and all have succeeded, which a running sidecar has not
+    runtime_class: str = ""
 
     @property
     def key(self) -> str:
@@ -206,6 +207,7 @@ class Pod:
             claimed_resources=frozenset(mapping.get("resourceName") or "" for mapping in mappings),
             awaits_claims=bool(claims) and not _has_sandbox(status),
             container_ids=_container_ids(status),
+            runtime_class=spec.get("runtimeClassName") or "",
             init_done=bool(init_statuses) and all(_exit_code(entry.get("state")) == 0 for entry in init_statuses),
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 
 from hami_plugin import clock
-from hami_plugin.errors import Conflict, TemporaryConflict
+from hami_plugin.errors import Conflict, Refusal, TemporaryConflict
 from hami_plugin.model.allocation import AllocationRequest, ContainerEdits
 from hami_plugin.node import checks, cores, environment
 from hami_plugin.node.core import NodeCore
@@ -65,8 +65,10 @@ async def allocate(
 async def _edits(core: NodeCore, vendor: Vendor, request: AllocationRequest) -> ContainerEdits:
     """Asks the vendor for a request's edits, and keeps the containers' own variables from widening them."""
     edits = await vendor.container_edits(request, core.ledger)
+    runtime = core.cluster.node.container_runtime if core.cluster.node else ""
+    if edits.refusal_without_cdi and not environment.runtime_reads_cdi(core.host, runtime):
+        raise Refusal(edits.refusal_without_cdi)
     if isinstance(vendor, ProtectsShares) and any(user.env or user.has_env_from for user in request.users):
-        runtime = core.cluster.node.container_runtime if core.cluster.node else ""
         uses_cdi = vendor.context.capabilities.requires_cdi or bool(edits.cdi_devices)
         can_force = uses_cdi or environment.runtime_reads_cdi(core.host, runtime)
         variables = vendor.protected_variables(request, edits)

@@ -50,6 +50,9 @@ class PolicyChanges:
         for card_id, policy in wanted.items():
             earlier = stored.get(card_id) or (published or {}).get(card_id, usual)
             parts = [device for device in devices if card_id in (device.id, device.parent)]
+            if parts[0].hidden:  # no resource may list it, and then its pods cannot be seen
+                in_force[card_id] = earlier
+                continue
             obstacles = () if policy.can_replace(earlier) else self._obstacles(occupancy, card_id, parts, in_use)
             in_force[card_id] = earlier if obstacles else policy
             if obstacles:

@@ -100,8 +100,9 @@ class DeviceTracker:
         self.health.rename({device.slot: device.id for device in devices if device.slot})
         hidden, warnings = self._hidden.resolve(self.vendor.device_filter, devices)
         wanted, rule_warnings = self._rules.resolve(self.vendor.device_rules, devices)
+        devices = [replace(device, hidden=not hidden.isdisjoint((device.id, device.parent))) for device in devices]
         devices = self._changes.apply(devices, wanted, Policy(mode=self.vendor.device_rules.usual_mode), in_use)
-        found = self.vendor.inventory([self._with_state(device, hidden) for device in devices], in_use)
+        found = self.vendor.inventory([self._with_state(device) for device in devices], in_use)
         if not self._context.capabilities.selects_by_attributes:
             found = with_resource_names(found)
         if found.devices or self._failure is None:
@@ -124,15 +125,14 @@ class DeviceTracker:
         }
         self._file.save(stored)
 
-    def _with_state(self, device: Device, hidden: frozenset[str]) -> Device:
-        """Adds a device's fault and whether it is hidden or closed. A fixed partition has these from its card."""
+    def _with_state(self, device: Device) -> Device:
+        """Adds a device's fault and whether it is closed. A fixed partition has both from its card."""
         fault = self.health.fault(device.parent or device.id) or device.fault
         upgrading = self.upgrade.under_way
         if fault and upgrading:  # loading the new driver resets the device, so the fault is no ground for a repair
             fault = replace(fault, from_device=False)
-        is_hidden = not hidden.isdisjoint((device.id, device.parent))
         is_changing = bool(device.pending) and not fault  # a fault closes it too, and a cordon would stop its repair
-        return replace(device, fault=fault, hidden=is_hidden, cordoned=upgrading or is_changing)
+        return replace(device, fault=fault, cordoned=upgrading or is_changing)
 
     def _waiting(self, devices: Sequence[Device]) -> list[Problem]:
         return [

@@ -38,9 +38,11 @@ class Card:
         self.published = published
         self.changes = PolicyChanges(StateDirectory(folder).file("policies"), occupancy)
 
-    def want(self, policy, in_use=BUSY):
+    def want(self, policy, in_use=BUSY, hidden=False):
         """Returns the policy in force, and what a change waits for."""
-        card, part = self.changes.apply([device(0), device(1, parent="d0")], {"d0": policy}, SHARED, in_use)
+        card, part = self.changes.apply(
+            [device(0, hidden=hidden), device(1, parent="d0")], {"d0": policy}, SHARED, in_use
+        )
         assert (part.policy, part.pending) == (card.policy, card.pending)
         return card.policy, card.pending and card.pending.waits_for
 
@@ -82,6 +84,13 @@ def test_an_empty_card_is_closed_until_the_scheduler_has_seen_that(tmp_path, mon
     ):
         monkeypatch.setattr(clock, "now", lambda now=now: now)
         assert card.want(wanted) == expected
+
+
+def test_a_hidden_card_keeps_its_policy_until_its_pods_can_be_seen_again(tmp_path):
+    card = Card(tmp_path, published={})
+    assert card.want(WHOLE, hidden=True) == (SHARED, None)
+    card.held = [allocation(made("p"))]
+    assert card.want(WHOLE) == (SHARED, ("ns/p",))
 
 
 def test_a_first_start_on_an_idle_node_waits_for_nothing(tmp_path):

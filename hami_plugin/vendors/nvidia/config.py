@@ -75,6 +75,7 @@ class Settings:
     numa_hints: bool
     core_limit: bool
     core_policy: str  # what HAMi's webhook tells every container
+    runtime_class: str  # what it gives every pod that it schedules
     reports_capacity: bool
     opencost_labels: bool
     mode: str
@@ -146,6 +147,7 @@ def read_settings(config: ConfigView, capabilities: SchedulerCapabilities, for_s
         numa_hints=pick("enableNumaTopology", boolean, not capabilities.scheduled) or not capabilities.scheduled,
         core_limit=not pick("disableCoreLimit", boolean, False, flags.DISABLE_CORE_LIMIT),
         core_policy=block.get("gpuCorePolicy", text, "").lower() or "default",
+        runtime_class=block.get("runtimeClassName", text, "") if capabilities.has_device_config else "",
         reports_capacity=pick("reportNodeCapacity", boolean, False, flags.REPORT_CAPACITY),
         opencost_labels=config.flags[flags.OPENCOST_LABELS],
         mode=config.pick("operatingmode", one_of("", "hami-core", "mig", "mps"), "", *entries) or "hami-core",

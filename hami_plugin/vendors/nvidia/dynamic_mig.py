@@ -19,6 +19,7 @@ from hami_plugin.vendors.nvidia.driver import Driver
 from hami_plugin.vendors.nvidia.gpus import Gpu
 from hami_plugin.vendors.nvidia.mig_cli import Instance, Placements, ProfileRow
 from hami_plugin.vendors.nvidia.mig_devices import MigDevice, MigDevices
+from hami_plugin.vendors.nvidia.mig_switch import MigSwitch
 
 log = logging.getLogger(__name__)
 MigLayouts = tuple[list[ProfileRow], dict[int, Placements]]  # the second by profile id
@@ -66,7 +67,7 @@ class DynamicMig:
         self._boot = self._host.boot_id()
         self._lock = asyncio.Lock()
         self._profiles_read: set[str] = set()
-        self._switched_on: set[str] = set()
+        self._switch = MigSwitch(vendor, context, driver)
         self.mig_layouts = dict(remembered)
         self.foreign: dict[str, list[Instance]] = {}
         self.problems: list[Problem] = []
@@ -190,18 +191,36 @@ class DynamicMig:
                 return entry
         return None
 
-    async def clean_up(self, gpus: Sequence[Gpu], pods: PodLister) -> None:
-        """Destroys ended pods' instances, or switches MIG on. `gpus` are the healthy, visible, allowed cards."""
+    async def clean_up(self, gpus: Sequence[Gpu], without_mig: Sequence[Gpu], pods: PodLister) -> None:
+        """Destroys ended pods' instances, and switches MIG on for `gpus` and back off for `without_mig`.
+
+        Both lists have only cards that are healthy and visible.
+        """
         problems = []
-        for gpu in gpus:
+        for gpu in (*gpus, *without_mig):
             try:
                 async with self._lock:
-                    reasons = await (self._clean_up_card if gpu.mig_enabled else self._enable)(gpu, pods)
+                    reasons = await (self._keep_mig if gpu in gpus else self._leave_mig)(gpu, pods)
             except (CommandError, ParseError, Refusal) as error:
                 reasons = [str(error)]
             for reason in reasons:
                 problems.append(Problem("PartitionLeft", f"{gpu.uuid}: {reason}", self._vendor, gpu.uuid))
         self.problems = problems
+
+    async def _keep_mig(self, gpu: Gpu, pods: PodLister) -> list[str]:
+        return await (self._clean_up_card(gpu, pods) if gpu.mig_enabled else self._switch.switch(gpu, True, pods))
+
+    async def _leave_mig(self, gpu: Gpu, pods: PodLister) -> list[str]:
+        """Undoes what this daemon did to a card while it had the mode mig."""
+        is_ours = gpu.uuid in self._switch.switched_on
+        if is_ours and not gpu.mig_enabled:
+            self._switch.forget(gpu.uuid)
+        if not gpu.mig_enabled or not (is_ours or any(entry.gpu == gpu.uuid for entry in self._journal())):
+            return []
+        reasons = await self._clean_up_card(gpu, pods)
+        if not is_ours or await self._instances(gpu.uuid):
+            return reasons
+        return await self._switch.switch(gpu, False, pods)
 
     async def _clean_up_card(self, gpu: Gpu, pods: PodLister) -> list[str]:
         instances = await self._instances(gpu.uuid)
@@ -237,35 +256,3 @@ class DynamicMig:
         earlier_uuid = entry.uuid
         if (await self._create(entry)).uuid != earlier_uuid:
             log.warning("%s came back under another UUID; its pod (uid %s) must be created again", entry, entry.pod_uid)
-
-    async def _enable(self, gpu: Gpu, pods: PodLister) -> list[str]:
-        """Switches MIG on, or returns why not. That resets the card, so nothing at all may be using it."""
-        if not self._may_destroy:
-            return [f"MIG is off, and --partition-cleanup off forbids a change; run `nvidia-smi -i {gpu.uuid} -mig 1`"]
-
-        if not self._host.sees_all_processes():
-            return [
-                "MIG is not switched on, because the driver hides the card's processes from this PID namespace; "
-                f"run the daemon with hostPID, or run `nvidia-smi -i {gpu.uuid} -mig 1`"
-            ]
-
-        def in_use(snapshot: PodSnapshot | None) -> bool:
-            return snapshot is None or any(
-                not allocation.shares or any(share.device == gpu.uuid for share in allocation.shares)
-                for allocation in snapshot.allocations
-                if allocation.vendor == self._vendor
-            )
-
-        query = ("-i", gpu.uuid, "--query-compute-apps=pid", "--format=csv,noheader")
-        if (
-            in_use(pods.cached())
-            or (await self._host.output(self._driver.tool, *query)).strip()
-            or in_use(await pods.fresh())
-        ):
-            return ["MIG is not switched on while a pod or a process may be using the card"]
-        if gpu.uuid in self._switched_on:
-            return ["MIG was switched on but is still pending; reset the card or reboot"]
-        await self._host.output(self._driver.tool, "-i", gpu.uuid, "-mig", "1")
-        self._switched_on.add(gpu.uuid)
-        self._report("MigModeEnabled", f"switched on MIG for {gpu.uuid}")
-        return []

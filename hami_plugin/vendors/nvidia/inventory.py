@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hami_plugin.model.devices import Device, Inventory, Link, Resource, UnitKind, Usage
@@ -96,6 +96,7 @@ class InventoryBuilder:
     gpus: Gpus
     mig_layouts: Mapping[str, MigLayouts]
     foreign: Mapping[str, Sequence[Instance]]
+    in_use: Collection[str]  # ids
 
     def inventory(self, known: Sequence[Device]) -> Inventory:
         problems: list[Problem] = []
@@ -108,7 +109,9 @@ class InventoryBuilder:
             replace(device, index=index, shares=1, offered_memory_mib=device.memory_mib or 0, offered_cores=100)
             for index, device in enumerate(visible, first_index)
         ]
-        as_gpus = [card for card in cards if card.shares]
+        # HAMi takes every MIG card of a node for unhealthy if a pod has an instance on one that is not listed.
+        held = [card.id for card in cards if self.settings.makes_instances(card) and card.id in self.in_use]
+        as_gpus = [card for card in cards if card.shares or card.id in held]
         by_resource = {self.settings.resource: as_gpus}
         for device in instances:
             if self.settings.mig_strategy == "mixed":
@@ -134,7 +137,7 @@ class InventoryBuilder:
         modes = [card.mode for card in cards if card.shares] or [self.settings.mode]
         mode = "time-slicing" if self.settings.time_slicing.replicas else modes[0]
         sharing = "static-mig" if partitioned else mode
-        counted = [device for device in offered.values() if not device.policy.resource_name]
+        counted = [device for device in offered.values() if device.shares and not device.policy.resource_name]
         labels = _opencost_labels(counted if self.settings.opencost_labels else [])
         return Inventory(
             self.vendor, devices, tuple(resources), tuple(problems), sharing=sharing, foreign_labels=labels

@@ -34,7 +34,7 @@ def _is_within(limit: int, value: str) -> bool:
 
 
 def protected(
-    request: AllocationRequest, edits: ContainerEdits, is_limited: bool, core_policy: str
+    request: AllocationRequest, edits: ContainerEdits, is_limited: bool, core_policy: str, skipped_by_webhook: bool
 ) -> Iterator[ProtectedVariable]:
     """Lists the variables that NVIDIA's runtime and the limiter obey.
 
@@ -42,7 +42,8 @@ def protected(
     """
     assigned = edits.env.get(VISIBLE_DEVICES, "void")
     own = {"", "none", "void", *assigned.split(","), *(device.id for device in request.devices)}
-    yield ProtectedVariable(VISIBLE_DEVICES, assigned, lambda value: own.issuperset(value.split(",")))
+    hiding_value = "none" if skipped_by_webhook and not edits.cdi_devices and not edits.annotations else None
+    yield ProtectedVariable(VISIBLE_DEVICES, assigned, lambda value: own.issuperset(value.split(",")), hiding_value)
     if not is_limited:
         return
     for position, share in enumerate(request.shares):

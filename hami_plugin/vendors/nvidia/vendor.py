@@ -37,9 +37,11 @@ from hami_plugin.vendors.nvidia import (
     plugin_config_map,
     reset,
     scheduling,
+    sharing,
     variables,
 )
 from hami_plugin.vendors.nvidia.canary import GpuCanary
+from hami_plugin.vendors.nvidia.cdi_fallback import CdiFallback, fallback_edits
 from hami_plugin.vendors.nvidia.config import read_family, read_settings
 from hami_plugin.vendors.nvidia.driver import Driver, pause_label
 from hami_plugin.vendors.nvidia.dynamic_mig import DynamicMig, MigLayouts
@@ -100,6 +102,7 @@ class Nvidia(Vendor):
         self._resetter = reset.GpuResetter(self.host, self._driver, context.state.file("nvidia-reset"))
         self._probe = GpuProbe(self.host, self._driver, context.queries)
         self._exposed: Exposure | None = None
+        self._fallback = CdiFallback(self.host)
         self._limits = Limits(self.name, context)
         self._feedback = feedback.Feedback(self.flags[flags.TASK_PRIORITIES])
         self.regulating_seconds = self._feedback.period(self.flags[POLL_INTERVAL])
@@ -242,6 +245,7 @@ class Nvidia(Vendor):
             gpus=self._gpus,
             mig_layouts=self._dynamic.mig_layouts,
             foreign=self._dynamic.foreign,
+            in_use=in_use.ids,
         ).inventory(devices)
         self._usable = {device.id for device in devices if not device.fault and not device.hidden}
         self._cards = {device.id: device for device in found.devices if not device.parent}
@@ -265,14 +269,7 @@ class Nvidia(Vendor):
         return problems + self._preparation_problems + self._dynamic.problems
 
     def _needs_limiter(self) -> bool:
-        return any(map(self._is_limited, self._cards.values()))
-
-    def _is_limited(self, card: Device) -> bool:
-        """Tells whether a container may get part of a card, and must then be held to it by the limiter."""
-        lone_share_is_whole = not self.context.capabilities.has_device_config or card.policy.resource_name
-        is_divided = card.shares > (1 if lone_share_is_whole else 0)
-        time_sliced = self._settings.resource in self._settings.time_slicing.replicas
-        return is_divided and card.policy.mode is not Mode.MIG and not time_sliced
+        return sharing.needs_limiter(self._cards.values(), self._settings, self.context.capabilities)
 
     def shares_of(self, resource: Resource, units: Sequence[Unit]) -> tuple[Share, ...]:
         slicing = self._settings.time_slicing
@@ -283,20 +280,10 @@ class Nvidia(Vendor):
         return tuple(map(Share, dict.fromkeys(unit.device.id for unit in units)))
 
     def validate_shares(self, resource: Resource, shares: Sequence[Share], count: int) -> tuple[Share, ...]:
-        on_mig = [self._settings.makes_instances(resource.devices_by_name[share.device]) for share in shares]
-        if any(on_mig) and not all(on_mig):
-            raise Refusal(
-                "it is assigned a MIG instance together with a card without MIG, and CUDA would use only one kind; "
-                "set the pod's annotation nvidia.com/vgpu-mode to the kind that it needs"
-            )
-        if any(on_mig) and len(shares) == count:
-            return tuple(mig_profiles.validate_shares(share, self._cards[share.device]) for share in shares)
-        if any("placement" in share.details for share in shares):
-            raise Refusal(
-                "it is assigned a MIG instance, but neither the node's operatingmode nor the card's mode is mig"
-            )
-        if any(share.memory_mib <= 0 < resource.devices_by_name[share.device].offered_memory_mib for share in shares):
-            raise Refusal("it is assigned 0 MiB, which the limiter would take for no limit at all")
+        cards = [card for share in shares for card in resource.devices if card.id == share.device]
+        if sharing.are_instances(cards, self._settings) and len(shares) == count:
+            return tuple(map(mig_profiles.validate_shares, shares, cards))
+        sharing.check_plain(shares, cards)
         return super().validate_shares(resource, shares, count)
 
     async def container_edits(self, request: AllocationRequest, pods: PodLister) -> ContainerEdits:
@@ -315,16 +302,22 @@ class Nvidia(Vendor):
         known = {instance.uuid: instance for instance in self._instances.known}
         instances = [known.get(device.id) for device in request.devices]
         cards = [self._cards[known[device.id].gpu] if device.id in known else device for device in request.devices]
-        edits = self._exposure.container_edits(cards, instances)
+        runtime_class = self._settings.runtime_class if request.pod and not request.pod.runtime_class else ""
+        if fallback := self._fallback.exposure(self._exposure, runtime_class, cards):
+            edits = fallback_edits(fallback, runtime_class, cards, instances)
+        else:
+            edits = self._exposure.container_edits(cards, instances)
+        is_limited = sharing.needs_limiter(cards, self._settings, self.context.capabilities)
         # A claim keeps the size that it booked, whatever the settings have become since.
-        if not any(instances) and (any(map(self._is_limited, cards)) or (request.reusable and request.is_partial)):
+        if not any(instances) and (is_limited or (request.reusable and request.is_partial)):
             self._limits.add_to(edits, request, self._settings)
         return edits
 
     def protected_variables(self, request: AllocationRequest, edits: ContainerEdits) -> Sequence[ProtectedVariable]:
         is_limited = variables.SHARED_CACHE in edits.env and request.is_partial
         policy = self._settings.core_policy if self._settings.core_limit else "disable"
-        return list(variables.protected(request, edits, is_limited, policy))
+        skipped_by_webhook = self.context.capabilities.scheduled and not request.resource.scheduled
+        return list(variables.protected(request, edits, is_limited, policy, skipped_by_webhook))
 
     def share_in(self, edits: ContainerEdits, unit: Unit, position: int) -> Share:
         return variables.share_in(unit, position, edits)
@@ -335,9 +328,10 @@ class Nvidia(Vendor):
         self._limits.fill_region(edits, request)
 
     async def _refresh_cdi(self) -> None:
-        if self._exposure.cdi and self._cards and not self._driver.paused_by:
+        fallback = self._fallback.exposure(self._exposure, self._settings.runtime_class, self._cards.values())
+        if (specs := (fallback or self._exposure).cdi) and self._cards and not self._driver.paused_by:
             cards = [(card.id, card.index, card.minor, card.healthy) for card in self._cards.values()]
-            await self._exposure.cdi.refresh((cards, self._instances.known, self._reloads))
+            await specs.refresh((cards, self._instances.known, self._reloads))
 
     async def prepare(self) -> bool:
         before = self._other_problems()
@@ -399,4 +393,7 @@ class Nvidia(Vendor):
         ]
         in_mig_mode = [gpu for gpu in usable if self._settings.makes_instances(self._cards[gpu.uuid])]
         allowed = [gpu for gpu in in_mig_mode if self._settings.may_partition(gpu.name)]
-        await self._dynamic.clean_up(allowed, pods)
+        # Under a MIG strategy the operator may be about to make instances on a card that has none yet.
+        by_hand = self._settings.mig_strategy != "none"
+        without_mig = [gpu for gpu in usable if not by_hand and self._cards[gpu.uuid].policy.mode is not Mode.MIG]
+        await self._dynamic.clean_up(allowed, without_mig, pods)

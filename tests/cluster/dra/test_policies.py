@@ -1,9 +1,13 @@
 """Cards with policies of their own, under the stock scheduler."""
 
+import pytest
+
 from hami_plugin.simulation.stage import wait_for
+from tests.cluster.conftest import peer
+from tests.cluster.schedulers import Hami, device_config
 from tests.node.test_policy_rules import EXAMPLE, V100, ruled
 from tests.support.claims import GPUS, request
-from tests.support.pods import cards
+from tests.support.pods import cards, pod
 
 POLICY = "device.attributes['hami-plugin.io']"
 CARD = "SIMULATED_CDI_DEVICE"
@@ -41,3 +45,21 @@ def test_claims_select_each_kind_of_card_and_a_change_waits_for_them(dra):
     assert node.undisturbed("small")
     node.delete("small")
     assert node.seen("second").env[CARD] == ids[1]
+
+
+@peer("HAMI_SCHEDULER")
+@pytest.mark.parametrize(
+    ("settings", "variable"), [({}, "NVIDIA_VISIBLE_DEVICES"), ({"runtimeClassName": "nvidia"}, CARD)]
+)
+def test_on_a_runtime_with_cdi_a_renamed_card_gets_past_hamis_webhook(node, settings, variable):
+    config = device_config()
+    config["nvidia"] |= {"overwriteEnv": True, **settings}
+    runtime_config = node.simulate("l4").root / "etc/containerd/config.toml"
+    runtime_config.write_text('[plugins."io.containerd.grpc.v1.cri"]\nenable_cdi = true')
+    rules = node.write("node.json", ruled(*EXAMPLE))
+    node.start(None, f"--node-config-file={rules}", f"--config-file={node.write('config.json', config)}")
+    node.wait_allocatable(V100, 1)
+    Hami(node, config=config)
+    (created,) = node.create(pod("renamed", {V100: 1}))["spec"]["containers"]
+    assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "none"} in created["env"]
+    assert node.seen("renamed").env[variable] == cards(node.machine)[3]
