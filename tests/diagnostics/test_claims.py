@@ -407,6 +407,21 @@ def test_a_search_that_would_not_end_is_given_up(ask):
     assert (answer["cause"], "every way" in answer["not_checked"][0]) == ("NotChecked", True)
 
 
+@pytest.mark.parametrize(
+    ("memory", "cause", "node"),
+    [("20Gi", "DeviceFaulty", "broken"), ("30Gi", "MemoryFragmented", "n"), ("50Gi", "LargerThanAnyDevice", "40960")],
+)
+def test_nodes_without_the_memory_are_not_searched_and_the_nearest_is_still_named(
+    ask, monkeypatch, memory, cause, node
+):
+    searches, run = [], allocator.Search.run
+    monkeypatch.setattr(allocator.Search, "run", lambda search: searches.append(search) or run(search))
+    small = [item for number in range(10) for item in published(f"small-{number}", "t4")]
+    broken = published("broken", "l4", faulty=range(8))
+    (answer,) = ask("why", *small, *broken, *cards(), *HALF_HELD, *waiting(request(GPUS, memory=memory)))["pods"]
+    assert (answer["cause"], f" {node}" in answer["message"], len(searches) <= 3) == (cause, True, True), answer
+
+
 def test_one_claim_gets_no_more_devices_than_kubernetes_allows(ask):
     def cause(count):
         return ask("why", *cards(), *waiting(request(GPUS, count, memory="1Mi")))["pods"][0]["cause"]

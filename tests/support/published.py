@@ -1,6 +1,7 @@
 """Nodes and ResourceSlices as the daemon publishes them, made from simulated hardware without a daemon."""
 
 import functools
+import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -20,19 +21,21 @@ CLASSES = list(filter(None, yaml.safe_load_all((Path(__file__).parents[2] / "exa
 
 
 @functools.cache
-def _inventory(profile):
+def _inventory(profile, config):
     with tempfile.TemporaryDirectory() as folder:
-        return Bench(Path(folder), profile, scheduler="dra").scan(2)
+        return Bench(Path(folder), profile, config, scheduler="dra").scan(2)
 
 
-def published(name, profile, faulty=(), cordoned=(), features=EVERY_FEATURE, cpu="8", labels=None, **spec):
+def published(name, profile, faulty=(), cordoned=(), features=EVERY_FEATURE, cpu="8", labels=None, rules=(), **spec):
     """Returns a Node and then its slices. `faulty` and `cordoned` are device indexes, and `spec` is the Node's."""
 
     def changed(device):
         fault = Fault("it fell off the bus", Remedy.RESET) if device.index in faulty else None
         return replace(device, fault=fault, cordoned=device.index in cordoned)
 
-    inventory = _inventory(profile)
+    inventory = _inventory(
+        profile, json.dumps({"nodeconfig": [{"name": "node-1", "devices": rules}]}) if rules else None
+    )
     resources = [replace(found, devices=tuple(map(changed, found.devices))) for found in inventory.resources]
     pools, listings = [], []
     for driver in dra_profiles(inventory.vendor):

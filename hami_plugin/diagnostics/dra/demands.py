@@ -37,6 +37,9 @@ class Demand(NamedTuple):
     def classes(self) -> list[str]:
         return list(dict.fromkeys(request.device_class for request in self.requests))
 
+    def without_amounts(self) -> "Demand":
+        return self._replace(claims=tuple(claim.without_amounts() for claim in self.claims))
+
 
 class Demands:
     """Reads pods' demands against the cluster's claims, classes and slices."""

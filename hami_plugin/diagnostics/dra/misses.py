@@ -44,9 +44,8 @@ def miss_on(node: str, request: Request, selected: Sequence[Device], bookings: S
     return Miss(node, request, verdict.obstacle or Obstacle.CONSTRAINT, verdict, devices, bookings)
 
 
-def explain(misses: Sequence[Miss], constraints: Sequence[Constraint]) -> Reason:
-    """Explains the nearest miss among the nodes."""
-    miss = min(misses, key=lambda miss: miss.distance)
+def explain(miss: Miss, constraints: Sequence[Constraint], free_in_all: int) -> Reason:
+    """Explains the nearest miss. `free_in_all` is the memory that its request could use on all nodes together."""
     request = miss.request
     if miss.obstacle is Obstacle.SELECTOR:
         selectors = " and ".join(map(excerpt, request.selectors[:3])) or "its request"
@@ -64,7 +63,7 @@ def explain(misses: Sequence[Miss], constraints: Sequence[Constraint]) -> Reason
         return _out_of_service(miss, miss.verdict.device)
     if miss.obstacle >= Obstacle.TOO_LARGE:
         return _never_fits(miss, miss.verdict)
-    return _taken(miss, miss.verdict, [other for other in misses if other.request == request])
+    return _taken(miss, miss.verdict, free_in_all)
 
 
 def _amount(capacity: str, amount: int) -> str:
@@ -121,7 +120,7 @@ def _never_fits(miss: Miss, verdict: Verdict) -> Reason:
     return Reason("LargerThanAnyDevice", message, "ask for less, or for several devices")
 
 
-def _taken(miss: Miss, verdict: Verdict, misses: Sequence[Miss]) -> Reason:
+def _taken(miss: Miss, verdict: Verdict, free_in_all: int) -> Reason:
     """Explains a device that would do if other claims, or the pod's other requests, did not hold it."""
     device = verdict.device
     holders = names(device.holders) or "its own other requests"
@@ -135,15 +134,9 @@ def _taken(miss: Miss, verdict: Verdict, misses: Sequence[Miss]) -> Reason:
     remedy = f"ask for less, or {_WAIT}" if verdict.free else _WAIT
     if miss.obstacle is Obstacle.CORES:
         return Reason("CoresFull", message, remedy)
-    free_in_all = sum(_free_memory(other, tried) for tried in misses for other in tried.devices)
+    own = (booking for booking in miss.bookings if booking.device in miss.devices)
+    free_in_all -= sum(booking.device.needs(booking.request).get(MEMORY, 0) for booking in own)
     if miss.request.devices and free_in_all >= verdict.needed * miss.request.devices:
         message += f"; {_amount(MEMORY, free_in_all)} are free in all, but not in pieces that it can use"
         return Reason("MemoryFragmented", message, remedy)
     return Reason("MemoryFull", message, remedy)
-
-
-def _free_memory(device: Device, miss: Miss) -> int:
-    if MEMORY not in device.capacity or device.held_whole or device.withdrawn or device.untolerated_taint(miss.request):
-        return 0
-    booked = sum(device.needs(booking.request)[MEMORY] for booking in miss.bookings if booking.device is device)
-    return max(0, device.capacity[MEMORY].total - device.consumed[MEMORY] - booked)

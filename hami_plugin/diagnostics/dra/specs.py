@@ -101,6 +101,10 @@ class ClaimSpec(NamedTuple):
             constraints=tuple(map(Constraint.parse, devices.get("constraints") or ())),
         )
 
+    def without_amounts(self) -> "ClaimSpec":
+        requests = (tuple(request._replace(capacity=()) for request in alternatives) for alternatives in self.requests)
+        return self._replace(requests=tuple(requests))
+
 
 def _alternatives(raw: Json) -> tuple[Request, ...]:
     if alternatives := raw.get("firstAvailable"):

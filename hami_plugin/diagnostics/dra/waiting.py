@@ -1,7 +1,7 @@
 """Why a pod that needs ResourceClaims has no node, or where it fits."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hami_plugin.diagnostics import filters
@@ -10,13 +10,24 @@ from hami_plugin.diagnostics.dra import misses
 from hami_plugin.diagnostics.dra.allocator import Booking, Obstacle, Search, TooHard, judge
 from hami_plugin.diagnostics.dra.demands import INSTALL_CLASSES, Demand, Demands
 from hami_plugin.diagnostics.dra.devices import Device
+from hami_plugin.diagnostics.dra.room import Room
 from hami_plugin.diagnostics.dra.selection import Failure
 from hami_plugin.diagnostics.dra.specs import ClaimSpec, Request
 from hami_plugin.diagnostics.reasons import FITS, MOST_NODES, NOT_CHECKED, Reason, names
 from hami_plugin.diagnostics.sources import Objects
 from hami_plugin.text import excerpt, natural
+from hami_plugin.vendors.dra import MEMORY
 
 _READ_THE_MESSAGE = "read the scheduler's message"
+
+
+class _Pool(NamedTuple):
+    """The nodes that have a pod's classes and pass the scheduler's filters."""
+
+    nodes: list[str]
+    others: str  # a clause on the nodes that do not pass
+    failing: Reason | None  # a selector's error, with the doubt that applies if some node has room
+    room: Callable[[Request], Room]
 
 
 class _Trials(NamedTuple):
@@ -38,47 +49,65 @@ class WaitingClaims:
         self._filters = objects.filters
         self._allocatable = {node.name: node.allocatable for node in objects.nodes}
         self._nodes = sorted(demands.inventory.nodes() & self._allocatable.keys(), key=natural)
+        self._pool = functools.cache(self._find_pool)
         self._answer = functools.cache(self._explain)
 
     def explain(self, demand: Demand, constraints: Constraints) -> Reason:
         """Explains a demand whose claims and classes are not known to be missing."""
         if unread := self._demands.unread(demand):
             remedy = "allow listing them, or with -f also save resourceclaims, resourceslices and deviceclasses"
-            return Reason(NOT_CHECKED, "it is not known whether its claims fit", remedy, not_checked=unread)
+            return _undecided(*unread)._replace(remedy=remedy)
         answer = self._answer(demand, constraints)
         unknown = constraints.not_checked if answer.nodes else ()
         if answer.cause in ("NodeFull", "HostPortInUse") and self._filters.may_preempt(constraints):
             unknown = ("whether it can preempt pods of lower priority",)  # which the scheduler never does for a device
         return answer._replace(not_checked=(*answer.not_checked, *unknown))
 
-    def _explain(self, demand: Demand, constraints: Constraints) -> Reason:
-        if reason := self._served_elsewhere(demand) or self._unknown_resource(demand, constraints):
+    def _find_pool(self, shape: Demand, constraints: Constraints) -> _Pool | Reason:
+        """Does the work that is the same whatever amounts a pod asks for. Returns a Reason if no node is left."""
+        if reason := self._served_elsewhere(shape) or self._unknown_resource(shape, constraints):
             return reason
-        nodes = self._nodes if demand.nodes is None else sorted(demand.nodes & self._allocatable.keys())
-        offering = [node for node in nodes if self._offers(node, demand)]
+        nodes = self._nodes if shape.nodes is None else sorted(shape.nodes & self._allocatable.keys())
+        offering = [node for node in nodes if self._offers(node, shape)]
         if not offering:
-            return self._failing_selector(demand, nodes, fits=False) or self._not_offered(demand)
-        passed, rejected = self._screen(demand, constraints, offering)
+            failing = self._failing_selector(shape, nodes)
+            return failing._replace(not_checked=()) if failing else self._not_offered(shape)
+        passed, rejected = self._screen(shape, constraints, offering)
         if not passed:
-            return self._filters.explain(
-                constraints, rejected, names(demand.classes) or "its allocated claims' devices"
-            )
-        trials = self._try(demand, passed)
-        everywhere, _ = self._screen(demand, constraints, nodes)
-        if failing := self._failing_selector(demand, everywhere, fits=bool(trials.fitting or trials.given_up)):
-            return failing
+            return self._filters.explain(constraints, rejected, names(shape.classes) or "its allocated claims' devices")
+
+        @functools.cache
+        def room(request: Request) -> Room:
+            return Room(request, {node: self._selection.of_request(node, request).devices for node in passed})
+
+        return _Pool(
+            nodes=passed,
+            others=f"; other nodes are ruled out: {filters.summary(rejected)}" if rejected else "",
+            failing=self._failing_selector(shape, self._screen(shape, constraints, nodes).passed),
+            room=lambda request: room(request._replace(capacity=())),
+        )
+
+    def _explain(self, demand: Demand, constraints: Constraints) -> Reason:
+        pool = self._pool(demand.without_amounts(), constraints)
+        if isinstance(pool, Reason):
+            return pool
+        nodes = pool.nodes
+        first = [alternatives for claim in demand.claims for alternatives in claim.requests][:1]
+        if first and len(first[0]) == 1 and (memory := dict(first[0][0].capacity).get(MEMORY)):
+            nodes = pool.room(first[0][0]).worth_trying(memory)
+        trials = self._try(demand, nodes)
+        if pool.failing:
+            return pool.failing if trials.fitting or trials.given_up else pool.failing._replace(not_checked=())
         if trials.fitting:
             return self._fits(demand, trials)
         if trials.given_up or (trials.unknown and not all(request.devices for request in demand.requests)):
             hard = [f"every way to allocate its claims on {names(trials.given_up)}"] if trials.given_up else []
-            unknown = (*hard, *sorted(trials.unknown))
-            return Reason(NOT_CHECKED, "it is not known whether its claims fit", _READ_THE_MESSAGE, not_checked=unknown)
-        reason = misses.explain(trials.misses, [rule for claim in demand.claims for rule in claim.constraints])
-        if rejected:
-            reason = reason._replace(
-                message=f"{reason.message}; other nodes are ruled out: {filters.summary(rejected)}"
-            )
-        return reason._replace(not_checked=(*self._assumed_classes(demand), *self._lenient_rules(demand)))
+            return _undecided(*hard, *sorted(trials.unknown))
+        nearest = min(trials.misses, key=lambda miss: miss.distance)
+        rules = [rule for claim in demand.claims for rule in claim.constraints]
+        reason = misses.explain(nearest, rules, pool.room(nearest.request).free_in_all)
+        unknown = (*self._assumed_classes(demand), *self._lenient_rules(demand))
+        return reason._replace(message=reason.message + pool.others, not_checked=unknown)
 
     def _claims_on(self, node: str, demand: Demand) -> tuple[ClaimSpec, ...]:
         """Returns the pod's claims, with the one that the scheduler makes for limits which the node does not list."""
@@ -130,7 +159,7 @@ class WaitingClaims:
         return trials
 
     def _fits(self, demand: Demand, trials: _Trials) -> Reason:
-        fitting = trials.fitting
+        fitting = sorted(trials.fitting, key=natural)
         where = names(fitting) if len(fitting) < MOST_NODES else f"{', '.join(fitting[:3])} and many more"
         unknown = (*self._assumed_classes(demand), *sorted(trials.unknown))
         if trials.unknown:
@@ -160,9 +189,7 @@ class WaitingClaims:
         """Declines a request that could take devices which belong to no single node, such as those on a network."""
         for request in demand.requests:
             if self._selection.of_request("", request).devices:
-                unknown = (f"the devices of the class {request.device_class} that several nodes can reach",)
-                message = "it is not known whether its claims fit"
-                return Reason(NOT_CHECKED, message, _READ_THE_MESSAGE, not_checked=unknown)
+                return _undecided(f"the devices of the class {request.device_class} that several nodes can reach")
         return None
 
     def _unknown_resource(self, demand: Demand, constraints: Constraints) -> Reason | None:
@@ -199,7 +226,7 @@ class WaitingClaims:
         message = f"no node offers {' and '.join(demand.classes)} together"
         return Reason("NoSuchResource", message, "ask for one kind of device in a pod")
 
-    def _failing_selector(self, demand: Demand, nodes: Sequence[str], fits: bool) -> Reason | None:
+    def _failing_selector(self, demand: Demand, nodes: Sequence[str]) -> Reason | None:
         """Explains a selector that raises an error. The scheduler then gives up on the pod, whatever else would fit."""
         for position, request in enumerate(demand.requests):
             failures = [
@@ -207,12 +234,14 @@ class WaitingClaims:
             ]
             if failures:
                 node, failure = max(failures, key=lambda pair: pair[1].is_first)
-                is_certain = not fits or (position == 0 and failure.is_first)
-                unknown = (
-                    () if is_certain else ("whether the scheduler finds an allocation before it meets that device",)
-                )
-                return _selector_fails(node, failure, request)._replace(not_checked=unknown)
+                reason = _selector_fails(node, failure, request)
+                doubt = "whether the scheduler finds an allocation before it meets that device"
+                return reason if position == 0 and failure.is_first else reason._replace(not_checked=(doubt,))
         return None
+
+
+def _undecided(*not_checked: str) -> Reason:
+    return Reason(NOT_CHECKED, "it is not known whether its claims fit", _READ_THE_MESSAGE, not_checked=not_checked)
 
 
 def _any_has(amounts: Collection[Mapping[str, int]], name: str) -> bool:

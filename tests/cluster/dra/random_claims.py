@@ -6,26 +6,30 @@ from tests.support.claims import GPUS, MIG, NEURONS, NPUS, claim, claiming_pod, 
 from tests.support.pods import GPU, container, pod
 from tests.support.published import device_class
 
-ALIAS, BIG, METERED, CARELESS = "gpu.nvidia.com", "big-cards", "metered", "careless"
+ALIAS, BIG, OWNED, METERED, CARELESS = "gpu.nvidia.com", "big-cards", "own-cards", "metered", "careless"
 OWN = f"device.attributes['{GPUS}']"
 MEMORY = f"device.capacity['{GPUS}'].memory"
 IS_CARD = f"device.driver == '{GPUS}' && {OWN}.type == 'hami-gpu'"
 RESERVED = {"key": "reserved", "value": "research", "effect": "NoSchedule"}
+RULES = [{"index": [0, 2], "mode": "whole"}, {"index": [1], "resourceName": "example.com/own"}]
 NODES = {
     "small": ("t4", {"labels": {"zone": "a", "size": "1"}, "cpu": "2"}),
     "reserved": ("t4", {"labels": {"zone": "b", "size": "1"}, "taints": [RESERVED]}),
     "closed": ("l4", {"labels": {"zone": "c", "size": "2"}, "unschedulable": True}),
     "large": ("a100", {"labels": {"zone": "a", "size": "8"}, "faulty": [1], "cordoned": [6]}),
     "assorted": ("mixed-models", {"labels": {"zone": "b", "size": "4"}, "cpu": "4"}),
+    "ruled": ("mixed-models", {"labels": {"zone": "a", "size": "4"}, "rules": RULES}),
     "partitioned": ("a100-single", {"labels": {"zone": "c"}}),
     "chips": ("910b3", {"labels": {"zone": "a"}, "faulty": [0, 1, 2, 3], "cordoned": [4]}),
     "cores": ("inf2.24xlarge", {"labels": {"zone": "b"}, "faulty": [2]}),
 }
 USER_CLASSES = [
     device_class(BIG, IS_CARD, f"{MEMORY}.compareTo(quantity('30Gi')) >= 0"),
+    device_class(OWNED, f"device.driver == '{GPUS}' && {OWN}.type == 'reserved'"),
     device_class(METERED, IS_CARD),
     device_class(CARELESS, f"{OWN}.productName.contains('T4')"),  # other devices and the padding lack the attribute
 ]
+WEIGHTS = {GPUS: 40, ALIAS: 12, BIG: 10, OWNED: 3, MIG: 6, NPUS: 12, NEURONS: 12, CARELESS: 2, "absent": 2}
 SELECTORS = [
     f"{OWN}.productName.contains('T4')",
     f"{OWN}.productName.lowerAscii().matches('a100|l4')",
@@ -84,7 +88,7 @@ def _request(chance, name, device_class):
 
 
 def _any_class(chance):
-    return chance.choices([GPUS, ALIAS, BIG, MIG, NPUS, NEURONS, CARELESS, "absent"], [40, 12, 12, 6, 13, 13, 2, 2])[0]
+    return chance.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
 
 
 def _claim(chance, name):
