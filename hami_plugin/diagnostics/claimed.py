@@ -76,7 +76,7 @@ class Bookings:
             built.warn("ClaimsUnread", f"claims such as {missing[0]} were not read, so they are not counted", _READ_ALL)
 
     def _register(self, node: str, driver: DraProfile, devices: Sequence[DeviceSummary]) -> Register:
-        first = devices[0]
+        first = max(devices, key=lambda summary: bool(summary.sizes))  # a chip that is offered whole has no templates
         family = _family(driver, first.memory, first.sizes, bool(first.cores))
         register = Register(driver.name, schemes.claimed(driver.vendor), family, {})
         attributes: dict[str, Json] = {}

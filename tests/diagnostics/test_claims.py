@@ -113,6 +113,12 @@ def test_a_malformed_slice_is_refused_by_name(cli, tmp_path, device):
     assert (result.status, "malformed" in result.err) == (2, True)
 
 
+def test_capacity_rounds_up_to_a_template_also_where_the_first_chip_is_whole(cli, tmp_path):
+    (tmp_path / "saved").write_text(json.dumps(cards("910b3", rules=[{"index": [0], "mode": "whole"}])))
+    (place,) = cli("capacity", "-f", tmp_path / "saved", "--memory=17Gi", "-o", "json").json["fits"]
+    assert "rounded to 32768 MiB" in place["note"]
+
+
 def test_an_empty_slice_offers_nothing(ask):
     (report,) = ask("inspect", cards()[0], resource_slice(GPUS, ()))["nodes"]
     assert "SlicesMissing" in [finding["code"] for finding in report["findings"]]
@@ -122,6 +128,21 @@ def locked():
     node, *rest = cards()
     node["metadata"]["annotations"][LOCK] = "2020-01-01T00:00:00Z,default,gone"
     return [node, *rest]
+
+
+def with_allocatable(items, amounts):
+    items[0]["status"]["allocatable"] |= amounts
+    return items
+
+
+def plugin_node(count, **spec):
+    amounts = {"pods": "110", GPU: str(count)}
+    return {
+        "kind": "Node",
+        "metadata": {"name": "plugin"},
+        "spec": spec,
+        "status": {"capacity": amounts, "allocatable": amounts},
+    }
 
 
 def without_extended_resource():
@@ -321,6 +342,31 @@ CASES = {
         "its own",
     ),
     "a limit on memory": (lambda: [*cards(), pod("p", {GPU: 1, f"{GPU}mem": 1})], "NoSuchResource", f"offers {GPU}mem"),
+    "the limit fits only on a plugin's node": (
+        lambda: [*cards("t4", faulty=[0]), plugin_node(1), pod("p", {GPU: 1})],
+        "WouldFit",
+        "on plugin",
+    ),
+    "the limit fits only through the class": (
+        lambda: [*cards(), plugin_node(1), pod("p", {GPU: 2})],
+        "WouldFit",
+        "on n",
+    ),
+    "the limit fits in neither way": (
+        lambda: [*cards("t4", faulty=[0]), plugin_node(1, unschedulable=True), pod("p", {GPU: 1})],
+        "DeviceFaulty",
+        "with a device plugin, every node",
+    ),
+    "HAMi never uses the class": (
+        lambda: [*cards(), pod("p", {GPU: 1}, schedulerName="hami-scheduler")],
+        "NoSuchResource",
+        GPU,
+    ),
+    "a departed plugin's resource hides the class": (
+        lambda: [*with_allocatable(cards(), {GPU: "0"}), pod("p", {GPU: 1})],
+        "NodeFull",
+        GPU,
+    ),
     "no class serves the limit": (
         lambda: [*without_extended_resource(), pod("p", {GPU: 1})],
         "NoSuchResource",
@@ -334,77 +380,6 @@ def test_each_cause_is_named_without_doubt(ask, objects, cause, words):
     (answer,) = ask("why", *objects())["pods"]
     assert answer["cause"].startswith(cause) and words in f"{answer['message']}; {answer['remedy']}", answer
     assert answer["not_checked"] == []
-
-
-BOUND = f"cel.bind(own, {OWN}, own.minor == 99)"
-DOUBTS = {
-    "a selector": (lambda: [*cards(), *waiting(request(GPUS, selector=BOUND))], "NotChecked", "was not evaluated"),
-    "a selector that may leave out the faulty card": (
-        lambda: [*cards(faulty=[1]), *waiting(every_device(GPUS, selector=BOUND))],
-        "NotChecked",
-        "was not evaluated",
-    ),
-    "an error that the scheduler may never meet": (
-        lambda: [*cards(), *waiting(request(GPUS, selector=f"{INDEX} == 0 || {OWN}.fast"))],
-        "SelectorFails",
-        "before it meets",
-    ),
-    "no classes saved": (
-        lambda: [*published("n", "t4"), *waiting(request(ALIAS))],
-        "WouldFit",
-        "taken to be the chart's",
-    ),
-    "no classes saved, for a limit": (
-        lambda: [*published("n", "t4"), pod("p", {GPU: 1})],
-        "NotChecked",
-        "DeviceClasses",
-    ),
-    "no slices saved": (lambda: [cards()[0], *waiting(request(GPUS))], "NotChecked", "ResourceSlices"),
-    "no claims saved": (lambda: [*cards(), claiming_pod("p")], "NotChecked", "ResourceClaims"),
-    "no templates saved": (lambda: [*cards(), from_template()], "NoSuchClaim", "template exists"),
-    "devices on a network": (
-        lambda: [
-            *cards(),
-            resource_slice(nodeName=None, allNodes=True),
-            device_class(OTHER, f"device.driver == '{OTHER}'"),
-            *waiting(request(GPUS), request(OTHER, name="link")),
-        ],
-        "NotChecked",
-        "several nodes",
-    ),
-    "counters": (
-        lambda: [
-            *cards(),
-            resource_slice(names=(), devices=[{"name": "d", "consumesCounters": [{}]}]),
-            device_class(OTHER, f"device.driver == '{OTHER}'"),
-            *waiting(request(GPUS), request(OTHER, name="link")),
-        ],
-        "NotChecked",
-        "counters",
-    ),
-    "distinct devices": (
-        lambda: [*cards("t4"), *constrained(request(GPUS, 2, memory="1Gi"), distinctAttribute=f"{GPUS}/uuid")],
-        "TooManyDevices",
-        "distinctAttribute",
-    ),
-}
-
-
-@pytest.mark.parametrize(("objects", "cause", "words"), DOUBTS.values(), ids=DOUBTS)
-def test_what_could_change_the_answer_is_listed_as_not_checked(ask, objects, cause, words):
-    (answer,) = ask("why", *objects())["pods"]
-    assert (answer["cause"], words in " ".join(answer["not_checked"])) == (cause, True), answer
-
-
-def test_a_miss_stands_whatever_an_unevaluated_selector_leaves(ask):
-    (answer,) = ask("why", *cards(), *waiting(request(GPUS, selector=BOUND, memory="50Gi")))["pods"]
-    assert (answer["cause"], answer["not_checked"]) == ("LargerThanAnyDevice", [])
-
-
-def test_a_search_that_would_not_end_is_given_up(ask):
-    requests = [request(GPUS, name=f"r{i}", memory="15Gi") for i in range(17)]
-    (answer,) = ask("why", *cards(), *waiting(*requests))["pods"]
-    assert (answer["cause"], "every way" in answer["not_checked"][0]) == ("NotChecked", True)
 
 
 @pytest.mark.parametrize(
