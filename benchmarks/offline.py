@@ -1,8 +1,10 @@
 """The measures that need no cluster."""
 
 import asyncio
+import copy
 import dataclasses
 import json
+import os
 import random
 import subprocess
 import sys
@@ -72,55 +74,76 @@ def discovery():
     row(measure, ", ".join(map(str, calls)), "3 each", max(calls) <= 3)
 
 
-def _cluster(nodes):
-    items = []
-    for n in range(nodes):
-        cards = [
-            {"id": f"GPU-{n}-{i}", "index": i, "count": 10, "devmem": 40960, "devcore": 100, "health": True}
-            for i in range(8)
-        ]
-        metadata = {"name": f"node-{n}", "annotations": {"hami.io/node-nvidia-register": json.dumps(cards)}}
-        items.append({"kind": "Node", "metadata": metadata, "status": {"allocatable": {GPU: "80"}}})
-        for p in range(20):
-            pod = gpu_pod(f"pod-{n}-{p}", (cards[p % 8]["id"], 1000, 10), nodeName=f"node-{n}")
-            conditions = [
-                {"type": kind, "status": "True", "lastTransitionTime": "2026-01-01T00:00:00Z"} for kind in "abcde"
-            ]
-            items.append(
-                pod | {"status": {"phase": "Running", "startTime": "2026-01-01T00:00:00Z", "conditions": conditions}}
-            )
-        # One pod a node waits, in 50 shapes, of which the larger fit nowhere.
-        limits = {GPU: 1, "nvidia.com/gpumem": 1000 * (1 + n % 50)}
-        items.append(pods.pod(f"waiting-{n}", limits, schedulerName="hami-scheduler"))
-    return {"kind": "List", "items": items}
+def _node(number):
+    """Returns a node of eight cards and its 20 pods, whose sizes differ from node to node."""
+    chance = random.Random(number)
+    cards = [
+        {"id": f"GPU-{number}-{i}", "index": i, "count": 10, "devmem": 40960, "devcore": 100, "health": True}
+        for i in range(8)
+    ]
+    metadata = {
+        "name": f"node-{number}",
+        "labels": {"pool": f"pool-{number % 4}"},
+        "annotations": {"hami.io/node-nvidia-register": json.dumps(cards)},
+    }
+    spec = {"taints": [{"key": "team", "effect": "NoSchedule"}] if number % 5 == 4 else []}
+    allocatable = {GPU: "80", "cpu": "64", "memory": "512Gi", "pods": "110"}
+    items = [{"kind": "Node", "metadata": metadata, "spec": spec, "status": {"allocatable": allocatable}}]
+    conditions = [{"type": kind, "status": "True", "lastTransitionTime": "2026-01-01T00:00:00Z"} for kind in "abcde"]
+    for i in range(20):
+        share = (cards[i % 8]["id"], chance.randrange(5000, 13000), 10)
+        pod = gpu_pod(f"pod-{number}-{i}", share, nodeName=f"node-{number}")
+        pod["spec"]["containers"][0]["resources"]["requests"] = {"cpu": "2", "memory": "8Gi"}
+        status = {"phase": "Running", "startTime": "2026-01-01T00:00:00Z", "conditions": copy.deepcopy(conditions)}
+        items.append(pod | {"status": status})
+    return items
 
 
-def _seconds(path, *command):
-    began = time.perf_counter()
+def _waiting(number):
+    """Returns a waiting pod. Nine in ten have a size of their own, and the rest need a device that no node has free."""
+    limits = {GPU: 1, "nvidia.com/gpumem": 1000 + number * 37 % 49000}
+    if number % 10 == 0:
+        limits = {GPU: 1, "nvidia.com/gpumem": 1000 * (1 + number // 10 % 10), "nvidia.com/gpucores": 100}
+    selector = {"pool": f"pool-{number % 4}"} if number % 3 else {}
+    return pods.pod(f"waiting-{number}", limits, schedulerName="hami-scheduler", nodeSelector=selector)
+
+
+def _cluster(nodes, waiting):
+    items = [item for number in range(nodes) for item in _node(number)]
+    return {"kind": "List", "items": [*items, *map(_waiting, range(waiting))]}
+
+
+def _cpu_seconds(path, *command):
+    """Runs a command, and returns its CPU time, which other work on the machine disturbs less than the clock's."""
+    before = os.times()
     done = subprocess.run([sys.executable, "-m", "hami_plugin", *command, "-f", path], capture_output=True)
     assert done.returncode in (0, 1) and b"Traceback" not in done.stderr, done.stderr.decode()
-    return time.perf_counter() - began
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
 
 
 def inspection():
-    commands = {"inspect": [], "why -A": [], "capacity --memory 20Gi": []}
+    commands = ("inspect", "why -A", "capacity --memory 20Gi")
     few, many = size((1000, 10000), (5, 50))
+    seconds = {}
     with tempfile.NamedTemporaryFile("w") as file:
-        for nodes in (few, many):
-            Path(file.name).write_text(json.dumps(_cluster(nodes)))
-            for command, seconds in commands.items():
-                seconds.append(_seconds(file.name, *command.split()))
-        for command, (small, large) in commands.items():
-            measure = f"`{command}`, JSON: {few:,} / {many:,} nodes of 20 pods"
-            row(measure, f"{small:.1f} / {large:.1f} s", "linear", large <= 12.5 * small)
-        Path(file.name).write_text(yaml.dump(_cluster(few), Dumper=yaml.CSafeDumper))
-        began = time.perf_counter()
-        yaml.load(Path(file.name).read_bytes(), Loader=yaml.CSafeLoader)
-        loading = time.perf_counter() - began
+        for shape in ((few, few), (many, many), (few, many)):
+            Path(file.name).write_text(json.dumps(_cluster(*shape)))
+            seconds[shape] = {command: _cpu_seconds(file.name, *command.split()) for command in commands}
         for command in commands:
-            seconds = _seconds(file.name, *command.split())
-            value = f"{seconds:.1f} s, {seconds / loading:.2f}x libyaml's loading"
-            row(f"`{command}`, YAML: {few:,} nodes", value, "1.5x", seconds <= 1.5 * loading)
+            base = seconds[few, few][command]
+            for shape, what in (((many, many), "nodes and waiting pods"), ((few, many), "waiting pods")):
+                large = seconds[shape][command]
+                measure = f"`{command}`, JSON: {few:,} nodes of 20 pods and {few:,} waiting, then ten times the {what}"
+                row(measure, f"{base:.1f} / {large:.1f} CPU s, {large / base:.1f}x", "linear", large <= 12.5 * base)
+        Path(file.name).write_text(yaml.dump(_cluster(few, few), Dumper=yaml.CSafeDumper))
+        began = time.process_time()
+        yaml.load(Path(file.name).read_bytes(), Loader=yaml.CSafeLoader)
+        loading = time.process_time() - began
+        for command in commands:
+            taken = _cpu_seconds(file.name, *command.split())
+            value = f"{taken:.1f} CPU s, {taken / loading:.2f}x libyaml's loading"
+            row(f"`{command}`, YAML: {few:,} nodes", value, "1.5x", taken <= 1.5 * loading)
 
 
 SECTIONS = {"choice": choice, "discovery": discovery, "inspect": inspection}

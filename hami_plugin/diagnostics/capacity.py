@@ -1,7 +1,7 @@
 """What is free and held by model, and where a given request fits."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -64,16 +64,32 @@ def _of_model(register: Register, model: str) -> Register:
     )
 
 
+def _by_reservation(report: NodeReport, register: Register) -> dict[str, Register]:
+    """Splits a register by the names that rules have reserved devices under. Only under DRA does one hold several."""
+    groups: dict[str, dict[str, Use]] = {}
+    for device_id, use in register.uses.items():
+        described = report.described.get(device_id)
+        name = described.reserved_as if described and register.uses_dra else ""
+        groups.setdefault(name or register.family.resource, {})[device_id] = use
+    return {name: replace(register, uses=uses) for name, uses in groups.items()}
+
+
+def _registers(report: NodeReport, model: str) -> Iterator[tuple[str, Register]]:
+    """Yields the node's devices of a model, grouped by the resource that a pod asks for."""
+    for register in report.registers:
+        yield from _by_reservation(report, _of_model(register, model)).items()
+
+
 def totals(reports: Sequence[NodeReport], model: str, filters: NodeFilters) -> list[Json]:
     """Sums what is free and in use, by vendor, model and resource."""
     sums: dict[tuple[str, str, str], Counter[str]] = {}
     nodes: dict[tuple[str, str, str], set[str]] = {}
     for report in reports:
-        for register in report.registers:
+        for resource, register in _registers(report, model):
             is_served = not is_not_served(report, register, register.family.resource)
             in_service = is_served and not filters.is_out_of_service(report.node.name)
-            for use in _of_model(register, model).uses.values():
-                key = register.scheme.vendor, use.device.type, register.family.resource
+            for use in register.uses.values():
+                key = register.scheme.vendor, use.device.type, resource
                 part = _amounts(register, use, in_service)
                 largest = min(part["memory_free_mib"], fitting.largest_piece(use) * register.memory_unit)
                 total = sums.setdefault(key, Counter())
@@ -162,14 +178,16 @@ def _note(register: Register, request: Request, wanted: DeviceRequest, annotatio
     return "; ".join(notes)
 
 
-def _place(report: NodeReport, register: Register, wanted: DeviceRequest, filters: NodeFilters) -> Json | str | None:
+def _place(
+    report: NodeReport, resource: str, register: Register, wanted: DeviceRequest, filters: NodeFilters
+) -> Json | str | None:
     """Returns where the request fits among a node's devices, or why it may not use their room, or else None."""
     soft = register.scheme.keys.placing.soft
     annotations = dict([soft]) if soft and register.soft else {}
     limits = _limits(register, wanted)
     request = _admitted(register, fitting.request_of(register, limits, annotations), annotations)
     if isinstance(request, str):
-        return request if register.uses else None
+        return request
     uses = {key: use for key, use in register.uses.items() if not _share_is_too_small(register, use, request, wanted)}
     if fitting.fit(report.node, replace(register, uses=uses), [request], annotations).obstacle:
         return None
@@ -190,9 +208,14 @@ def _place(report: NodeReport, register: Register, wanted: DeviceRequest, filter
     if taint := filters.exclusion(wanted.constraints, node):
         notes.append(f"the pod must tolerate the taint {printable(taint.subject, 120)}")
     free = [use.device for use in uses.values() if not fitting.obstacle(register, use, request, annotations)]
+    if resource != register.family.resource:
+        notes.append(f"the claim must select the resourceName {printable(resource, 120)}")
+    if request.devices > 1 and len({bool(device.profiles) for device in free}) > 1:
+        mode = register.scheme.keys.placing.mode
+        notes.append(f"the pod must set {mode}, because one container cannot have both partitions and cards")
     return {
         "node": node,
-        "resource": register.family.resource,
+        "resource": resource,
         "model": free[0].type,
         "devices": sorted(device.index for device in free),
         "note": "; ".join(filter(None, notes)),
@@ -207,10 +230,10 @@ def places(reports: Sequence[NodeReport], model: str, wanted: DeviceRequest, fil
     requested = dict(wanted.constraints.requests)
     not_checked |= {words: None for name, words in _HOST_RESOURCES.items() if name not in requested}
     for report in reports:
-        for register in report.registers:
-            place = _place(report, _of_model(register, model), wanted, filters)
+        for resource, register in _registers(report, model):
+            place = _place(report, resource, register, wanted, filters)
             if isinstance(place, str):
-                ruled_out.append({"node": report.node.name, "resource": register.family.resource, "reason": place})
+                ruled_out.append({"node": report.node.name, "resource": resource, "reason": place})
             elif place:
                 fits.append(place)
                 not_checked |= dict.fromkeys(register.scheme.rules.not_checked)

@@ -1,6 +1,5 @@
 """What a pod's spec demands of a node, apart from devices. Pure functions."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -160,19 +159,25 @@ def requests_of(spec: Json) -> dict[str, int]:
     That is the larger of all its lasting containers together and of each init container with the sidecars that start
     before it. A request for the whole pod replaces that sum, and the runtime's overhead is added.
     """
-    total: Counter[str] = Counter()
-    peak: Counter[str] = Counter()
+    total: dict[str, int] = {}
+    peaks = []
     for container in spec.get("initContainers") or ():
         if container.get("restartPolicy") == "Always":
-            total.update(_container_requests(container))
+            add_to(total, _container_requests(container))
         else:
-            peak |= total + Counter(_container_requests(container))
+            peaks.append(add_to(_container_requests(container), total))
     for container in spec.get("containers") or ():
-        total.update(_container_requests(container))
-    total |= peak
-    for name, amount in amounts((spec.get("resources") or {}).get("requests")).items():
-        total[name] = amount
-    total.update(amounts(spec.get("overhead")))
+        add_to(total, _container_requests(container))
+    for peak in peaks:
+        total |= {name: amount for name, amount in peak.items() if amount > total.get(name, 0)}
+    total |= amounts((spec.get("resources") or {}).get("requests"))
+    return add_to(total, amounts(spec.get("overhead")))
+
+
+def add_to(total: dict[str, int], more: Mapping[str, int]) -> dict[str, int]:
+    """Adds amounts to a total in place, and returns it. A Counter is slower, and this runs for every pod."""
+    for name, amount in more.items():
+        total[name] = total.get(name, 0) + amount
     return total
 
 

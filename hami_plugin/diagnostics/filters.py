@@ -1,7 +1,6 @@
 """The filters by which every Kubernetes scheduler rules nodes out before it looks at devices. No I/O."""
 
 import enum
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from hami_plugin.diagnostics.constraints import (
     Constraints,
     HostPort,
     Taint,
+    add_to,
     amounts,
     host_ports_of,
     requests_of,
@@ -76,7 +76,7 @@ class _NodeState:
     cordoned: bool = False
     taints: tuple[Taint, ...] = ()
     allocatable: Mapping[str, int] = field(default_factory=dict)
-    requested: Counter[str] = field(default_factory=Counter)
+    requested: dict[str, int] = field(default_factory=dict)
     host_ports: list[HostPort] = field(default_factory=list)
 
     def reports(self, resource: str) -> bool:
@@ -132,8 +132,7 @@ class NodeFilters:
                 self._nominated[key] = priority
             return
         node = self._state(spec["nodeName"])
-        node.requested.update(requests_of(spec))
-        node.requested[_PODS] += _ONE
+        add_to(node.requested, requests_of(spec) | {_PODS: _ONE})
         node.host_ports += host_ports_of(spec)
         if self._lowest_priority is None or priority < self._lowest_priority:
             self._lowest_priority = priority

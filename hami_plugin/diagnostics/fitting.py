@@ -13,7 +13,6 @@ from hami_plugin.model.scheduling import Family
 from hami_plugin.schedulers.placing import any_devices, span
 from hami_plugin.text import integer
 
-ALL_DEVICES = "allocationMode=All"  # among the limits that stand for a claim's request; no resource can have this name
 _MOST_STEPS = 500  # in the search through the choices of devices for a pod with several containers
 _ORDER = "the order in which the scheduler picks devices for its containers"
 _QUOTA_CHARGE = "how much of the namespace's quota it is charged, which depends on the devices that it gets"
@@ -45,7 +44,6 @@ class Request(NamedTuple):
     percent: int = 0  # of the device's memory, where `memory` is 0
     cores: int = 0
     lasts: bool = True  # an init container's share is free again when the next container starts
-    all_devices: bool = False  # it takes every device that has room, and `devices` is 1
 
     def memory_on(self, use: Use) -> int:
         return self.memory or use.device.memory * self.percent // 100
@@ -89,10 +87,6 @@ def is_soft(register: Register, annotations: Mapping[str, str]) -> bool:
 
 def request_of(register: Register, limits: Mapping[str, int], annotations: Mapping[str, str]) -> Request:
     """Reads a container's limits as the scheduler does, once its webhook has completed them."""
-    return _amounts_of(register, limits, annotations)._replace(all_devices=ALL_DEVICES in limits)
-
-
-def _amounts_of(register: Register, limits: Mapping[str, int], annotations: Mapping[str, str]) -> Request:
     family = register.family
     count = limits.get(family.resource, 0)
     if register.by_core:
@@ -226,18 +220,6 @@ def _times(register: Register, use: Use, request: Request) -> int:
     return times
 
 
-def _demanded_by_all(register: Register, use: Use, request: Request) -> bool:
-    """Tells whether `allocationMode: All` needs this device.
-
-    The scheduler of Kubernetes 1.34 leaves out a device that is too small, or shared and without room. It needs
-    every other one, even if that is tainted or is another claim's.
-    """
-    found = obstacle(register, use, request, {})
-    if use.withdrawn or found is Obstacle.TOO_LARGE:
-        return False
-    return use.exclusive or (found < Obstacle.SHARES and use.shares < use.device.count)
-
-
 class _Search:
     """Tries one pod's containers on one node's devices."""
 
@@ -250,12 +232,6 @@ class _Search:
     def one(self, uses: Mapping[str, Use], request: Request) -> tuple[Verdict, list[Use]]:
         """Judges one container. Also returns the devices that have room for it, the emptiest first."""
         register = self._register
-        if request.all_devices:
-            needed = [use for use in uses.values() if _demanded_by_all(register, use, request)]
-            for use in needed:
-                if blocked := obstacle(register, use, request, {}):
-                    return Verdict(blocked, request, use), []
-            request = request._replace(devices=len(needed) or 1, all_devices=False)
         judged = sorted(
             ((obstacle(register, use, request, self._annotations), use) for use in uses.values()),
             key=lambda pair: (pair[0], pair[1].memory - pair[1].device.memory),
@@ -298,7 +274,7 @@ class _Search:
         """Returns a value that is equal for devices between which the choice cannot matter."""
         device = use.device
         placing = self._register.scheme.keys.placing
-        is_distinct = device.profiles or placing.link is not any_devices or placing.common in self._annotations
+        is_distinct = device.profiles or placing.link is not any_devices
         numa = device.numa if placing.numa in self._annotations else 0
         sizes = (device.count, device.memory, device.cores, use.shares, use.memory, use.cores)
         return device.id if is_distinct else "", numa, *sizes
@@ -317,8 +293,7 @@ class _Search:
     def together(self, requests: Sequence[Request]) -> Verdict:
         """Judges containers that run at once. It fits if some choice does, and the verdict says if not every one does.
 
-        Under DRA the scheduler tries every choice. The others take each container's devices in an order that their own
-        configuration sets, and never go back.
+        A scheduler takes each container's devices in an order that its own configuration sets, and never goes back.
         """
         fitting = missing = None
         for verdict in self.outcomes(self._register.uses, requests):
@@ -328,8 +303,6 @@ class _Search:
                 missing = missing or verdict
             else:
                 fitting = verdict
-            if fitting and self._register.uses_dra:
-                return fitting
             if fitting and missing:
                 return fitting._replace(not_checked=(_ORDER,))
         return fitting or missing or Verdict(Obstacle.NOT_LINKED, requests[0], next(iter(self._register.uses.values())))

@@ -8,6 +8,7 @@ from hami_plugin.diagnostics.fitting import Obstacle, Request, Verdict
 from hami_plugin.diagnostics.pools import Pool
 from hami_plugin.diagnostics.reasons import Reason, names
 from hami_plugin.diagnostics.report import NodeReport, Register, Use
+from hami_plugin.model.policy import Mode
 from hami_plugin.text import printable
 
 _WAIT = "wait for one of those pods to end"
@@ -43,14 +44,24 @@ def _holders(uses: Sequence[Use]) -> str:
     return names(holder.pod for holder in largest)
 
 
-def _out_of_service(trial: Trial, use: Use, needs: str, otherwise: str = "") -> Reason:
+def _mode(report: NodeReport, use: Use) -> str:
+    described = report.described.get(use.device.id)
+    return described.mode if described else ""
+
+
+def _out_of_service(trial: Trial, use: Use) -> Reason:
     """Explains a device that is faulty or cordoned."""
     node = trial.report.node.name
-    where = f"{needs} device {use.device.index} of {node}, which"
+    where = f"it would need device {use.device.index} of {node}, which"
     if trial.verdict.obstacle is Obstacle.FAULTY:
         message = ": ".join(filter(None, [f"{where} is unhealthy", use.fault]))
-        return Reason("DeviceFaulty", message, f"repair the device{otherwise}; see `kubectl hami inspect {node}`")
-    return Reason("DeviceCordoned", f"{where} is cordoned", f"kubectl hami uncordon {node} {use.device.id}{otherwise}")
+        return Reason("DeviceFaulty", message, f"repair the device; see `kubectl hami inspect {node}`")
+    described = trial.report.described.get(use.device.id)
+    if described and described.becomes:
+        message = f"{where} takes no new pod until it is empty and has become {printable(described.becomes, 120)}"
+        awaited = printable(names(described.waits_for), 200) or "its pods"
+        return Reason("DeviceDraining", message, f"wait for {awaited} to end, or undo the rule's change")
+    return Reason("DeviceCordoned", f"{where} is cordoned", f"kubectl hami uncordon {node} {use.device.id}")
 
 
 def _counted(trial: Trial) -> Reason:
@@ -59,7 +70,7 @@ def _counted(trial: Trial) -> Reason:
     obstacle, request, use, *_ = trial.verdict
     asks = f"it asks for {request.devices} of {trial.counted}"
     if use:
-        return _out_of_service(trial, use, "it would need")
+        return _out_of_service(trial, use)
     if obstacle is Obstacle.FAULTY:
         unhealthy = node.capacity[trial.counted] - node.allocatable[trial.counted]
         message = f"{asks}, and {node.name} has {trial.free} free, because its plugin reports {unhealthy} as unhealthy"
@@ -86,9 +97,8 @@ def _memory(trial: Trial, register: Register, use: Use, pool: Pool, asked: str) 
         message = f"it asks for {asked}, and {trial.report.node.name} has no room for that many partitions"
         return Reason("TooManyDevices", message, "ask for fewer or smaller devices, or wait for a pod to end")
     needed = sum(part.memory_on(use) * part.devices for part in trial.requests if part.lasts or part is request)
-    is_enough = free >= needed * unit and not any(part.all_devices for part in trial.requests)
     remedy = f"ask for {piece} MiB or less, or {_WAIT}" if piece else _WAIT
-    return Reason("MemoryFragmented" if is_enough else "MemoryFull", message, remedy)
+    return Reason("MemoryFragmented" if free >= needed * unit else "MemoryFull", message, remedy)
 
 
 def explain(trial: Trial, pool: Pool, annotations: Mapping[str, str]) -> Reason:
@@ -105,20 +115,17 @@ def explain(trial: Trial, pool: Pool, annotations: Mapping[str, str]) -> Reason:
     asked = f"{request.memory_on(use) * register.memory_unit} MiB{each}"
     where = f"device {use.device.index} of {node}"
     holders = _holders([use]) or "its own containers"
-    needs_all = "it has allocationMode: All, so it also needs"
     match obstacle:
-        case Obstacle.FAULTY | Obstacle.CORDONED if request.all_devices:
-            return _out_of_service(trial, use, needs_all, ", or ask for a count")
-        case _ if request.all_devices:
-            message = f"{needs_all} {where}, which is held by {holders}"
-            return Reason("SharesFull", message, "wait for that pod to end, or ask for a count")
         case Obstacle.FAULTY | Obstacle.CORDONED:
-            return _out_of_service(trial, use, "it would need")
+            return _out_of_service(trial, use)
         case Obstacle.SELECTOR:
             keys = register.selector_keys
             given = ", ".join(f"{key}: {printable(value, 80)}" for key, value in annotations.items() if key in keys)
             message = f"no node that it may use has {request.devices} of {register.family.resource} that match {given}"
-            return Reason("SelectorMismatch", message, f"correct that annotation; the nodes have {names(pool.types)}")
+            remedy = f"correct that annotation; the nodes have {names(pool.types)}"
+            if pool.reserved:
+                remedy += f", and devices that are offered only as {printable(names(pool.reserved), 200)}"
+            return Reason("SelectorMismatch", message, remedy)
         case Obstacle.TOO_LARGE:
             largest = f"the largest {'partition' if use.device.profiles else 'device'}"
             if request.devices > 1:
@@ -143,6 +150,8 @@ def explain(trial: Trial, pool: Pool, annotations: Mapping[str, str]) -> Reason:
             policy = register.scheme.rules.policy
             message = f"its mutex policy wants a device to itself, and {where}, which has room, is used by {holders}"
             return Reason("MutexPolicy", message, f"remove mutex from its annotation {policy}, or {_WAIT}")
+        case Obstacle.SHARES if _mode(trial.report, use) == Mode.WHOLE:
+            return Reason("SharesFull", f"{where} takes one pod at a time, and is held by {holders}", _WAIT)
         case Obstacle.SHARES:
             message = f"{where} has room, but all its {use.device.count} shares are held by {holders}"
             return Reason("SharesFull", message, f"raise the node's {register.family.shares_setting}, or {_WAIT}")

@@ -31,7 +31,7 @@ def uncounted_names(register: Register) -> list[str]:
     keys = register.scheme.keys
     if not keys.capabilities.scheduled or keys.capabilities.tallied:
         return []
-    counts = [] if register.scheme.rules.counts_allocatable and not register.uses_dra else register.resources
+    counts = [] if register.scheme.rules.counts_allocatable else register.resources
     return [*counts, *sizing_names(register.family), *keys.placing.extra_resources]
 
 
@@ -82,6 +82,12 @@ class Pool:
         return sorted({use.device.type for register in self.registers for use in register.uses.values()})
 
     @cached_property
+    def reserved(self) -> list[str]:
+        """The resource names under which rules keep further devices, which no annotation can select."""
+        summaries = (summary for candidate in self.candidates for summary in candidate.report.described.values())
+        return sorted({summary.reserved_as for summary in summaries if summary.reserved_as})
+
+    @cached_property
     def free_mib(self) -> dict[str, int]:
         """The memory that is free on open devices, by resource."""
         free: dict[str, int] = {}
@@ -92,8 +98,26 @@ class Pool:
         return free
 
     @cached_property
-    def has_pod_twice(self) -> bool:
-        return any(use.has_pod_twice for register in self.registers for use in register.uses.values())
+    def without_later_containers(self) -> list[Candidate]:
+        """The candidates on which some pod has several containers, as if only each pod's first held a share."""
+        return [
+            candidate._replace(registers=tuple(register and _first_only(register) for register in candidate.registers))
+            for candidate in self.candidates
+            if any(use.later_holders for register in candidate.registers if register for use in register.uses.values())
+        ]
+
+
+def _first_only(register: Register) -> Register:
+    uses = {
+        device_id: replace(
+            use,
+            shares=use.shares - len(use.later_holders),
+            memory=use.memory - sum(holder.memory for holder in use.later_holders),
+            cores=use.cores - sum(holder.cores for holder in use.later_holders),
+        )
+        for device_id, use in register.uses.items()
+    }
+    return replace(register, uses=uses)
 
 
 class Pools:
@@ -152,12 +176,7 @@ class Pools:
             register = registers.get(name)
             if register and (reader := register.scheme.other_readers.get(scheduler)):
                 register = replace(register, scheme=reader)
-            if (
-                register
-                and is_placed(register)
-                and not register.uses_dra
-                and rules not in (None, register.scheme.rules)
-            ):
+            if register and is_placed(register) and rules not in (None, register.scheme.rules):
                 if not register.inferred:
                     supply.needs = register.scheme
                     continue

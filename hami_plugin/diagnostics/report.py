@@ -45,7 +45,7 @@ class Use:
     holders: list[Holder] = field(default_factory=list)
     counted: list[Holder] = field(default_factory=list)  # without those whose part a pod's other containers reuse
     booked_twice: bool = False
-    has_pod_twice: bool = False  # some pod has several shares of it
+    later_holders: list[Holder] = field(default_factory=list)  # those that are not their pod's first container
     fault: str = ""  # why it is unhealthy, where the node says
     cordoned: bool = False
     slices_taken: set[int] = field(default_factory=set)  # by partitions made on demand
@@ -236,6 +236,8 @@ def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
                 continue
             holder = Holder(pod.key, owner.name if owner else None, share.memory_mib, share.cores)
             register.uses[device].holders.append(holder)
+            if segment is not found[0]:
+                register.uses[device].later_holders.append(holder)
             (initial if owner and owner.role is not Role.REGULAR else regular).setdefault(device, []).append(holder)
     for device, slices in register.scheme.keys.placing.placements(pod):
         if device in register.uses:
@@ -248,7 +250,6 @@ def count(register: Register, use: Use, regular: list[Holder], initial: list[Hol
     """Adds one pod to a device's use: the larger of an init container and the sum of its regular ones."""
     namespace = (regular or initial)[0].pod.partition("/")[0]
     use.shares += len(regular) or 1
-    use.has_pod_twice = use.has_pod_twice or len(regular) > 1
     alternatives = [regular, *([holder] for holder in initial)]
     use.counted += max(alternatives, key=lambda holders: (sum(holder.memory for holder in holders), len(holders)))
     memory = max([sum(holder.memory for holder in regular), *(holder.memory for holder in initial)])

@@ -10,10 +10,8 @@ from hami_plugin.model.description import DEVICES
 from hami_plugin.model.scheduling import Family, SchedulerCapabilities
 from hami_plugin.schedulers import registry
 from hami_plugin.schedulers.api import SchedulerKeys
-from hami_plugin.schedulers.placing import Placing, Rules
+from hami_plugin.schedulers.placing import Rules
 from hami_plugin.vendors.registry import VENDORS, all_schedulers
-
-MATCHED = "matchAttribute"
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ def unscheduled(vendor: str) -> Scheme:
 def claimed(vendor: str) -> Scheme:
     """Returns the scheme of devices in ResourceSlices. Our own annotation lists them too, faulty ones included."""
     plain = unscheduled(vendor)
-    keys = replace(plain.keys, capabilities=registry.DRA, placing=Placing(common=MATCHED))
+    keys = replace(plain.keys, capabilities=registry.DRA)
     return replace(plain, scheduler="dra", keys=keys)
 
 

@@ -183,8 +183,10 @@ class _Question:
             not_checked.append("the nodes whose devices only another scheduler can hand out")
         if pool.candidates and self._filters.may_preempt(demand.constraints):
             not_checked.append("whether it can preempt pods of lower priority")
-        if self._rules and self._rules.counts_pod_once and pool.has_pod_twice:
-            not_checked.append("whether the scheduler overlooks a pod's second share of a device")
+        if self._rules and self._rules.overlooks_later_containers:
+            outcomes = map(self._try, pool.without_later_containers)
+            if any(not isinstance(outcome, Rejection | Trial) for outcome in outcomes):
+                not_checked.append("whether the scheduler overlooks the share of another pod's second container")
         return answer._replace(not_checked=tuple(not_checked))
 
     @property

@@ -35,7 +35,7 @@ class Rules:
     counts_allocatable: bool = True  # it also counts the devices' resource against the node's allocatable
     places_init_containers: bool = True
     sidecars_last: bool = True  # otherwise it takes a sidecar for a plain init container
-    counts_pod_once: bool = False  # of a pod's shares of one device, it keeps count of only the first
+    overlooks_later_containers: bool = False  # it can lose count of the shares of a pod's second container
     policy: str = ""  # the annotation in which a pod can ask for `mutex`
     not_checked: tuple[str, ...] = ()  # what can hold back any of its pods, and is not modelled
     hints: Mapping[str, str] = field(default_factory=dict)  # remedies, by words of the scheduler's message
@@ -56,7 +56,6 @@ class Placing:
     mode: str = ""  # the device's must be among those that it lists
     soft: tuple[str, str] | None = None  # the key and value that ask for a soft slice
     numa: str = ""  # true asks for devices of one NUMA node
-    common: str = ""  # names an attribute that the devices must have in common
     link: Linker = any_devices
     addressable_cores: int | None = None  # of a device whose cores are handed out one by one
     enforces_quota: bool = False
@@ -67,7 +66,7 @@ class Placing:
 
     def selector_keys(self, word: str) -> list[str]:
         soft = self.soft[0] if self.soft else ""
-        keys = (self.ids, self.not_ids, self.types, self.not_types, self.mode, self.numa, self.common, soft)
+        keys = (self.ids, self.not_ids, self.types, self.not_types, self.mode, self.numa, soft)
         return [key.format(word=word) for key in keys if key]
 
     def choose(
@@ -75,10 +74,6 @@ class Placing:
     ) -> Sequence[Registered]:
         if annotations.get(self.numa, "").lower() in ("1", "t", "true"):
             return one_numa_node(free, count)
-        if name := annotations.get(self.common):
-            having = [device for device in free if name in device.custom]
-            alike = _groups(having, lambda device: str(device.custom[name]))
-            return next((group[:count] for group in alike if len(group) >= count), [])
         return self.link(free, count, node)
 
     def selects(self, device: Registered, word: str, annotations: Annotations) -> bool:
@@ -97,7 +92,7 @@ class Placing:
         )
 
 
-def _groups(free: Sequence[Registered], key: Callable[[Registered], int | str]) -> list[list[Registered]]:
+def _groups(free: Sequence[Registered], key: Callable[[Registered], int]) -> list[list[Registered]]:
     return [list(group) for _, group in itertools.groupby(sorted(free, key=key), key)]
 
 

@@ -9,7 +9,7 @@ from hami_plugin.schedulers.registers import Registered
 _RULES = Rules(
     usual_name="volcano",
     places_init_containers=False,
-    counts_pod_once=True,
+    overlooks_later_containers=True,
     not_checked=("its Volcano queue and PodGroup",),
     hints={
         "minAvailable is satisfied": "the rest of its gang does not fit; see `kubectl describe podgroup`",

@@ -241,7 +241,7 @@ class Volcano(Scheduler):
     GROUP = "/apis/scheduling.volcano.sh/v1beta1"
     GROUP_NAME = "scheduling.k8s.io/group-name"
 
-    def __init__(self, node, **deviceshare):
+    def __init__(self, node, period="1s", **deviceshare):
         super().__init__(node)
         sh("kubectl", "apply", "-f", "-", stdin=yaml.safe_dump_all(_definition(*kind) for kind in _VOLCANO_KINDS))
         sh("kubectl", "wait", "--for=condition=Established", "crd", "--all")
@@ -273,6 +273,7 @@ class Volcano(Scheduler):
             os.environ["VOLCANO_SCHEDULER"],
             *(f"--kubeconfig={kubeconfig}", f"--scheduler-conf={settings}", "--leader-elect=false"),
             *("--listen-address=127.0.0.1:8080", "--healthz-address=127.0.0.1:11251", "--cache-dumper=false"),
+            f"--schedule-period={period}",
             env=inside | {"DEBUG_SOCKET_DIR": str(node.folder)},
         )
         wait_for(lambda: len(node.api.request("GET", f"{self.GROUP}/queues")["items"]) == 2, "Volcano's queues", 60)

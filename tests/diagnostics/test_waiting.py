@@ -49,6 +49,10 @@ def unscheduled(resource=GPU, count=2, **second):
     return offering(made, **{resource: str(count)}) if second else made
 
 
+def described(**fields):
+    return {"hami-plugin.io/devices": json.dumps([{"id": "g1", "vendor": "nvidia", "index": 1, "count": 1} | fields])}
+
+
 def vgpus():
     register = "".join(f"g{i},4,24576,NVIDIA-A10,true,hami-core:" for i in (0, 1))
     return node({"volcano.sh/node-vgpu-register": register}, {VGPU: 8, VGPU_MEMORY: 49152, VGPU_CORES: 200})
@@ -118,6 +122,21 @@ CASES = {
     "LargerThanAnyDevice as a partition": (
         [gpus(**PROFILES), waiting({GPU: 1, MEMORY: 7000}, annotations=ONLY_MIG | {"nvidia.com/use-gpuuuid": "g1"})],
         "the largest partition has 6000 MiB",
+    ),
+    "DeviceDraining": (
+        [gpus(extra=described(cordoned=True, becomes="whole", waits_for=["team/old"])), waiting({GPU: 2})],
+        "has become whole wait for team/old to end",
+    ),
+    "SharesFull on a whole card": (
+        [gpus(1, described(mode="whole")), held("a", "g0", 24576), held("b", "g1", 1), waiting(SMALL)],
+        "device 1 of node-1 takes one pod at a time",
+    ),
+    "SelectorMismatch for a reserved card": (
+        [
+            gpus(extra=described(id="g2", resource="example.com/v100", reserved_as="example.com/v100")),
+            waiting(SMALL, annotations={"nvidia.com/use-gputype": "V100"}),
+        ],
+        "offered only as example.com/v100",
     ),
     "WouldFit as two shares of a card": ([unscheduled(), waiting({GPU: 3}, scheduler=STOCK)], "node-1"),
     "TooManyDevices by count": ([unscheduled(), waiting({GPU: 5}, scheduler=STOCK)], "node-1, has 4"),
@@ -192,8 +211,16 @@ NOT_CHECKED = {
     "a refusal for no known reason": ([gpus(), waiting(SMALL, said="no")], "out of date"),
     "a queue": ([vgpus(), waiting({VGPU: 1}, scheduler="volcano")], "queue"),
     "a group's spread": ([vgpus(), waiting({VGPU: 1}, scheduler="volcano", annotations=SPREAD)], "do not share a card"),
+    "no second share that would make room": (
+        [vgpus(), running(volcano_pod("a", ("g0", 1, 0), ("g0", 1, 0))), waiting({VGPU: 2}, scheduler="volcano")],
+        None,
+    ),
     "a second share": (
-        [vgpus(), running(volcano_pod("a", ("g0", 1, 0), ("g0", 20000, 0))), waiting({VGPU: 2}, scheduler="volcano")],
+        [
+            vgpus(),
+            running(volcano_pod("a", ("g0", 1, 0), ("g0", 20000, 0))),
+            waiting({VGPU: 2, VGPU_MEMORY: 9000}, scheduler="volcano"),
+        ],
         "overlooks",
     ),
 }

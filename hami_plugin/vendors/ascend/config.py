@@ -1,7 +1,7 @@
 """The `vnpus` block and the per-node entries, with defaults equal to HAMi's chart."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hami_plugin.config.flags import boolean, number, one_of, text, whole
 from hami_plugin.config.view import BUILT_IN, ConfigView, Section
@@ -28,6 +28,8 @@ class ChipSpec:
     ai_cores: int
     templates: tuple[Slice, ...]  # smallest first
     ai_cpus: int = 0  # every vNPU takes at least one
+    capacity_mib: int = 0  # the webhook gives the whole chip to a request up to this, which may be above `memory_mib`
+    super_pod: bool = False  # the webhook gives a 910C's chips in pairs
 
     @property
     def shares(self) -> int:
@@ -46,8 +48,10 @@ DEFAULT_CHIPS = (
     usual_spec("910B3", "Ascend910B3", 65536, 20, 7, vir05_1c_16g=16384, vir10_3c_32g=32768),
     usual_spec("910B4-1", "Ascend910B4-1", 65536, 20, 7, vir05_1c_16g=16384, vir10_3c_32g=32768),
     usual_spec("910B4", "Ascend910B4", 32768, 20, 7, vir05_1c_8g=8192, vir10_3c_16g=16384),
-    usual_spec("310P3", "Ascend310P", 21527, 8, 7, vir01=3072, vir02=6144, vir04=12288),
-    usual_spec("Ascend910", "Ascend910C", 65536, 20, 7, vir05_1c_16g=16384, vir10_3c_32g=32768),
+    replace(usual_spec("310P3", "Ascend310P", 21527, 8, 7, vir01=3072, vir02=6144, vir04=12288), capacity_mib=24576),
+    replace(
+        usual_spec("Ascend910", "Ascend910C", 65536, 20, 7, vir05_1c_16g=16384, vir10_3c_32g=32768), super_pod=True
+    ),
 )
 _CHIP_KEYS = ("chipName", "commonWord", "resourceName", "memoryAllocatable", "aiCore", "templates")
 _SCHEDULER_CHIP_KEYS = (
@@ -111,7 +115,10 @@ def _read_chip(section: Section) -> ChipSpec:
         memory_mib=section.require("memoryAllocatable", whole(1)),
         ai_cores=section.get("aiCore", whole(), 0),
         templates=tuple(sorted(templates)),
-        ai_cpus=max(0, integer(section.get("aiCPU", str, "")) or 0),  # the scheduler's key, so never an error
+        # These are the scheduler's keys, so a bad value is never an error.
+        ai_cpus=max(0, integer(section.get("aiCPU", str, "")) or 0),
+        capacity_mib=integer(section.get("memoryCapacity", str, "")) or 0,
+        super_pod=section.get("superPod", str, "").lower() == "true",
     )
     if chip.shares > MAX_SHARES:
         raise ConfigError(f"{section.where('templates')} would give {chip.shares} shares a chip; memory is in MiB")

@@ -81,6 +81,8 @@ class Ascend(Vendor):
                 memory_resource=chip.memory_resource,
                 core_resource=f"{chip.resource}-core",
                 memory_mib=chip.memory_mib,
+                most_memory_mib=chip.capacity_mib,
+                in_pairs=chip.super_pod and chip.word == "Ascend910C",
                 cores=chip.ai_cores,
                 shares=chip.shares,
                 slices=chip.templates,
