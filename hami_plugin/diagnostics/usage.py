@@ -46,10 +46,12 @@ def _proxy_path(pod: Json) -> str:
     return f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods/{pod['metadata']['name']}:{port}/proxy/usage"
 
 
-def daemon_pods(api: Api) -> dict[str, Json]:
-    """By node."""
-    running = api.pages("/api/v1/pods", labelSelector=_DAEMONS, fieldSelector="status.phase=Running")
-    return {pod["spec"]["nodeName"]: pod for pod in running if _is_privileged(pod)}
+def daemon_pods(api: Api, node: str = "") -> dict[str, Json]:
+    """Returns the daemon's pod on every node, or on one. A pod that is ending counts only where there is no other."""
+    fields = "status.phase=Running" + (f",spec.nodeName={node}" if node else "")
+    running = api.pages("/api/v1/pods", labelSelector=_DAEMONS, fieldSelector=fields)
+    ending_first = sorted(running, key=lambda pod: "deletionTimestamp" not in pod["metadata"])
+    return {pod["spec"]["nodeName"]: pod for pod in ending_first if _is_privileged(pod)}
 
 
 def from_cluster(api: Api, nodes: Collection[str] | None) -> tuple[list[Json], list[str]]:

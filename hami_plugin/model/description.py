@@ -17,6 +17,7 @@ from hami_plugin.text import compact_json, load_json, printable
 DEVICES = "hami-plugin.io/devices"
 CORDON = "hami-plugin.io/cordon"
 CLEAR_FAULT = "hami-plugin.io/clear-fault"  # a device's id, until the daemon takes the request
+PREFERRED_DEVICE = "hami-plugin.io/preferred-device"  # on a pod that no scheduler places, such as a canary: an id
 _LABELS = ("present", "model", "memory", "count", "driver", "sharing")
 _FAULT_LENGTH = 200
 _MOST_AWAITED = 10

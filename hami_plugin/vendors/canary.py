@@ -73,7 +73,7 @@ class Canary(abc.ABC):
     device_folders: ClassVar[tuple[str, ...]] = ()  # folders below /dev that hold its device files
     variable_prefixes: ClassVar[tuple[str, ...]] = ()  # only these are printed, since others may hold secrets
     memory_api: ClassVar[MemoryApi | None] = None  # without one, allocations are reported as not verified
-    needs_root: ClassVar[bool] = False  # the driver's usual install closes the device files to other users
+    needs_root: ClassVar[bool] = False  # its CLI usually fails for other users, so that such a failure proves nothing
 
     @abc.abstractmethod
     def seen_devices(self, answer: str) -> list[SeenDevice]:

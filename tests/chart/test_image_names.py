@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from hami_plugin.cli import verify
+from hami_plugin.diagnostics.verify import manifests
 
 ROOT = Path(__file__).parents[2]
 
@@ -11,5 +11,5 @@ ROOT = Path(__file__).parents[2]
 def test_no_image_has_a_short_name():
     files = [ROOT / "daemonset.yaml", ROOT / "charts/hami-plugin/values.yaml", *(ROOT / "examples").rglob("*.yaml")]
     images = {name for file in files for name in re.findall(r"(?:image|repository): +(\S+)", file.read_text())}
-    images |= {*re.findall(r"BASE_IMAGE=(\S+)", (ROOT / "Dockerfile").read_text()), verify._USUAL_IMAGE}
+    images |= {*re.findall(r"BASE_IMAGE=(\S+)", (ROOT / "Dockerfile").read_text()), manifests.USUAL_IMAGE}
     assert {name.partition("/")[0] for name in images} == {"docker.io", "localhost"}

@@ -1,1 +1,1 @@
-"""Canary pods, and what they really got."""
+"""Sends canary pods to a node, and checks what they really get."""

@@ -1,11 +1,10 @@
-"""The folder that goes with a bug report."""
+"""Writes the folder that goes with a bug report."""
 
 import json
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from hami_plugin.diagnostics.usage import daemon_pods
 from hami_plugin.diagnostics.verify.pods import CanaryPod
 from hami_plugin.errors import ApiError, ConfigError
 from hami_plugin.kube.api import Api, node_path, pod_path
@@ -21,6 +20,7 @@ _IN_THE_DAEMON = {
 
 
 def make_folder(folder: Path) -> None:
+    """Makes the folder, which must be new or empty, before any canary runs."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
@@ -30,6 +30,7 @@ def make_folder(folder: Path) -> None:
 
 
 def _from_daemon(api: Api, kubectl: Sequence[str], pod: Json, files: dict[str, bytes], missing: list[str]) -> None:
+    """Adds the daemon's log, settings and CLI answers to `files`, or the reason why not to `missing`."""
     namespace = pod["metadata"]["namespace"]
     name = pod["metadata"]["name"]
     files["daemon.log"] = api.text(f"{pod_path(f'{namespace}/{name}')}/log?tailLines=5000").encode()
@@ -43,7 +44,9 @@ def _from_daemon(api: Api, kubectl: Sequence[str], pod: Json, files: dict[str, b
             missing.append(f"{file}, which needs `kubectl exec`: {error}")
 
 
-def save(folder: Path, api: Api, kubectl: Sequence[str], result: Json, canaries: Sequence[CanaryPod]) -> list[str]:
+def save(
+    folder: Path, api: Api, kubectl: Sequence[str], result: Json, daemon: Json | None, canaries: Sequence[CanaryPod]
+) -> list[str]:
     """Writes the results, the canaries' logs and the daemon's view, and returns what could not be recorded."""
     objects = {"verify.json": result}
     files = {}
@@ -53,7 +56,7 @@ def save(folder: Path, api: Api, kubectl: Sequence[str], result: Json, canaries:
         files[f"canary-{number}.log"] = canary.log.encode()
     try:
         objects["node.json"] = api.request("GET", node_path(result["node"]))
-        if daemon := daemon_pods(api).get(result["node"]):
+        if daemon:
             _from_daemon(api, kubectl, daemon, files, missing)
         else:
             missing.append(
@@ -63,6 +66,7 @@ def save(folder: Path, api: Api, kubectl: Sequence[str], result: Json, canaries:
         missing.append(str(error))
     files |= {name: json.dumps(value, indent=1).encode() for name, value in objects.items()}
     try:
+        folder.mkdir(exist_ok=True)
         for name, content in files.items():
             (folder / name).write_bytes(content)
     except OSError as error:

@@ -1,23 +1,49 @@
-"""Creates the canary pods, watches them until they have printed their output or cannot, and removes them."""
+"""Creates a node's canary pods, watches them until they have printed their output or cannot, and removes them."""
 
 import contextlib
+import math
 import secrets
+import threading
 import time
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-from hami_plugin.diagnostics.sources import PodDetails
-from hami_plugin.diagnostics.verify import plan, script
-from hami_plugin.diagnostics.verify.plan import CanarySettings, Plan
-from hami_plugin.diagnostics.why import refusal_in
+from hami_plugin.diagnostics.verify import manifests, script, startup
+from hami_plugin.diagnostics.verify.manifests import CanarySettings
+from hami_plugin.diagnostics.verify.plan import Plan
 from hami_plugin.errors import ApiError
 from hami_plugin.kube.api import RESOURCES, Api, claim_path, pod_path
-from hami_plugin.model.pods import Json, Pod
-from hami_plugin.vendors.canary import CanaryOutput, CheckResult
+from hami_plugin.model.pods import Json
+from hami_plugin.vendors.canary import CanaryOutput
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.25
+_TURN_SECONDS = 20
 _REMOVAL_SECONDS = 30
-_NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+_QUOTA_LAG_SECONDS = 15  # a quota counts a pod for a moment after it is gone
+_REFUSED = (400, 403, 422)
+
+
+class QuotaExceeded(ApiError):
+    """The namespace's quota admits no further canary now."""
+
+
+@dataclass
+class Run:
+    """What the threads of one `verify` share."""
+
+    api: Api
+    interrupted: threading.Event = field(default_factory=threading.Event)
+    left_behind: list[str] = field(default_factory=list)  # the pods that could not be seen to go
+    last_canary_seen: float = -math.inf
+
+    def pause(self, polls: int = 1) -> None:
+        """Waits between two polls. Raises KeyboardInterrupt once the user has interrupted the command."""
+        if self.interrupted.wait(polls * _POLL_SECONDS):
+            raise KeyboardInterrupt
+
+    def may_free_quota(self) -> bool:
+        """Tells whether any node has a canary, or had one a moment ago."""
+        return time.monotonic() < self.last_canary_seen + _QUOTA_LAG_SECONDS
 
 
 @dataclass
@@ -26,76 +52,133 @@ class CanaryPod:
 
     key: str
     plan: Plan
+    restricted: bool = False  # it does not run as root
+    deadline: float = 0
     raw: Json = field(default_factory=dict)
     events: list[Json] = field(default_factory=list)
     log: str = ""
     output: CanaryOutput | None = None
-    trouble: CheckResult | None = None  # why it has printed nothing, while `output` is None
-    hopeless: bool = False
+    trouble: startup.Trouble | None = None  # why it has printed nothing, while `output` is None
+
+    @property
+    def is_settled(self) -> bool:
+        return bool(self.output or (self.trouble and (self.trouble.is_final or time.monotonic() > self.deadline)))
 
 
 class CanaryPods:
-    """Every canary of one run."""
+    """The canaries of one node."""
 
-    def __init__(self, api: Api, node: str, setting: CanarySettings) -> None:
-        self._api = api
+    def __init__(self, run: Run, node: str, settings: CanarySettings) -> None:
+        self._run = run
+        self._api = run.api
         self._node = node
-        self._setting = setting
-        self._namespace = f"namespaces/{quote(setting.namespace, safe='')}"
-        self._prefix = f"hami-verify-{secrets.token_hex(3)}"
-        self.all: list[CanaryPod] = []
+        self._settings = settings
+        self._namespace = f"namespaces/{quote(settings.namespace, safe='')}"
+        self._prefix = f"hami-verify-{secrets.token_hex(4)}"
+        self._restricted = False
+        self._takes_turns = True
+        self._made = 0
+        self.live: list[CanaryPod] = []
 
-    def create(self, planned: Plan) -> None:
-        for limits in planned.limits:
-            name = f"{self._prefix}-{len(self.all)}"
-            # It is listed before it is created, since the API server's answer can be lost.
-            self.all.append(CanaryPod(f"{self._setting.namespace}/{name}", planned))
-            manifest = plan.pod_manifest(name, self._node, planned, limits, self._setting)
-            pod = self._api.request("POST", f"/api/v1/{self._namespace}/pods", manifest)
-            if planned.register.uses_dra:
-                claim = plan.claim_manifest(pod, planned, limits)
-                self._api.request("POST", f"{RESOURCES}/{self._namespace}/resourceclaims", claim)
-
-    def watch(self, deadline: float) -> None:
-        """Polls the canaries until each has printed its output or cannot start, or the deadline passes."""
-        while waiting := [canary for canary in self.all if not canary.output and not canary.hopeless]:
-            time.sleep(_POLL_SECONDS)
-            for canary in waiting:
-                try:
-                    self._look(canary)
-                except ApiError as error:
-                    remedy = "check your rights to pods, their logs and Events, and that `kubectl logs` works there"
-                    canary.trouble = _failed(str(error), remedy)
-                    canary.hopeless = error.status in (403, 404)
-            if time.monotonic() > deadline:
+    def create(self, plan: Plan) -> None:
+        """Creates a canary. Raises QuotaExceeded if the quota is full of this node's canaries, or of other pods."""
+        self._await_turn()
+        retried = False
+        while True:
+            try:
+                self._submit(plan)
                 return
+            except ApiError as error:
+                if error.status in (*_REFUSED, 409) and "quota" in str(error).lower():
+                    if self.live or (retried and not self._run.may_free_quota()):
+                        raise QuotaExceeded(str(error), error.status) from None
+                    retried = True
+                    self._run.pause(4)
+                elif error.status in _REFUSED and not self._restricted:
+                    # Root is tried first, because some drivers close their device files to other users.
+                    self._restricted = True
+                else:
+                    raise
+
+    def _await_turn(self) -> None:
+        """Waits until the kubelet has taken the last canary. After one that it does not take, none waits.
+
+        HAMi's node lock sends a pod that arrives meanwhile into a long back-off. The scheduler of Kubernetes 1.34 can
+        count a claim twice while it binds it, and does not try again for minutes a pod that this has turned down.
+        """
+        deadline = time.monotonic() + _TURN_SECONDS
+        while self._takes_turns and self.live and not (last := self.live[-1]).raw["status"].get("startTime"):
+            self._run.pause()
+            self._look(last)
+            if not last.raw["status"].get("startTime"):
+                self._takes_turns = not last.is_settled and time.monotonic() < deadline
+
+    def _submit(self, plan: Plan) -> None:
+        name = f"{self._prefix}-{self._made}"
+        deadline = time.monotonic() + self._settings.seconds
+        canary = CanaryPod(f"{self._settings.namespace}/{name}", plan, self._restricted, deadline)
+        self.live.append(canary)  # before it is created, since the API server's answer can be lost
+        try:
+            manifest = manifests.pod(name, self._node, plan, self._settings, self._restricted)
+            canary.raw = self._api.request("POST", f"/api/v1/{self._namespace}/pods", manifest)
+            self._made += 1
+            if plan.register.uses_dra:
+                claim = manifests.claim(canary.raw, plan)
+                self._api.request("POST", f"{RESOURCES}/{self._namespace}/resourceclaims", claim)
+        except ApiError as error:
+            if 400 <= error.status < 500:
+                self.live.pop()
+                self._remove([canary] if canary.raw else [])
+            raise
+        self._run.last_canary_seen = time.monotonic()
+
+    def watch(self) -> None:
+        """Polls the canaries until each has printed its output, cannot start, or is past its deadline."""
+        waiting = [canary for canary in self.live if not canary.output]
+        while waiting:
+            self._run.pause(2)
+            for canary in waiting:
+                self._look(canary)
+            waiting = [canary for canary in waiting if not canary.is_settled]
 
     def _look(self, canary: CanaryPod) -> None:
-        canary.raw = self._api.request("GET", pod_path(canary.key))
-        if canary.raw["status"].get("phase") == "Running":
-            canary.log = self._api.text(f"{pod_path(canary.key)}/log?limitBytes=200000")
-            canary.output = script.read_log(canary.log)
-            canary.trouble = _failed("its CLI does not answer", "check the driver on the node")
-            return
-        about_it = f"involvedObject.uid={canary.raw['metadata']['uid']}"
-        canary.events = list(self._api.pages(f"/api/v1/{self._namespace}/events", fieldSelector=about_it))
-        details = PodDetails.parse(Pod.parse(canary.raw), canary.raw)
-        said = _most_telling(canary, details)
-        final = _why_it_cannot_start(canary, details, said)
-        canary.hopeless = final is not None
-        canary.trouble = final or _why_it_is_late(details, said, self._node)
+        self._run.last_canary_seen = time.monotonic()
+        try:
+            canary.raw = self._api.request("GET", pod_path(canary.key))
+            if canary.raw["status"].get("phase") == "Running":
+                canary.log = self._api.text(f"{pod_path(canary.key)}/log?limitBytes=200000")
+                canary.output = script.read_log(canary.log)
+                message = "the canary runs, but a call to the driver does not return"
+                canary.trouble = startup.failure(message, "check the driver on the node, or raise --timeout")
+                return
+            about_it = f"involvedObject.uid={canary.raw['metadata']['uid']}"
+            canary.events = list(self._api.pages(f"/api/v1/{self._namespace}/events", fieldSelector=about_it))
+            hint = canary.plan.register.scheme.bypass_hint
+            canary.trouble = startup.explain(canary.raw, canary.events, self._node, hint)
+        except ApiError as error:
+            remedy = "check your rights to pods, their logs and Events, and that `kubectl logs` works on the node"
+            canary.trouble = startup.failure(str(error), remedy, is_final=error.status in (403, 404))
 
-    def remove(self) -> list[str]:
-        """Deletes the canaries and their claims, and returns the pods that may be left."""
-        for canary in self.all:
+    def remove(self) -> None:
+        """Deletes every canary with its claim, and waits until they are gone."""
+        canaries, self.live = self.live, []
+        self._takes_turns = True
+        if canaries:
+            # Until they are gone, the other nodes must go on waiting for their part of the quota.
+            self._run.last_canary_seen = time.monotonic() + _REMOVAL_SECONDS
+            self._remove(canaries)
+            self._run.last_canary_seen = time.monotonic()
+
+    def _remove(self, canaries: list[CanaryPod]) -> None:
+        for canary in canaries:
             for path in (pod_path(canary.key), *([claim_path(canary.key)] if canary.plan.register.uses_dra else [])):
                 with contextlib.suppress(ApiError):
                     self._api.request("DELETE", path, timeout=10)
-        deadline = time.monotonic() + _REMOVAL_SECONDS
-        left = [canary.key for canary in self.all]
+        deadline = time.monotonic() + _REMOVAL_SECONDS + len(canaries)
+        left = [canary.key for canary in canaries]
         while (left := list(filter(self._may_exist, left))) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-        return left
+            time.sleep(2 * _POLL_SECONDS)
+        self._run.left_behind.extend(left)
 
     def _may_exist(self, key: str) -> bool:
         """Tells whether the pod may still exist, and deletes it again if the first request was lost."""
@@ -105,41 +188,3 @@ class CanaryPods:
         except ApiError as error:
             return error.status not in (403, 404)
         return True
-
-
-def _failed(message: str, remedy: str) -> CheckResult:
-    return CheckResult("start", "failed", message, remedy)
-
-
-def _states(canary: CanaryPod, kind: str) -> list[Json]:
-    states = (container.get("state") or {} for container in canary.raw["status"].get("containerStatuses") or ())
-    return [state[kind] for state in states if kind in state]
-
-
-def _most_telling(canary: CanaryPod, details: PodDetails) -> str:
-    """Returns the message that best explains why the canary does not run."""
-    warnings = [event.get("message") or "" for event in canary.events if event.get("type") == "Warning"]
-    refusals = filter(refusal_in, warnings)
-    endings = [state.get("message") or "" for state in _states(canary, "terminated")]
-    return next(filter(None, [*refusals, details.message, *endings, *reversed(warnings)]), "")
-
-
-def _why_it_cannot_start(canary: CanaryPod, details: PodDetails, said: str) -> CheckResult | None:
-    hint = canary.plan.register.scheme.bypass_hint
-    if reason := refusal_in(said):
-        return _failed(reason, "mend that; `hami-plugin doctor` on the node may say more")
-    if any(state.get("reason") in _NO_IMAGE for state in _states(canary, "waiting")):
-        return _failed(said, "pass --image with one that the node can pull, and that has glibc and sh")
-    if details.pod.finished:
-        return _failed(f"it ended early: {said}", "check the container runtime's log on the node")
-    if details.scheduler == "default-scheduler" and hint and not details.pod.node:
-        remedy = f"{hint} Or pass --scheduler-name."
-        return _failed("it waits for the default scheduler, which cannot share devices", remedy)
-    return None
-
-
-def _why_it_is_late(details: PodDetails, said: str, node: str) -> CheckResult:
-    if details.pod.node:
-        return _failed(f"it did not start in time: {said}", "raise --timeout, or see the kubelet's log")
-    remedy = f"check that {details.scheduler} runs, and see `kubectl hami inspect {node}`"
-    return _failed(f"it was not scheduled in time: {said or 'no scheduler looked at it'}", remedy)

@@ -1,7 +1,10 @@
-"""What a canary runs, and how its log is read. It needs a shell and the usual small tools, and nothing else."""
+"""What a canary runs, and how its log is read. It needs a shell and the usual small tools, and python3 to allocate."""
 
+import inspect
 import re
+import shlex
 
+from hami_plugin.diagnostics.verify import allocate
 from hami_plugin.vendors.canary import Canary, CanaryOutput
 
 _MARK = "--- canary:"
@@ -23,6 +26,10 @@ def for_canary(canary: Canary | None, seconds: int) -> str:
         failure = f"echo '{_MARK} failure'; ({canary.command}) 2>&1 | tail -n 5; echo failed"
         asked = f"echo '{_MARK} answer'; ({canary.command}) 2>/dev/null || {{ echo; {failure}; }}"
         lines.append(f"if command -v {canary.program} >/dev/null; then {asked}; fi")
+    if canary and (api := canary.memory_api):
+        arguments = [inspect.getsource(allocate), api.library, api.limit_variable, *api.setup, api.allocate]
+        allocated = f"echo; echo '{_MARK} allocations'; python3 -I -S -c {shlex.join(arguments)} 2>&1 | tail -n 20"
+        lines.append(f"if command -v python3 >/dev/null; then {allocated}; fi")
     return "\n".join([*lines, f"echo; echo '{_END}'; sleep {seconds} & wait"])
 
 
@@ -38,4 +45,5 @@ def read_log(log: str) -> CanaryOutput | None:
         libraries=sections.get("libraries", ""),
         answer=sections.get("answer"),
         failure=sections.get("failure", ""),
+        allocations=sections.get("allocations"),
     )

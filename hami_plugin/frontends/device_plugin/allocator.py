@@ -20,6 +20,7 @@ from hami_plugin.frontends.device_plugin.matching import Candidate
 from hami_plugin.frontends.device_plugin.outcomes import Outcomes
 from hami_plugin.frontends.device_plugin.start_check import StartCheck
 from hami_plugin.model.allocation import AllocationRequest, ContainerEdits, Share
+from hami_plugin.model.description import PREFERRED_DEVICE
 from hami_plugin.model.devices import Resource, UnitKind
 from hami_plugin.node import checks
 from hami_plugin.node.allocate import Allocated, allocate
@@ -143,6 +144,10 @@ class Allocator:
         elsewhere = [share for other in others if checks.runs_beside(other, pod, container) for share in other.shares]
         taken = {(share.device, slot) for share in elsewhere for slot in share.slots}
         packs = self._share_policy == "pack" if self._share_policy else not resource.spreads
+        if pod and size == 1 and not kept and (preferred := pod.annotations.get(PREFERRED_DEVICE)):
+            on_it = [unit for unit in free if unit.device.id == preferred]
+            if chosen := steering.pick(resource, on_it, kept, size, taken, packs):
+                return chosen
         return steering.pick(resource, free, kept, size, taken, packs)
 
     async def allocate(self, resource_name: str, ids: Sequence[str]) -> ContainerEdits:

@@ -6,12 +6,13 @@ import pytest
 import yaml
 
 from hami_plugin.simulation.stage import wait_for
-from tests.cluster.canaries import assert_passes, canary_image
+from tests.cluster.canaries import THEIR_DEVICES, THREE_VENDORS, assert_passes, canary_image
 from tests.cluster.dra.driving import EXAMPLES
 from tests.cluster.node import CLAIMS, sh
 from tests.support.claims import GPUS, MIG, NEURONS, NPUS, claiming_pod, request, user
 from tests.support.pods import GPU, cards, container, gpu_pod, pod
 
+DESCRIPTION = "hami-plugin.io/devices"
 LIMIT, DEVICES = "CUDA_DEVICE_MEMORY_LIMIT_0", "HAMI_PLUGIN_DEVICES"
 
 
@@ -176,9 +177,9 @@ def test_the_device_plugins_cdi_strategies_reach_a_container(node, strategy):
 
 
 def test_verify_passes(dra):
-    dra.node.simulate("mixed")
+    dra.node.simulate(THREE_VENDORS)
     image = canary_image(dra.node)
     dra.start()
-    wait_for(lambda: "hami-plugin.io/devices" in dra.node.annotations())
-    assert_passes(dra.node, image, ("ascend", "neuron", "nvidia"))
+    wait_for(lambda: len(dra.published()) == dra.node.annotations().get(DESCRIPTION, "").count("published_as") == 22)
+    assert_passes(dra.node, image, THEIR_DEVICES)
     wait_for(lambda: not dra.node.api.request("GET", CLAIMS)["items"], "its claims to go")
