@@ -68,6 +68,14 @@ rbac:
   # Set this to false to grant the daemon's rights yourself. docs/install/install.md lists them.
   create: true
 
+# The chart creates a read-only ClusterRole for `kubectl hami inspect`, `why` and `capacity`. See docs/operate/why.md.
+viewer:
+  # The users, groups and ServiceAccounts that get the role, written as the subjects of a ClusterRoleBinding.
+  subjects: []
+  # Set this to true to let them run `kubectl hami top` too. They can then send GET requests, through the API server,
+  # to every pod in the release's namespace.
+  top: false
+
 # With maxSurge, the new daemon takes over a node before the old one stops, so pods can keep arriving during an upgrade.
 # Change maxSurge to set how many nodes are upgraded at a time. With OnDelete, or with maxSurge: 0 and a maxUnavailable,
 # the node is briefly without a daemon and device pods that arrive then fail. Running pods are never affected.

@@ -41,28 +41,30 @@ MEMORY = Option(
     "memory", _mebibytes, 0, "list the nodes where a container can get this much device memory, such as 20Gi"
 )
 CORES = Option(
-    "cores", whole(0, 100), 0, "the cores that it needs of each device: a percentage, or a number of Neuron cores"
+    "cores",
+    whole(0, 100),
+    0,
+    "the cores that the container needs of each device, as a percentage or as a number of Neuron cores",
 )
-COUNT = Option("count", whole(1, 1024), 1, "the number of devices that it needs")
-CPU = Option("cpu", _quantity, 0, "the CPU that its pod requests, such as 500m")
-HOST_MEMORY = Option("host-memory", _quantity, 0, "the host memory that its pod requests, such as 16Gi")
+COUNT = Option("count", whole(1, 1024), 1, "the number of devices that the container needs")
+CPU = Option("cpu", _quantity, 0, "the CPU that the container's pod requests, such as 500m")
+HOST_MEMORY = Option("host-memory", _quantity, 0, "the host memory that the container's pod requests, such as 16Gi")
 TOLERATE: Option[tuple[Toleration, ...]] = Option(
     "tolerate",
     listed(_toleration),
     (),
-    "a taint that its pod tolerates, as KEY[=VALUE][:EFFECT]; repeatable",
-    (),
-    (),
-    True,
+    "a taint that the container's pod tolerates; can be repeated",
+    repeatable=True,
+    placeholder="KEY[=VALUE][:EFFECT]",
 )
-MODEL = Option("model", text, "", "only devices whose model has this in its name")
+MODEL = Option("model", text, "", "look only at the devices whose model has this text in its name")
 _REQUEST: tuple[Option[Any], ...] = (MEMORY, CORES, COUNT, CPU, HOST_MEMORY, TOLERATE)
 OPTIONS = (*_REQUEST, MODEL, *fleet.OPTIONS, fleet.SELECTOR)
 EXAMPLE = "capacity --memory 20Gi --count 2"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("nodes", nargs="*", metavar="NODE", help="without any, every node")
+    parser.add_argument("nodes", nargs="*", metavar="NODE", help="the nodes to look at; by default, all")
 
 
 def _wanted(flags: Flags) -> capacity.DeviceRequest:

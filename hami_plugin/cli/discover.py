@@ -17,8 +17,12 @@ from hami_plugin.model.pods import Json
 from hami_plugin.model.policy import Policy
 from hami_plugin.text import size
 
-RECORD: Option[Path | None] = Option("record", folder, None, "save the vendor CLIs' raw answers in this folder")
-REPLAY: Option[Path | None] = Option("replay", folder, None, "read the answers from a recording")
+RECORD: Option[Path | None] = Option(
+    "record", folder, None, "save the raw output of the vendors' tools in this folder", placeholder="DIR"
+)
+REPLAY: Option[Path | None] = Option(
+    "replay", folder, None, "use the output that --record saved in this folder, and run no tool", placeholder="DIR"
+)
 OPTIONS = (OUTPUT, machine.NODE_LABELS, RECORD, REPLAY, *machine.OPTIONS)
 SHARED = machine.OPTIONS
 _MOST_NAMED = 8  # more devices do not fit a terminal with their links spelt out

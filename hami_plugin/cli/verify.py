@@ -31,18 +31,23 @@ IMAGE: Option[tuple[str, ...]] = Option(
     "image",
     listed(text),
     (),
-    "the canaries' image, as [VENDOR=]IMAGE, in place of the daemon's own; it needs glibc, sh and python3; repeatable",
+    "the image of the test pods, in place of the daemon's own; it needs glibc, sh and python3; can be repeated",
     repeatable=True,
+    placeholder="[VENDOR=]IMAGE",
 )
-TIMEOUT = Option("timeout", whole(1, 3600), 120, "how many seconds to wait for each canary")
+TIMEOUT = Option("timeout", whole(1, 3600), 120, "how long to wait for each test pod", placeholder="SECONDS")
 PARALLEL = Option("parallel", whole(1, 64), 10, "how many nodes to verify at the same time")
 RECORD: Option[Path | None] = Option(
-    "record", options.folder, None, "save the results, logs, settings and the CLIs' answers in this folder"
+    "record",
+    options.folder,
+    None,
+    "save the results, logs, settings and the output of the vendors' tools in this folder",
+    placeholder="DIR",
 )
-SCHEDULER_NAME = Option("scheduler-name", text, "", "the canaries' schedulerName, where no webhook sets it")
-RUNTIME_CLASS = Option("runtime-class", text, "", "the canaries' runtimeClassName")
-HOST_NETWORK = Option("host-network", boolean, False, "run the canaries on the node's own network")
-NAMESPACE = replace(fleet.NAMESPACE, help="the namespace in which the canaries run; by default the context's")
+SCHEDULER_NAME = Option("scheduler-name", text, "", "the schedulerName of the test pods, if no webhook sets it")
+RUNTIME_CLASS = Option("runtime-class", text, "", "the runtimeClassName of the test pods")
+HOST_NETWORK = Option("host-network", boolean, False, "run the test pods on the node's own network")
+NAMESPACE = replace(fleet.NAMESPACE, help="the namespace of the test pods; by default, the context's namespace")
 OPTIONS = (
     *(fleet.SELECTOR, PARALLEL, IMAGE, TIMEOUT, RECORD, SCHEDULER_NAME, RUNTIME_CLASS, HOST_NETWORK),
     *(NAMESPACE, OUTPUT, options.KUBECONFIG, fleet.CONTEXT, options.CONFIG_FILE),

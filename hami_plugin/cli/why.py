@@ -41,7 +41,9 @@ class _Answer(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("pod", nargs="?", metavar="POD", help="a pod, or a workload as in job/NAME; the default is all")
+    parser.add_argument(
+        "pod", nargs="?", metavar="POD", help="a pod, or a workload such as job/NAME; by default, all of them"
+    )
     parser.add_argument("-A", "--all-namespaces", action="store_true", help="look in every namespace")
 
 

@@ -184,6 +184,7 @@ REQUIRE_CONFIG: Option[tuple[str, ...]] = Option(
     "on a first install, offer nothing while the folders given to --config-file (device) or to --node-config-file "
     "(node) hold no config; under HAMi both are always required",
     repeatable=True,
+    placeholder="device|node",
 )
 REPLACE_CONDITION = Option(
     "replace-condition", _condition, "", "a node condition to set to False when a device needs a reboot or service"

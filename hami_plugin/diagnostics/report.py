@@ -226,7 +226,7 @@ def _charge(report: NodeReport, register: Register, pod: Pod) -> None:
             device = share.device.partition("[")[0]  # older MIG assignments add a slot to the id
             if device not in register.uses and device in report.described:
                 message = f"{pod.key} runs on {device}, which is no longer offered to new pods"
-                report.warn("DeviceDraining", message, "none is needed; the device is free once the pod has ended")
+                report.warn("DeviceDraining", message, "do nothing; the device is free once the pod has ended")
                 continue
             if device not in register.uses:
                 message = f"{pod.key} is assigned {share.device}, which {register.key} does not list"

@@ -160,8 +160,8 @@ class ConfiguredVendor:
         if used:
             return f"settings come from {' and '.join(used)}"
         stands_alone = self.vendor.context.capabilities.selects_by_attributes
-        caution = "" if stands_alone else "; the scheduler's config must say the same"
-        return f"running on built-in values, equal to HAMi's chart{caution}"
+        caution = "" if stands_alone else "; the scheduler's config must have the same values"
+        return f"running on built-in values, which are the defaults of HAMi's chart{caution}"
 
     def inventory(self, in_use: IdsInUse) -> Inventory:
         """Returns the vendor's inventory with the config's problems. Without a good config nothing is offered."""
@@ -202,7 +202,7 @@ def _check_not_emptied(found: Sequence[Source], earlier: Sequence[Source]) -> No
     for source in found:
         is_empty = not source.text and not source.fault
         if is_empty and any(old.is_within(source.path) and old.document() for old in earlier):
-            raise ConfigError(f"{source.path} has become empty; write {{}} in it if that is meant")
+            raise ConfigError(f"{source.path} has become empty; if you want no settings, write {{}} in it")
 
 
 def wanted_vendors(

@@ -275,6 +275,7 @@ def test_the_packaged_chart_installs_the_released_image_and_a_wrong_tag_stops_it
 
 def test_values_that_an_earlier_chart_lacked_take_their_defaults(node):
     absent = "service=null", "hostPID=null", "deviceClasses=null", "taskPriorities=null", "priorityClassName=null"
+    absent += ("viewer=null",)
     assert helm("template", "any", "scheduler=dra", *absent) == helm("template", "any", "scheduler=dra")
     off = helm("template", "any", "scheduler=dra", "service.enabled=false", "hostPID=false", "deviceClasses=false")
     assert not [part for part in ("kind: Service\n", "hostPID: true", "kind: DeviceClass") if part in off]

@@ -60,7 +60,8 @@ def save(
             _from_daemon(api, kubectl, daemon, files, missing)
         else:
             missing.append(
-                "the daemon's part, as no pod of it runs there; run `hami-plugin discover --record DIR` on the node"
+                "the daemon's log and settings, because no daemon runs there; "
+                "run `hami-plugin discover --record DIR` on the node"
             )
     except ApiError as error:
         missing.append(str(error))
@@ -70,5 +71,5 @@ def save(
         for name, content in files.items():
             (folder / name).write_bytes(content)
     except OSError as error:
-        missing.append(f"the rest, as {folder} cannot be written: {error.strerror}")
+        missing.append(f"the remaining files, because {folder} cannot be written: {error.strerror}")
     return missing

@@ -99,7 +99,7 @@ class Locks:
                     ):
                         await pods.changed(1)
             except (ApiError, TimeoutError) as error:
-                cause = str(error) or "the node did not come to rest"
+                cause = str(error) or "pods were still being admitted when the wait ran out"
                 log.warning("a pod that arrives during the handover may fail: %s", cause)
             yield
         finally:

@@ -26,8 +26,8 @@ _REGISTERING_SECONDS = 0.5  # a daemon has no socket for a moment between two re
 
 def _other_plugin(resource: Resource, socket_names: str) -> Rival:
     message = (
-        f"another device plugin ({socket_names}) serves {resource.name}, so this daemon stands back; "
-        "remove that plugin from the node and it takes over"
+        f"another device plugin ({socket_names}) serves {resource.name}, so this daemon does not offer it; "
+        "remove that plugin from the node, and this daemon takes over"
     )
     problem = Problem("RivalPlugin", message, resource.vendor, blocking=True)
     return Rival(resource.vendor, RivalKind.OTHER_PLUGIN, resource.name, problem)

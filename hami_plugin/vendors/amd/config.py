@@ -51,7 +51,8 @@ SHARES: Option[bool | None] = Option(
     "amd-shares",
     boolean,
     None,
-    "whether HAMi schedules shares of AMD GPUs, which it does from 2.10 on; unset: as its device config shows",
+    "whether HAMi schedules shares of AMD GPUs, which it does from 2.10 on; by default, this is read from HAMi's "
+    "device config",
 )
 OPTIONS = (RESOURCE_NAMING, DISPLAY_GRAPHICS, SHARES)
 

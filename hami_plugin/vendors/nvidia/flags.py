@@ -169,15 +169,17 @@ _IGNORED = "has no effect; it is accepted so that the arguments of NVIDIA's and 
 # Accepted so that upstream's arguments work as they are. Each gives the value we behave as, and why no other.
 NOT_HONOURED: dict[Option[str], str] = {
     _upstream(
-        "fail-on-init-error", text, "false", _IGNORED
+        "fail-on-init-error", text, "false", _IGNORED, placeholder="true|false"
     ): "the daemon always stays up and tries a failing driver again",
     _upstream("device-discovery-strategy", text, "auto", _IGNORED): "GPUs are always found through nvidia-smi",
     _upstream("driver-root-ctr-path", text, "", _IGNORED, "CONTAINER_DRIVER_ROOT"): "use --host-root instead",
     _upstream(
         "kubelet-socket", text, "/var/lib/kubelet/device-plugins/kubelet.sock", _IGNORED
     ): "use --kubelet-dir instead",
-    _upstream("enable-topology-score", text, "true", _IGNORED): "link scores are always published",
-    Option("v", text, "0", _IGNORED, spellings=("-v",)): "use --log-level instead",
+    _upstream(
+        "enable-topology-score", text, "true", _IGNORED, placeholder="true|false"
+    ): "link scores are always published",
+    Option("v", text, "0", _IGNORED, spellings=("-v",), placeholder="LEVEL"): "use --log-level instead",
 }
 
 ALL: tuple[Option[Any], ...] = (

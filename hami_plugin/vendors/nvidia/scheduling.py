@@ -30,7 +30,8 @@ REGISTER_FORMAT = Option(
     "register-format",
     one_of(*_FORMATS),
     "json",
-    "NVIDIA encoding: json (HAMi 2.8 on), legacy (2.5 to 2.7), legacy7 (2.4)",
+    "the format of the node annotation that lists the GPUs: json for HAMi 2.8 and later, legacy for 2.5 to 2.7, "
+    "and legacy7 for 2.4",
 )
 
 

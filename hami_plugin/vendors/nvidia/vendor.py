@@ -354,7 +354,8 @@ class Nvidia(Vendor):
     def _setup_problems(self, has_limiter: bool) -> list[Problem]:
         problems = []
         if cause := self._xids.log.error:
-            problems.append(Problem("XidsUnwatched", f"{cause}, so XID errors go unnoticed; run privileged", self.name))
+            message = f"{cause}, so XID errors go unnoticed; run the daemon in a privileged container"
+            problems.append(Problem("XidsUnwatched", message, self.name))
         if self._needs_limiter():
             problems += self._limits.problems()
         if self._needs_limiter() and not has_limiter:

@@ -5,7 +5,7 @@ import os
 
 from hami_plugin.errors import PluginError
 from hami_plugin.simulation.stage import wait_for
-from tests.cluster.accounts import kubectl, service_account
+from tests.cluster.accounts import kubectl, rendered, service_account
 from tests.cluster.node import sh
 from tests.support.claims import GPUS, claiming_pod, request
 from tests.support.pods import GPU, pod
@@ -78,3 +78,33 @@ def test_a_tenant_gets_what_their_namespace_shows_and_is_told_what_was_not_check
     for command in (("why", "-A"), ("why", "-n", "kube-system"), ("capacity",), ("inspect",)):
         refused = cli(*command, f"--kubeconfig={config}")
         assert (refused.status, refused.out, "forbidden" in refused.err) == (2, "", True), command
+
+
+def test_the_charts_viewer_gets_the_administrators_answers_and_can_change_nothing(dra, cli):
+    make_trouble(dra)
+    config = service_account(dra.node, "reader", {})
+
+    def bind(*values):
+        subject = {"kind": "ServiceAccount", "name": "reader", "namespace": "kube-system"}
+        values += tuple(f"viewer.subjects[0].{key}={value}" for key, value in subject.items())
+        dra.node.apply(*(document for document in rendered("seen", *values) if "Role" in document["kind"]))
+
+    def may(*request):
+        return kubectl(config, "auth", "can-i", *request).returncode == 0
+
+    assert not may("list", "nodes")
+    bind()
+    wait_for(lambda: may("list", "nodes"), "the binding")
+    causes = {"no-claim": "NoSuchClaim", "no-class": "NoSuchResource", "large": "LargerThanAnyDevice"}
+    answer = explained(cli, config, OVER_QUOTA | causes, "-A")
+    assert (answer.json["not_read"], answer.err) == ([], "")
+    for command in ("capacity", "inspect"):
+        ours, theirs = (cli(command, f"--kubeconfig={path}") for path in (os.environ["KUBECONFIG"], config))
+        assert (theirs.status, theirs.err, theirs.out) == (ours.status, "", ours.out)
+
+    proxy = "get", "pods", "--subresource=proxy", "-n"
+    forbidden = ("list", "secrets"), ("patch", "nodes"), ("create", "pods"), (*proxy, "kube-system")
+    assert not [request for request in forbidden if may(*request)]
+    bind("viewer.top=true")
+    wait_for(lambda: may(*proxy, "kube-system"), "the right that top needs")
+    assert not may(*proxy, "default")

@@ -1,4 +1,4 @@
-"""What a node publishes under DRA, and when it stands back."""
+"""What a node publishes under DRA, and when it yields to another driver."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
