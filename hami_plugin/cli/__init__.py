@@ -28,7 +28,7 @@ COMMANDS = {
     "doctor": "check that this node has what the daemon needs",
     "config": "show each effective setting and where it came from",
     "cleanup": "remove what the daemon wrote on the Node, or retire a device",
-    "clear-fault": "return a device to service after a fault in the kernel log, once you have reset it",
+    "clear-fault": "clear a fault that the kernel logged, after you have reset the device",
     "simulate": "make a simulated machine, or give it faults",
     "demo": "watch the daemon share simulated hardware",
     "completion": "print a script for shell completion",

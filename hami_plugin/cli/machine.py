@@ -46,7 +46,7 @@ NODE_LABELS: Option[tuple[tuple[str, str | None], ...]] = Option(
     "node-labels",
     listed(_label),
     (),
-    "labels to assume on the node; they are added to those that the daemon last saw on this machine, and KEY- "
+    "labels to assume on the node; they are added to those that the daemon last saw on this machine, and `KEY-` "
     "removes one of those; can be repeated",
     placeholder="KEY=VALUE,...",
     repeatable=True,

@@ -113,6 +113,7 @@ class Stage:
 
     def admit(self, pod: Pod) -> list[Served]:
         """Allocates a bound pod's devices and marks it as running, as a kubelet does. Raises Rejected."""
+        wait_for(lambda: not self.kubelet.unread, "the kubelet to read the lists")
         self.kubelet.pods[pod.uid] = pod
         try:
             served = [

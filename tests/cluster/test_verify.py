@@ -20,6 +20,7 @@ from tests.cluster.canaries import (
 )
 from tests.cluster.conftest import peer
 from tests.cluster.images import SYSTEM, helm
+from tests.cluster.network import add_pod_network
 from tests.cluster.node import PODS, sh
 from tests.cluster.schedulers import Hami, Volcano
 from tests.support.pods import B3, CORE, GPU, VGPU, VGPU_MEMORY, cards, pod
@@ -157,13 +158,7 @@ def test_it_fails_with_a_limiter_that_shows_a_limit_and_does_not_enforce_it(node
 def test_it_runs_in_a_restricted_namespace_whose_quota_admits_three_canaries(node):
     node.simulate("a100")
     image = canary_image(node)
-    # The restricted level forbids the host's network, so this gives pods one of their own that leads nowhere.
-    plugin = node.cluster_dir / "cni-plugins/loopback"
-    address = {"version": "4", "interface": 0, "address": "10.99.2.1/32"}
-    answer = {"cniVersion": "0.3.1", "interfaces": [{"name": "eth0", "sandbox": "pod"}], "ips": [address]}
-    plugin.write_text(f"#!/bin/sh\ncat >/dev/null\necho '{json.dumps(answer)}'\n")
-    plugin.chmod(0o755)
-    node.cleanups.callback(plugin.unlink)
+    add_pod_network(node)  # the restricted level forbids the host's network
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}
     hard = {"requests.cpu": "1", "limits.cpu": "750m", "limits.memory": "4Gi"}
     node.cleanups.callback(sh, "kubectl", "wait", "--for=delete", "namespace/strict", "--timeout=120s", check=False)

@@ -121,7 +121,7 @@ def test_the_daemon_through_an_upgrade(scene):
     wait_for(lambda: counts() == [0] * 8)
     node.machine.set_mood("nvidia-smi", "missing")
     label("true")
-    wait_for(lambda: any("awaited" in message for message in node.events("DriverUpgrade")))
+    wait_for(lambda: any("has not answered yet" in message for message in node.events("DriverUpgrade")))
     assert daemon.get("/readyz")[0] == 200
     node.machine.reload_driver("nvidia")
     node.machine.set_mood("nvidia-smi", "ok")

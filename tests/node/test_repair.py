@@ -312,7 +312,7 @@ async def test_nothing_is_done_without_a_lease(repairing, has_pod):
     node.edit(1, fault="ecc")
     await asyncio.sleep(600)
     assert not node.requests("POST", "eviction") and not node.hardware("resets")
-    assert "beside those of node-2/nvidia" in node.problem("RepairWaiting")
+    assert "until one ends on node-2/nvidia" in node.problem("RepairWaiting")
     assert len(node.requests("GET", LEASE)) < 16
     node.hold_lease(None)
     node.cluster.status = lambda method, path: 403 if "leases" in path else None

@@ -24,7 +24,7 @@ class Slow(Allocator):
         runner = SimpleNamespace(until_ready=self._nothing, vendor=SimpleNamespace(container_edits=self.edits))
         core = SimpleNamespace(
             state=SimpleNamespace(resources={GPU: self.resource}),
-            cluster=SimpleNamespace(pods=None),
+            cluster=SimpleNamespace(pods=None, node=None),
             runners={"nvidia": runner},
             ledger=SimpleNamespace(allocations=lambda vendor: []),
         )

@@ -67,6 +67,8 @@ def test_a_gpu_has_upstreams_attributes_and_they_are_remembered(bench):
         "linkGroup2": 0,
         "linkGroup4": 0,
         "linkGroup8": 0,
+        "hami-plugin.io/mode": "shared",
+        "hami-plugin.io/resourceName": "",
     }
     assert {name: each["requestPolicy"]["default"] for name, each in first["capacity"].items()} == {
         "memory": "40960Mi",

@@ -1,1 +1,1 @@
-"""A made-up vendor, as a newcomer would write one from docs/adding-a-vendor.md."""
+"""A made-up vendor, as a newcomer would write one from CONTRIBUTING.md."""
