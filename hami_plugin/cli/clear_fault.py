@@ -32,9 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NODE",
         help="the node that has the device; leave it out when you run this on the node, and give the full id",
     )
-    parser.add_argument(
-        "device", metavar="DEVICE", help="the device's index, VENDOR:INDEX, or its id as `inspect` shows it"
-    )
+    parser.add_argument("device", metavar="DEVICE", help="the device's index, VENDOR:INDEX, or its id")
 
 
 def main(flags: Flags, given: argparse.Namespace) -> int:

@@ -10,4 +10,5 @@ def test_a_pod_gets_its_preferred_card_while_that_has_a_free_share(scene):
     node.start("--scheduler=none", "--device-split-count=2", node.limiters)
     wanted = [card[5], card[5], card[5], "no such card"]
     made = [pod(f"p{i}", {GPU: 1}, annotations={PREFERRED_DEVICE: name}) for i, name in enumerate(wanted)]
-    assert [node.env(one)["NVIDIA_VISIBLE_DEVICES"] for one in made] == [card[5], card[5], card[0], card[0]]
+    usual = card[4]  # the neighbour of card 5, which leaves every other pair of cards whole
+    assert [node.env(one)["NVIDIA_VISIBLE_DEVICES"] for one in made] == [card[5], card[5], usual, usual]
