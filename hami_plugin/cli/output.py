@@ -115,7 +115,7 @@ def short_id(device_id: str) -> str:
     if len(device_id) <= _SHORT_ID:
         return device_id
     differs_at_end = len(device_id.rpartition("-")[2]) <= 3 or "-0000-" in device_id
-    return device_id[-_SHORT_ID:] if differs_at_end else device_id[:_SHORT_ID].rstrip("-")
+    return (device_id[-_SHORT_ID:] if differs_at_end else device_id[:_SHORT_ID]).strip("-")
 
 
 def short_model(model: str) -> str:

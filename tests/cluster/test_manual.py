@@ -45,13 +45,14 @@ def prepare_the_cluster(node):
 
 
 def traces(node):
-    """Returns all that names the daemon in the cluster, apart from the policies that `Hami` has installed."""
+    """Returns what the daemon has left in the cluster, apart from the handshakes that HAMi's scheduler keeps asking for."""
     kinds = "all,serviceaccounts,clusterroles,clusterrolebindings,validatingadmissionpolicies"
     objects = [name for name in sh("kubectl", "get", kinds, "-A", "-o", "name").split() if "hami-plugin" in name]
     found = node.get()
-    keys = (*found["metadata"]["annotations"], *found["metadata"]["labels"], *found["status"]["capacity"])
-    conditions = [condition["type"] for condition in found["status"]["conditions"]]
-    return objects + [key for key in (*keys, *conditions) if re.search("hami|neuron|gpu|accel", key, re.IGNORECASE)]
+    keys = [key for key, value in node.annotations().items() if not value.startswith(("Requesting", "Deleted"))]
+    keys += [name for name, amount in found["status"]["allocatable"].items() if amount != "0"]
+    keys += [*found["metadata"]["labels"], *(condition["type"] for condition in found["status"]["conditions"])]
+    return objects + [key for key in keys if re.search("hami|neuron|gpu|accel", key, re.IGNORECASE)]
 
 
 @peer("HAMI_SCHEDULER")

@@ -105,7 +105,8 @@ def test_it_covers_a_whole_a_shared_a_mig_and_a_renamed_card_of_one_node(node, s
         node.machine.call("nvidia-smi", ["-i", card[2], "-mig", "1"])
         assert node.machine.call("nvidia-smi", ["mig", "-i", card[2], "-cgi", "19:6", "-C"]).status == 0
     config = node.write("node.json", {"nodeconfig": [{"name": node.name, "devicesplitcount": 4, "devices": rules}]})
-    node.start(None, f"--scheduler={scheduler}", "--mig-strategy=mixed", f"--node-config-file={config}")
+    strategy = "none" if scheduler == "hami" else "mixed"
+    node.start(None, f"--scheduler={scheduler}", f"--mig-strategy={strategy}", f"--node-config-file={config}")
     node.wait_allocatable("example.com/a100", 1)
     node.wait_allocatable(GPU, 12 if scheduler == "hami" else 5)
     if scheduler == "hami":
@@ -253,6 +254,9 @@ def test_a_record_has_the_answers_the_settings_and_the_logs(host):
 def test_it_uses_the_daemons_image_and_fails_for_a_driver_that_has_never_answered(host):
     node = host
     node.machine.set_mood("nvidia-smi", "fail")
+    # Only the card on the PCI bus tells a driver that is down from a node without GPUs.
+    sh("mount", "--bind", node.machine.root / "sys/bus/pci/devices", "/sys/bus/pci/devices")
+    node.cleanups.callback(sh, "umount", "--lazy", "/sys/bus/pci/devices")
     sh("kubectl", "label", "node", node.name, "hami-plugin.io/enabled=true")
     assert "STATUS: deployed" in helm("install", "kube-system", "vendors={ascend,nvidia}", "scheduler=none")
     node.cleanups.callback(sh, "helm", "uninstall", "ours", "-n", "kube-system")
