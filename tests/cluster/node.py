@@ -16,8 +16,7 @@ import grpc
 
 from hami_plugin.errors import ApiError
 from hami_plugin.kube.api import RESOURCES, SLICES, Api, node_path, pod_path
-from hami_plugin.kube.kubelet import sockets
-from hami_plugin.kube.kubelet.checkpoint import FILE_NAME
+from hami_plugin.kube.kubelet import checkpoint, dra_checkpoint, sockets
 from hami_plugin.kube.kubelet.stubs import podresources_pb2, podresources_pb2_grpc
 from hami_plugin.model.pods import quantity
 from hami_plugin.simulation.machine import Machine
@@ -231,7 +230,7 @@ class RealNode:
     def restart_kubelet(self, lose_checkpoint=False, reboot=False):
         control("stop-kubelet")
         if lose_checkpoint:
-            (PLUGINS / FILE_NAME).unlink(missing_ok=True)
+            (PLUGINS / checkpoint.FILE_NAME).unlink(missing_ok=True)
         for task in sh("ctr", "-n", "k8s.io", "tasks", "ls", "-q").split() if reboot else ():
             sh("ctr", "-n", "k8s.io", "tasks", "kill", "-s", "KILL", task, check=False)
         control("restart-kubelet")
@@ -253,7 +252,8 @@ class RealNode:
         for path in (CLAIMS, SLICES) if os.environ.get("DRA") else ():
             self.api.request("DELETE", path, timeout=60)
         control("stop-kubelet")
-        (PLUGINS / FILE_NAME).unlink(missing_ok=True)
+        (PLUGINS / checkpoint.FILE_NAME).unlink(missing_ok=True)
+        (PLUGINS.parent / dra_checkpoint.FILE_NAME).unlink(missing_ok=True)
         node = self.get()
         extended = {name: None for name in node["status"]["capacity"] if "/" in name}
         conditions = [each for each in node["status"]["conditions"] if not each["type"].startswith(("Neuron", "Accel"))]

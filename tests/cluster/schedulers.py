@@ -129,7 +129,7 @@ class Hami(Scheduler):
             env={"KUBECONFIG": kubeconfig},
         )
         chips = config["vnpus"] if isinstance(config["vnpus"], list) else config["vnpus"]["configs"]
-        sections = (config["nvidia"], config["awsneuron"], *chips)
+        sections = (config["nvidia"], config["awsneuron"], config.get("amd", {}), *chips)
         managed = [name for each in sections for key, name in each.items() if key.startswith("resource")]
         extender = {
             "urlPrefix": "https://127.0.0.1:9443",
