@@ -45,7 +45,7 @@ def prepare_the_cluster(node):
 
 
 def traces(node):
-    """Returns what the daemon has left in the cluster, apart from the handshakes that HAMi's scheduler keeps asking for."""
+    """Returns what the daemon has left in the cluster, apart from the handshakes that HAMi keeps asking for."""
     kinds = "all,serviceaccounts,clusterroles,clusterrolebindings,validatingadmissionpolicies"
     objects = [name for name in sh("kubectl", "get", kinds, "-A", "-o", "name").split() if "hami-plugin" in name]
     found = node.get()
