@@ -56,7 +56,6 @@ def start(node, *statements, state="state", api_module="hami_plugin.kube.api"):
     inside = {"KUBECONFIG": "", "KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "443"}
     launcher = patched(
         *statements,
-        WITH_AMD.format(root=str(node.machine.root), paths=AMD_PATHS),
         f"import os, pathlib, {api_module} as api",
         f"api.SERVICE_ACCOUNT = pathlib.Path({str(node.folder)!r})",
         f"os.environ.update({inside}, HAMI_PLUGIN_AMD_SHARES='true')",
@@ -67,6 +66,11 @@ def start(node, *statements, state="state", api_module="hami_plugin.kube.api"):
     node.cleanups.callback(daemon.stop)
     daemon.wait_until_ready()
     return daemon
+
+
+def start_with_four_vendors(node, *statements):
+    """Starts a daemon of this checkout that sees the host's processes and the simulated AMD cards."""
+    return start(node, WITH_HOST_PID, WITH_AMD.format(root=str(node.machine.root), paths=AMD_PATHS), *statements)
 
 
 def add_region(node, name, card):
@@ -119,7 +123,7 @@ def beside_the_monitor(node, daemon):
 
 def loaded(node):
     install_four_vendors(node)
-    daemon = start(node, WITH_HOST_PID)
+    daemon = start_with_four_vendors(node)
     node.wait_allocatable("amd.com/gpu", 80)
     process, ids = psutil.Process(daemon.process.pid), cards(node.machine)
     alone = allocate_samples(node, ids[7], daemon)
@@ -185,9 +189,8 @@ def lifetimes(node):
     batches, pods = size((22, 50), (4, 2))
     counted = node.folder / "objects"
     install_four_vendors(node)
-    daemon = start(
+    daemon = start_with_four_vendors(
         node,
-        WITH_HOST_PID,
         "import gc, pathlib, signal",
         f"def count(*_): gc.collect(); pathlib.Path({str(counted)!r}).write_text(str(len(gc.get_objects())))",
         "signal.signal(signal.SIGUSR1, count)",
