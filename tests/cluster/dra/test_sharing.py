@@ -24,20 +24,21 @@ def test_three_claims_share_a_gpu_with_their_own_limits_and_the_commands_know_th
         assert (seen.env[LIMIT], seen.env["CUDA_DEVICE_SM_LIMIT"]) == (f"{memory}m", str(cores))
         assert seen.env["SIMULATED_CDI_DEVICE"] == cards(node.machine)[0]
         assert {"/usr/local/vgpu/libvgpu.so", "/etc/ld.so.preload"} <= seen.mounts
+    hopper = f"device.attributes['{GPUS}'].architecture == 'Hopper'"
     waiting = {
         "MemoryFull": request(GPUS, memory="4000Mi", cores=0),
         "CoresFull": request(GPUS, memory="100Mi", cores=11),
         "LargerThanAnyDevice": request(GPUS, memory="20Gi", cores=0),
         "TooManyDevices": request(GPUS, 2),
         "NoSuchResource": request(NPUS),
-        "WouldFit": request(GPUS, selector=f"device.attributes['{GPUS}'].architecture == 'Hopper'", memory=1, cores=0),
+        "SelectorMismatch": request(GPUS, selector=hopper, memory=1, cores=0),
     }
     for cause, wish in waiting.items():
         dra.submit(cause.lower(), wish)
     assert all(dra.keeps_waiting(cause.lower()) for cause in waiting)
     answers = {each["name"]: each for each in dra.ask("why")["pods"]}
     assert {name: each["cause"] for name, each in answers.items()} == {cause.lower(): cause for cause in waiting}
-    assert "Hopper" in answers["wouldfit"]["remedy"]
+    assert "Hopper" in answers["selectormismatch"]["message"]
 
     inspected = dra.ask("inspect")
     (device,) = inspected["nodes"][0]["devices"]

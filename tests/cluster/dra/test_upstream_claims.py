@@ -110,7 +110,7 @@ def test_the_chart_leaves_a_class_to_its_owner_and_makes_it_once_that_has_gone(d
     before = classes()[NVIDIA]
     for _ in range(2):  # the second run must still know its own classes
         said = upgrade()
-        assert (classes()[NVIDIA], len(classes())) == (before, 6)
+        assert (classes()[NVIDIA], len(classes())) == (before, 7)
         assert [name for name in classes() if f"DeviceClass {name} is not" in said] == [NVIDIA]
     assert dra.keeps_waiting(dra.submit("p", request(NVIDIA)))
     answer = dra.why("p")
