@@ -32,6 +32,7 @@ class Explainer:
             for family in (*(known for scheme in schemes for known in scheme.families), *reversed(offered))
         }
         self._prefixes = tuple(prefix for vendor in VENDORS.values() for prefix in vendor.resource_prefixes)
+        self._resources: dict[frozenset[str], list[str]] = {}
         self._sharing_schedulers = {
             reader.rules.usual_name for scheme in schemes for reader in (scheme, *scheme.other_readers.values())
         } - {KUBERNETES.usual_name}
@@ -42,13 +43,12 @@ class Explainer:
 
     def resources_of(self, pod: Pod) -> list[str]:
         """Returns the device resources among a pod's limits, by the names that count shares."""
-        known = {
-            name
-            for name, family in self._families.items()
-            if any(fitting.asks_for(family, entry.limits) for entry in pod.containers)
-        }
-        asked = (name for container in pod.containers for name, limit in container.limits.items() if limit)
-        return sorted(known) or sorted({name for name in asked if name.startswith(self._prefixes)})[:1]
+        asked = frozenset(name for container in pod.containers for name, limit in container.limits.items() if limit)
+        if asked not in self._resources:  # a fleet's many pods ask for few sets of names
+            limits = dict.fromkeys(asked, 1)
+            known = sorted(name for name, family in self._families.items() if fitting.asks_for(family, limits))
+            self._resources[asked] = known or sorted(name for name in asked if name.startswith(self._prefixes))[:1]
+        return list(self._resources[asked])
 
     def uses_devices(self, details: PodDetails) -> bool:
         """Tells whether a pod asks for devices of the vendors that are known here, through limits or claims."""
