@@ -11,6 +11,7 @@ from hami_plugin.model.pods import Pod
 from hami_plugin.model.processes import DeviceProcess
 from hami_plugin.node.attribution import Measured, Placed, assess, can_be_judged, place
 from hami_plugin.node.fractions import HeldShare
+from hami_plugin.node.outside_use import message
 from hami_plugin.node.usage import shows_activity, with_driver_figures
 from tests.support.claims import claiming_pod
 from tests.support.pods import GPU, pod
@@ -166,3 +167,21 @@ LIMITED = Use(share(A, 4000).allocation, 0, 2300, 25, active_at=100, memory_part
 def test_the_drivers_figure_wins_and_the_limiters_fills_in(use, driver, expected):
     merged = with_driver_figures(use, driver, 900 if shows_activity(use, driver) else 500)
     assert (merged.memory_bytes, merged.busy_percent, merged.active_at) == expected
+
+
+def test_a_share_without_cores_of_its_own_is_not_blamed_for_any_core():
+    assert verdicts([process(A, None)], [share(A, 0)], by_core={0: 4000 * MIB}) == []
+
+
+@pytest.mark.parametrize(
+    ("placed", "held", "by_core", "words"),
+    [
+        (process(A, 9000), share(A, 4000), None, "uses 9000 MiB of card (index 0), but its share is 4000 MiB"),
+        (process(STRAY, 9000), share(A, 4000), None, "uses 9000 MiB of card (index 0), which it was not given"),
+        (process(A, None), share(A, 0, slots=frozenset({0})), {1: 4000 * MIB}, "that it was not given (1)"),
+        (process(None, 9000), share(A, 4000), None, "outside any pod (PID 7) use 9000 MiB"),
+    ],
+)
+def test_each_kind_of_excess_has_its_own_message(placed, held, by_core, words):
+    (excess,) = assess(CARD, [placed], [held], by_core).excesses
+    assert words in message(excess)

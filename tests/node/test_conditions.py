@@ -8,7 +8,7 @@ from hami_plugin.model.description import DesiredNode
 from hami_plugin.model.faults import Fault, Remedy
 from hami_plugin.model.problems import unhealthy
 from hami_plugin.simulation.stage import wait_for
-from tests.node.test_writer import writer_of
+from tests.node.test_writer import fail_once, writer_of
 from tests.support.clocked import clocked
 from tests.support.pods import cards
 
@@ -83,6 +83,17 @@ async def test_a_denied_condition_blocks_nothing_and_only_the_describing_daemon_
         await writer.sync()
     assert (len(cluster.calls), writer.trouble) == (calls, None)
     assert [problem.code for problem in writer.problems if not problem.blocking] == codes
+
+
+@clocked
+async def test_a_condition_is_written_again_as_soon_as_an_outage_ends():
+    cluster, writer = await writer_of(DesiredNode(description={"labels": {}}))
+    fail_once(cluster, 503)
+    writer.want_health(wanted())
+    await writer.sync()
+    assert (bool(writer.trouble), writer.problems) == (True, [])
+    await writer.sync()
+    assert (len(cluster.calls), writer.trouble) == (2, None)
 
 
 def test_the_conditions_and_inspect_follow_a_fault(scene, cli):

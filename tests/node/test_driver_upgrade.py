@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -62,6 +63,29 @@ def test_no_tool_runs_during_the_pause_even_after_a_restart(bench, settings):
     gpu.tidy(5)
     assert (gpu.host.calls, states(gpu)) == ([], {(True, True)})
     assert LABEL in gpu.problems["DriverUpgrade"]
+
+
+def test_a_paused_vendor_is_not_probed(bench, monkeypatch):
+    gpu = bench("t4")
+    gpu.scan()
+    gpu.configured.reconfigure(PAUSED)
+    monkeypatch.setattr(gpu.vendor, "probe", AsyncMock(return_value=[]))
+    gpu.scan()
+    gpu.vendor.probe.assert_not_called()
+
+
+def test_a_failed_query_is_not_asked_again_until_the_new_driver_has_answered(bench):
+    gpu = bench("t4")
+    gpu.scan()
+    query = AsyncMock(side_effect=CommandError("refused"))
+    asyncio.run(gpu.vendor.context.queries.ask("links", None, query))
+    for labels in (PAUSED, {}):
+        gpu.configured.reconfigure(labels)
+        asyncio.run(gpu.configured.tracker.retry_optional_query())
+    assert query.await_count == 1
+    gpu.scan()
+    asyncio.run(gpu.configured.tracker.retry_optional_query())
+    assert query.await_count == 2
 
 
 def test_the_driver_is_awaited_after_the_pause_and_across_a_restart(bench):
