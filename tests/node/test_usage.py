@@ -9,7 +9,7 @@ import pytest
 
 from hami_plugin.daemon.usage_gauges import add_containers
 from hami_plugin.model.allocation import Allocation, Share, Use
-from hami_plugin.model.devices import MIB, Device
+from hami_plugin.model.devices import MIB, Device, Usage
 from hami_plugin.model.pods import Pod
 from hami_plugin.node.attribution import Measured
 from hami_plugin.node.fractions import held_key
@@ -141,3 +141,12 @@ async def test_work_that_the_driver_saw_outranks_the_limiters_older_clock(monkey
         await node.meter.sample()
         seen.append(node.readings[0].idle_seconds)
     assert seen == [900, 0, 10]
+
+
+@pytest.mark.parametrize(("busy_percent", "idle_seconds"), [(0, 0), (50, None)])
+@clocked
+async def test_a_container_with_no_figure_of_its_own_is_idle_only_on_an_idle_device(busy_percent, idle_seconds):
+    node = Node(allocation("a"))
+    node.core.state.devices = [replace(node.core.state.devices[0], usage=Usage(busy_percent=busy_percent))]
+    await node.meter.sample()
+    assert (node.readings[0].idle_seconds and round(node.readings[0].idle_seconds)) == idle_seconds
