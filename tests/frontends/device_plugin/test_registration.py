@@ -201,3 +201,19 @@ def test_a_resource_that_the_kubelet_drops_late_after_a_handover_is_registered_a
     node.wait_healthy(GPU, 10)
     del node.kubelet.connections[GPU]  # its stream stays open
     node.wait_healthy(GPU, 10)
+
+
+def test_the_kubelets_count_is_checked_only_after_a_handover(scene):
+    node = scene("t4")
+    checked = node.folder / "checked"
+    launcher = patched(
+        "import pathlib, hami_plugin.frontends.device_plugin.endpoints as endpoints",
+        f"async def note(*_): pathlib.Path({str(checked)!r}).touch()",
+        "endpoints.Endpoints.register_dropped = note",
+    )
+    old = node.start(node.limiters)
+    node.start(node.limiters, launcher=launcher)
+    time.sleep(1.5)
+    assert not checked.exists()
+    old.stop()
+    wait_for(checked.exists)
