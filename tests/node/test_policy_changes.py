@@ -9,13 +9,15 @@ from hami_plugin import clock
 from hami_plugin.host.state import StateDirectory
 from hami_plugin.model import description
 from hami_plugin.model.allocation import IdsInUse
+from hami_plugin.model.devices import Inventory
 from hami_plugin.model.policy import Mode, Policy
 from hami_plugin.node.policy_changes import Occupancy, PolicyChanges
+from hami_plugin.node.renaming import with_resource_names
 from hami_plugin.simulation.kubelet import Rejected
 from hami_plugin.simulation.stage import wait_for
 from tests.node.test_policy_rules import REGISTER, V100, ruled
 from tests.support.pods import cards, gpu_pod, pod
-from tests.support.values import allocation, device, made
+from tests.support.values import allocation, device, made, resource
 
 SHARED, WHOLE = Policy(), Policy(mode=Mode.WHOLE)
 RENAMED = {"index": [0], "mode": "whole", "resourceName": V100}
@@ -174,3 +176,16 @@ def test_a_whole_card_refuses_a_second_pod(scene):
     node.run(gpu_pod("first", (card, 1000, 0)))
     node.kubelet.served = [served._replace(ids=["another-id"]) for served in node.kubelet.served]
     assert "takes one pod at a time, and default/first has it" in node.refusal(gpu_pod("second", (card, 1000, 0)))
+
+
+def test_a_poll_that_finds_no_devices_forgets_no_policy_in_force(tmp_path):
+    card = Card(tmp_path, published={})
+    assert card.want(WHOLE, IdsInUse(frozenset(), complete=True)) == (WHOLE, None)
+    assert card.changes.apply([], {}, SHARED, BUSY) == []
+    card.held = [allocation(made("tenant"))]
+    assert card.want(WHOLE) == (WHOLE, None)
+
+
+def test_without_a_renamed_card_even_a_resource_with_no_devices_stays():
+    found = Inventory("any", (device(),), (replace(resource(), devices=()),))
+    assert with_resource_names(found) == found
