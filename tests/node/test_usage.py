@@ -149,4 +149,4 @@ async def test_a_container_with_no_figure_of_its_own_is_idle_only_on_an_idle_dev
     node = Node(allocation("a"))
     node.core.state.devices = [replace(node.core.state.devices[0], usage=Usage(busy_percent=busy_percent))]
     await node.meter.sample()
-    assert (node.readings[0].idle_seconds and round(node.readings[0].idle_seconds)) == idle_seconds
+    assert node.readings[0].idle_seconds == idle_seconds
