@@ -2,7 +2,10 @@
 
 import pytest
 
-from tests.diagnostics.test_claims import (
+from tests.support.claims import GPUS, claiming_pod, every_device, request
+from tests.support.pods import GPU, pod
+from tests.support.published import device_class, published
+from tests.support.saved_claims import (
     ALIAS,
     INDEX,
     OTHER,
@@ -13,9 +16,6 @@ from tests.diagnostics.test_claims import (
     resource_slice,
     waiting,
 )
-from tests.support.claims import GPUS, claiming_pod, every_device, request
-from tests.support.pods import GPU, pod
-from tests.support.published import device_class, published
 
 NEAR_ANOTHER = {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{}]}}}
 BOUND = f"cel.bind(own, {OWN}, own.minor == 99)"
